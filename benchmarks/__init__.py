@@ -1,0 +1,1 @@
+"""Benchmarks: tokenline beside its peers, as ratios from one run."""

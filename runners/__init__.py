@@ -1,0 +1,1 @@
+"""Token ids in, token ids out: each runner implements `tokenline.contract.Runner`."""

@@ -1,0 +1,42 @@
+"""Fixtures that many folders share. Each server is started once, on first use."""
+
+import os
+
+import pytest
+
+# Idle PyTorch threads in the test process would spin on the cores that a server needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+from tests.support import models
+from tests.support.server import serve
+
+ADMIN_KEY = "admin-secret"
+
+
+@pytest.fixture(scope="session", params=["pytorch", pytest.param("vllm", marks=pytest.mark.vllm)])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def smol_adapters(tmp_path_factory):
+    """Two SmolLM2 adapters, by name."""
+    root = tmp_path_factory.mktemp("adapters")
+    return {
+        name: models.save_adapter(models.hub_folder(), root / name, seed=seed, spread=0.01)
+        for seed, name in enumerate(["first", "second"])
+    }
+
+
+@pytest.fixture(scope="session")
+def server(backend, smol_adapters):
+    """SmolLM2-135M-Instruct in float32, with both adapters, on each runner."""
+    with serve(
+        backend=backend,
+        dtype="float32",
+        max_model_len=2048,
+        kv_cache_bytes="512MiB",
+        adapters=",".join(f"{name}={folder}" for name, folder in smol_adapters.items()),
+        admin_key=ADMIN_KEY,
+    ) as running:
+        yield running

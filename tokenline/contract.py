@@ -1,0 +1,163 @@
+"""What the engine, the runners and the adapter registry share. Nothing here imports torch.
+
+A runner takes a `Job` (one choice, as ids) and yields `Step`s. It never sees text.
+"""
+
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to pick each token. Values are in range by the time a runner sees them.
+
+    Order: grammar mask, `logit_bias`, `min_tokens`, penalties, temperature, `min_p`, `top_k`,
+    `top_p`. The repetition penalty counts the prompt and the output; the other two, the output.
+    """
+
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is off
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0  # end ids cannot be picked before this many tokens
+    seed: int | None = None  # fits a signed 64-bit integer
+    logprobs: int | None = None  # how many alternatives; taken from the model's raw logits
+    prompt_logprobs: int | None = None  # the same, for the prompt's tokens
+
+
+class Vocabulary(Protocol):
+    """The bytes behind each id: all that a grammar needs to know of a tokenizer."""
+
+    @property
+    def pieces(self) -> Sequence[bytes]:
+        """By id. A special token's piece is its spelling; an unused id's is empty."""
+
+    @property
+    def special_ids(self) -> Collection[int]: ...
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """The output must be JSON that is valid under `schema`, and then an end id."""
+
+    schema: Mapping[str, Any]
+    vocabulary: Vocabulary  # long-lived, so a runner may cache on its identity
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One choice of one request. Its ids are in the vocabulary, and it fits the context."""
+
+    prompt_ids: Sequence[int]  # never empty
+    max_tokens: int  # 0 only reads the prompt, for its logprobs
+    sampling: Sampling = Sampling()
+    end_ids: frozenset[int] = frozenset()  # all of them: a runner adds none of its own
+    adapter: str | None = None  # the digest of an adapter that stays loaded until the job ends
+    grammar: Grammar | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """One token's log probability, and the likeliest tokens at its place, best first."""
+
+    logprob: float
+    top: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """New ids of a job. The last step, and no other, has a finish reason."""
+
+    token_ids: Sequence[int]  # an end id is included; empty only when `max_tokens` is 0
+    finish_reason: Literal["stop", "length"] | None = None
+    logprobs: Sequence[Logprobs] | None = None  # one per id
+    cached_tokens: int = 0  # first step only: prompt tokens that came from the prefix cache
+    prompt_logprobs: Sequence[Logprobs | None] | None = None  # first step only; [0] is None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapter:
+    """A PEFT LoRA adapter, read whole into memory. It is its content: caches key on `digest`."""
+
+    digest: str
+    config: Mapping[str, Any]
+    tensors: Mapping[str, "Tensor"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedAdapter:
+    """What a runner reports of an adapter that it has taken."""
+
+    size_bytes: int
+    vocab_size: int  # more than the base model's if the adapter adds tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnerConfig:
+    """The settings that concern a runner. It refuses, by name, one that it cannot honour."""
+
+    model: str  # a folder on this machine
+    dtype: str = "auto"
+    quantization: str | None = None
+    device: str = "auto"
+    device_map: str | Mapping[str, str | int] | None = None
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    gpu_memory_utilization: float | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 256
+    kv_cache_bytes: int | None = None
+    speculative_tokens: int = 0  # most tokens guessed per step by prompt lookup
+    trust_remote_code: bool = False
+    uses_adapters: bool = True  # false when none can ever be loaded
+    max_lora_rank: int = 64  # vLLM only
+    vllm_args: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    # Prompt and output together; for an encoder-decoder model, each of the two.
+    context_length: int
+    vocab_size: int
+    is_encoder_decoder: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnerStatus:
+    ready: bool  # it takes jobs now
+    alive: bool  # it is ready, or may become so without a restart of the service
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0  # the share of KV pages that jobs hold
+
+
+class Runner(Protocol):
+    """All methods are called on one event loop, and none of them blocks it."""
+
+    async def start(self) -> ModelInfo:
+        """Load the model, or raise `StartupError`."""
+
+    async def stop(self) -> None:
+        """End open jobs with `UnavailableError`, and release threads and processes."""
+
+    def status(self) -> RunnerStatus: ...
+
+    async def load_adapter(self, adapter: Adapter) -> LoadedAdapter:
+        """Make `adapter.digest` usable, or raise `AdapterError`. Running jobs do not stall."""
+
+    async def unload_adapter(self, digest: str) -> None:
+        """Forget an adapter that no job uses."""
+
+    async def check(self, job: Job) -> None:
+        """Raise `BadRequestError`, naming the field, for a job that cannot be run as asked."""
+
+    def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+        """Run a checked job. Closing the generator cancels it; a failure is a `TokenlineError`."""

@@ -1,0 +1,89 @@
+"""Every error that a user or an operator is meant to read."""
+
+from typing import Any
+
+
+class StartupError(Exception):
+    """A setting, model or adapter that the service cannot start with. The message is one line."""
+
+
+class TokenlineError(Exception):
+    """A request that failed. The message goes to the client, so it holds no path or traceback."""
+
+    status = 500
+    type = "server_error"
+    code = "internal_error"
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+        self.code = code or self.code
+
+    def body(self) -> dict[str, Any]:
+        return {"message": self.message, "type": self.type, "param": self.param, "code": self.code}
+
+
+class BadRequestError(TokenlineError):
+    status = 400
+    type = "invalid_request_error"
+    code = "invalid_value"
+
+
+class UnsupportedError(BadRequestError):
+    """A valid option that this model or runner cannot honour."""
+
+    code = "unsupported_value"
+
+
+class AdapterError(BadRequestError):
+    """An adapter that cannot be read, or that would not give peft's output."""
+
+    code = "invalid_adapter"
+
+
+class UnauthorizedError(TokenlineError):
+    status = 401
+    type = "authentication_error"
+    code = "invalid_api_key"
+
+
+class ForbiddenError(TokenlineError):
+    status = 403
+    type = "permission_error"
+    code = "forbidden"
+
+
+class NotFoundError(TokenlineError):
+    status = 404
+    type = "invalid_request_error"
+    code = "model_not_found"
+
+
+class TooLargeError(TokenlineError):
+    status = 413
+    type = "invalid_request_error"
+    code = "body_too_large"
+
+
+class OverloadedError(TokenlineError):
+    status = 429
+    type = "rate_limit_error"
+    code = "queue_full"
+
+
+class UnavailableError(TokenlineError):
+    status = 503
+    code = "not_ready"
+
+
+def first_line(error: BaseException) -> str:
+    """A library's exception, cut to what fits in a one-line message."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
+
+
+def shown(value: object, limit: int = 80) -> str:
+    """A user's value as it may stand in a message: quoted, escaped and short."""
+    text = repr(value[: limit + 1] if isinstance(value, str | list | tuple) else value)
+    return text if len(text) <= limit else f"{text[:limit]}..."

@@ -1,0 +1,38 @@
+"""The one validated request that every dialect hands to the engine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tokenline.contract import Sampling
+
+# OpenAI's shapes, as chat templates take them: `content` is a string, a call's `arguments` a dict.
+Message = Mapping[str, Any]
+Tool = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class NamedTool:
+    """`tool_choice` when it names the function to call."""
+
+    name: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Types and ranges are checked. What depends on the model is left to the engine."""
+
+    prompt: str | Sequence[int] | None = None  # exactly one of `prompt` and `messages` is set
+    messages: Sequence[Message] | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    adapter: str | Mapping[str, float] | None = None
+    max_tokens: int | None = None  # None is the rest of the context
+    n: int = 1
+    sampling: Sampling = field(default_factory=Sampling)
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    json_schema: Mapping[str, Any] | None = None  # from `response_format`
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True

@@ -1,0 +1,155 @@
+"""Settings, read from `TOKENLINE_*` environment variables."""
+
+import difflib
+import logging
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    DirectoryPath,
+    Field,
+    FilePath,
+    Json,
+    SecretStr,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from tokenline.contract import RunnerConfig
+from tokenline.errors import StartupError, shown
+
+PREFIX = "TOKENLINE_"
+logger = logging.getLogger("tokenline")
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _items(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return [item.strip() for item in value.split(",") if item.strip()]
+
+
+def _json(value: Any) -> Any:
+    is_object = isinstance(value, str) and value.lstrip().startswith("{")
+    return TypeAdapter(Json[Any]).validate_python(value) if is_object else value
+
+
+Word = Annotated[str, BeforeValidator(_word)]
+Count = Annotated[int, Field(ge=1)]
+Bytes = Annotated[ByteSize, Field(ge=1)]
+
+
+class Settings(BaseSettings):
+    """Each description is also the help of a `tokenline serve` flag."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX, env_ignore_empty=True, str_strip_whitespace=True, frozen=True
+    )
+
+    model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", description="Hub id or folder.")
+    served_model_name: str | None = Field(None, description="The name that clients use.")
+    backend: Literal["auto", "pytorch", "vllm"] = Field(
+        "auto", description="auto, pytorch (or pt) or vllm."
+    )
+    chat_template: FilePath | None = Field(None, description="A Jinja file to use for chats.")
+    trust_remote_code: bool = Field(False, description="Run code that comes with the model.")
+
+    adapters: Annotated[dict[str, str], NoDecode] = Field(
+        {}, description="name=source pairs, split by commas; a source is a folder or a hub id."
+    )
+    adapter_dir: DirectoryPath | None = Field(
+        None, description="A folder whose subfolders are adapters, loaded on first use."
+    )
+    adapter_cache_bytes: Bytes = Field(ByteSize(1 << 30), description="Memory for adapters.")
+    max_lora_rank: Count = Field(64, description="The highest adapter rank on vLLM.")
+
+    dtype: Word = Field("auto", description="auto, float32, bfloat16 or float16.")
+    quantization: Word = Field("auto", description="int8 on a CPU; vLLM's names on vLLM.")
+    device: Word = Field("auto", description="auto, cpu, mps, cuda or cuda:N.")
+    device_map: Annotated[str | dict[str, str | int] | None, NoDecode, BeforeValidator(_json)] = (
+        Field(None, description="accelerate's device map: a strategy's name, or a JSON object.")
+    )
+    tensor_parallel_size: Count = Field(1, description="GPUs that share each layer, on vLLM.")
+    pipeline_parallel_size: Count = Field(1, description="Stages of layers, on vLLM.")
+    gpu_memory_utilization: float | None = Field(
+        None, gt=0, le=1, description="The share of GPU memory to use."
+    )
+    vllm_args: Annotated[dict[str, Any], NoDecode, BeforeValidator(_json)] = Field(
+        {}, description="More vLLM engine arguments, as a JSON object."
+    )
+
+    max_model_len: Count | None = Field(None, description="The context, in tokens.")
+    max_num_seqs: Count = Field(256, description="Sequences that run at once.")
+    max_queue: int = Field(1024, ge=0, description="Sequences that may wait for their turn.")
+    kv_cache_bytes: Bytes | None = Field(None, description="Memory for the KV cache.")
+    speculative_tokens: int = Field(
+        0, ge=0, le=32, description="Most tokens to guess per step by prompt lookup; 0 is off."
+    )
+
+    api_key: SecretStr | None = Field(None, description="The key that clients must send.")
+    admin_key: SecretStr | None = Field(None, description="The key that may change adapters.")
+    allowed_origins: Annotated[list[str], NoDecode, BeforeValidator(_items)] = Field(
+        [], description="Other sites whose pages may call the service, split by commas."
+    )
+
+    @field_validator("backend", mode="before")
+    @classmethod
+    def _read_backend(cls, value: Any) -> Any:
+        return "pytorch" if _word(value) == "pt" else _word(value)
+
+    @field_validator("adapters", mode="before")
+    @classmethod
+    def _read_adapters(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        sources: dict[str, str] = {}
+        for pair in _items(value):
+            name, _, source = (part.strip() for part in pair.partition("="))
+            if not name or not source:
+                raise ValueError(f"{shown(pair)} is not name=source")
+            if name in sources:
+                raise ValueError(f"{shown(name)} is named twice")
+            sources[name] = source
+        return sources
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
+
+    def runner_config(self, model_folder: Path) -> RunnerConfig:
+        shared = self.model_dump(include=set(RunnerConfig.__dataclass_fields__))
+        shared["model"] = str(model_folder)
+        shared["quantization"] = (
+            None if self.quantization in ("auto", "none") else self.quantization
+        )
+        uses_adapters = bool(self.adapters or self.adapter_dir or self.admin_key)
+        return RunnerConfig(**shared, uses_adapters=uses_adapters)
+
+
+def read_settings(**overrides: Any) -> Settings:
+    """Read the environment, or raise a `StartupError` that names the first bad value."""
+    try:
+        return Settings(**overrides)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = PREFIX + str(problem["loc"][0]).upper()
+        reason = problem["msg"].removeprefix("Value error, ")
+        value = "" if name.endswith("_KEY") else f"={shown(problem['input'])}"
+        raise StartupError(f"{name}{value}: {reason}") from None
+
+
+def warn_of_unknown_variables() -> None:
+    known = [PREFIX + name.upper() for name in Settings.model_fields]
+    for name in os.environ:
+        if name.upper().startswith(PREFIX) and name.upper() not in known:
+            close = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0.85)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            logger.warning("%s is not a setting, and is ignored.%s", name, hint)
