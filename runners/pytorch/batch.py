@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from tokenline.contract import Adapter, LoadedAdapter, ModelInfo
@@ -21,6 +22,7 @@ class Span:
     pages: Sequence[int]  # position p lives in pages[p // PAGE_TOKENS]
     num_logits: int  # logits are wanted for this many of the last tokens; may be 0
     adapter: str | None = None  # a digest
+    prompt_length: int = 0  # where an encoder's input ends
 
 
 class Model(Protocol):
@@ -31,7 +33,13 @@ class Model(Protocol):
     """
 
     info: ModelInfo
+    description: str  # which path this is and why, for the log
+    device: torch.device
     page_bytes: int
+    # A model that is not paged keeps a cache per sequence: `attach` is not called, pages only
+    # count its memory, none is shared, and no token is taken back. An encoder-decoder model is
+    # never paged, and gets its whole prompt in a sequence's first span.
+    paged: bool
 
     def attach(self, pool: Tensor) -> None:
         """Take the KV memory: uint8 [num_pages, page_bytes]. A new page may hold any bits."""
@@ -48,5 +56,8 @@ class Model(Protocol):
         use pages that another span of the same step fills. `vocab` is the widest in the step;
         a row holds -inf past its own.
         """
+
+    def release(self, sequence_id: int) -> None:
+        """The sequence ended, or was preempted and will start again from position 0."""
 
     def close(self) -> None: ...
