@@ -3,9 +3,11 @@
 A runner takes a `Job` (one choice, as ids) and yields `Step`s. It never sees text.
 """
 
-from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from tokenline.errors import AdapterError, shown
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -83,13 +85,83 @@ class Step:
     prompt_logprobs: Sequence[Logprobs | None] | None = None  # first step only; [0] is None
 
 
+@dataclass(frozen=True, slots=True)
+class Lora:
+    """One module's update: `output += x @ a.T @ b.T + bias`. The scale is in `b` and `bias`."""
+
+    a: "Tensor"  # [rank, in_features]; for an embedding, [rank, vocab], and x is one-hot
+    b: "Tensor"  # [out_features, rank]
+    bias: "Tensor | None" = None  # [out_features]
+    magnitude: "Tensor | None" = None  # DoRA: [out_features], the norm of each updated row
+    is_embedding: bool = False
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[0]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenRows:
+    """Trained rows that stand in for those of an embedding, and of a head that is tied to it."""
+
+    token_ids: Sequence[int]
+    rows: "Tensor"  # [len(token_ids), hidden]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    """A PEFT LoRA adapter, read whole into memory. It is its content: caches key on `digest`."""
+    """A LoRA adapter, free of peft's config. It is its content: caches key on `digest`.
+
+    Names are the base model's, as in `model.layers.0.self_attn.q_proj`. Tensors are finite,
+    contiguous float32 on the CPU, and may be kept but not changed.
+    """
 
     digest: str
-    config: Mapping[str, Any]
-    tensors: Mapping[str, "Tensor"]
+    loras: Mapping[str, Lora]  # by module
+    # By parameter: trained biases, `modules_to_save`, and saved embeddings, which have more rows
+    # than the base model's if the adapter adds tokens.
+    parameters: Mapping[str, "Tensor"] = field(default_factory=dict)
+    token_rows: Mapping[str, TokenRows] = field(default_factory=dict)  # by module
+    untied: frozenset[str] = frozenset()  # modules whose parameters no tied module shares
+    is_blend: bool = False
+    is_target: Callable[[str], bool] = lambda module: False  # the config says it has a `Lora`
+
+    @property
+    def rank(self) -> int:
+        return max((lora.rank for lora in self.loras.values()), default=0)
+
+    @property
+    def extras(self) -> str | None:
+        """In words, what it holds besides plain LoRA on linear layers; None if nothing."""
+        loras = self.loras.values()
+        kinds = {
+            "DoRA": any(lora.magnitude is not None for lora in loras),
+            "lora_bias": any(lora.bias is not None for lora in loras),
+            "LoRA on an embedding": any(lora.is_embedding for lora in loras),
+            "trainable tokens": self.token_rows,
+            "replaced weights (modules_to_save, bias or saved embeddings)": self.parameters,
+        }
+        return " and ".join(kind for kind, is_there in kinds.items() if is_there) or None
+
+    def check_fit(self, shapes: Mapping[str, tuple[int, int]]) -> None:
+        """Raise `AdapterError` unless `loras` suits these layers: {module: (out, in)}."""
+        for module, lora in self.loras.items():
+            if module not in shapes:
+                raise AdapterError(
+                    f"its tensors for {shown(module, 160)} match no linear or embedding layer "
+                    "of the base model"
+                )
+            shape = (lora.b.shape[0], lora.a.shape[1])
+            if shape != shapes[module]:
+                raise AdapterError(
+                    f"it was made for another base model: its {module} has the shape {shape}, "
+                    f"and this model's has {shapes[module]}"
+                )
+        for module in shapes:
+            if module not in self.loras and self.is_target(module):
+                raise AdapterError(
+                    f"its config targets {module}, but its weights have no tensors for it"
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
