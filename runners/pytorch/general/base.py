@@ -1,0 +1,45 @@
+"""What the packed and the unpacked model share: a transformers network, and adapters on it."""
+
+import inspect
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tokenline.contract import Adapter, LoadedAdapter, ModelInfo
+
+from ..batch import Span
+from ..lora import LoraLayers
+
+
+class GeneralModel:
+    def __init__(self, network: PreTrainedModel, info: ModelInfo, device: torch.device) -> None:
+        self.info = info
+        self.device = device
+        self.description = ""
+        self._network = network
+        self._arguments = inspect.signature(network.forward).parameters
+        self._lora = LoraLayers(network)
+        self._vocab_sizes: dict[str | None, int] = {None: info.vocab_size}
+
+    def load_adapter(self, adapter: Adapter) -> LoadedAdapter:
+        loaded = self._lora.load(adapter)
+        self._vocab_sizes[adapter.digest] = loaded.vocab_size
+        return loaded
+
+    def unload_adapter(self, digest: str) -> None:
+        self._lora.unload(digest)
+        self._vocab_sizes.pop(digest, None)
+
+    def close(self) -> None:
+        """The weights go with the last reference to the model."""
+
+    def _mask_foreign_ids(self, logits: Tensor, spans: Sequence[Span]) -> Tensor:
+        """Rule out the ids that only another row's adapter has, which softcapping lets back in."""
+        row = 0
+        for span in spans:
+            if (own := self._vocab_sizes[span.adapter]) < logits.shape[1]:
+                logits[row : row + span.num_logits, own:] = -torch.inf
+            row += span.num_logits
+        return logits

@@ -1,0 +1,101 @@
+"""Picks the fastest general model that gives the network's own logits."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tokenline.contract import ModelInfo, RunnerConfig
+from tokenline.errors import StartupError, first_line
+
+from ..batch import Model
+from ..checkpoint import context_length, load_error
+from ..selfcheck import TOLERANCES, find_fault, probe_ids
+from .linear import can_pack, pack_linears
+from .network import load_network
+from .packed import PackedModel, is_recurrent, obstacle
+from .unpacked import Caching, UnpackedModel, decoder_start
+
+logger = logging.getLogger("tokenline")
+
+Check = Callable[[Model], str | None]
+
+
+def load_general(config: RunnerConfig, architecture: PreTrainedConfig) -> Model:
+    network = load_network(config, architecture)
+    device = torch.device("cpu" if config.device_map else config.device)
+    try:
+        info = ModelInfo(
+            context_length=context_length(architecture, config.max_model_len),
+            vocab_size=architecture.get_text_config(decoder=True).vocab_size,
+            is_encoder_decoder=architecture.is_encoder_decoder,
+        )
+        expected = {tuple(ids): _plain(network, ids, device) for ids in probe_ids(info)}
+    except Exception as error:
+        raise load_error(config, error) from error
+    precision = str(network.dtype).removeprefix("torch.")
+    if any(logits.isnan().any() for logits in expected.values()):
+        raise StartupError(f"The model in {config.model} gives NaN logits in {precision}")
+    tolerance = TOLERANCES[network.dtype]
+
+    def check(model: Model) -> str | None:
+        return find_fault(model, lambda ids: expected[tuple(ids)], tolerance)
+
+    reason = "it has a device map" if config.device_map else obstacle(network, info)
+    packable = config.dtype == "auto" and config.device == "cpu" and not config.device_map
+    if packable and can_pack() and pack_linears(network):
+        precision = "16-bit weights with float32 sums"
+    place = "a device map" if config.device_map else config.device
+
+    if reason is None:
+        packed = _try_packed(network, info, device, check)
+        if isinstance(packed, PackedModel):
+            packed.description = f"packed model on {place}, {precision}"
+            return packed
+        reason = packed
+        logger.warning("This model runs one sequence at a time: packed, %s", reason)
+    model = _unpacked(network, info, device, check)
+    model.description = f"unpacked model on {place}, {precision}, {model.caching.value}: {reason}"
+    return model
+
+
+@torch.inference_mode()
+def _plain(network: PreTrainedModel, ids: Sequence[int], device: torch.device) -> Tensor:
+    inputs = {"input_ids": ids}
+    if network.config.is_encoder_decoder:
+        inputs = {"input_ids": ids[:1], "decoder_input_ids": [*decoder_start(network), *ids[1:]]}
+    tensors = {name: torch.tensor([value], device=device) for name, value in inputs.items()}
+    logits: Tensor = network(**tensors, use_cache=False, return_dict=True).logits
+    return logits[0, -len(ids) :]
+
+
+def _try_packed(
+    network: PreTrainedModel, info: ModelInfo, device: torch.device, check: Check
+) -> PackedModel | str:
+    """The packed model; or its fault, with the network's own attention put back."""
+    own_attention = network.config._attn_implementation
+    try:
+        model = PackedModel(network, info, device)
+        if (fault := check(model)) is None:
+            return model
+    except Exception as error:
+        fault = f"it fails with {type(error).__name__}: {first_line(error)}"
+    network.set_attn_implementation(own_attention)
+    return fault
+
+
+def _unpacked(
+    network: PreTrainedModel, info: ModelInfo, device: torch.device, check: Check
+) -> UnpackedModel:
+    model = UnpackedModel(network, info, device)
+    # Some recurrent kernels drop their state when given several tokens, and a faint state could
+    # slip through the check. With no cache there is nothing left to check.
+    for caching in [Caching.TOKENS] if is_recurrent(network) else [Caching.CHUNKS, Caching.TOKENS]:
+        model.caching = caching
+        if (fault := check(model)) is None:
+            return model
+    logger.warning("This model rereads its context for every token: with a cache, %s", fault)
+    model.caching = Caching.NONE
+    return model

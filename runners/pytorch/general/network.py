@@ -1,0 +1,84 @@
+"""Loads a transformers network whole or not at all, with no code from the folder unless trusted."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.utils import logging as transformers_logging
+
+from tokenline.contract import RunnerConfig
+from tokenline.errors import StartupError
+
+from ..checkpoint import load_error
+
+
+def load_network(config: RunnerConfig, architecture: PreTrainedConfig) -> PreTrainedModel:
+    """`config.device` is a real device by now, not "auto"."""
+    loader = AutoModelForSeq2SeqLM if architecture.is_encoder_decoder else AutoModelForCausalLM
+    device_map = config.device_map or {"": config.device}
+    options: dict[str, Any] = {
+        "dtype": torch.float32
+        if (config.dtype, config.device) == ("auto", "cpu")
+        else config.dtype,
+        "device_map": dict(device_map) if isinstance(device_map, Mapping) else device_map,
+    }
+    if getattr(architecture.get_text_config(decoder=True), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # the fused kernels cannot cap their scores
+    with ExitStack() as cleanup:
+        if config.device_map:
+            options["offload_folder"] = tempfile.mkdtemp(prefix="tokenline-offload-")
+            cleanup.callback(shutil.rmtree, options["offload_folder"], ignore_errors=True)
+        try:
+            with _quiet():
+                network, report = loader.from_pretrained(
+                    config.model,
+                    trust_remote_code=config.trust_remote_code,
+                    weights_only=True,
+                    ignore_mismatched_sizes=True,  # to be named below, not in a table
+                    output_loading_info=True,
+                    **options,
+                )
+        except Exception as error:
+            raise load_error(config, error) from error
+        _refuse_gaps(config, report)
+        weakref.finalize(network, cleanup.pop_all().close)
+    ready: PreTrainedModel = network.eval().requires_grad_(False)
+    return ready
+
+
+def _refuse_gaps(config: RunnerConfig, report: Mapping[str, Any]) -> None:
+    """transformers fills what a checkpoint lacks with random numbers."""
+    faults = [f"{name} is missing" for name in sorted(report["missing_keys"])] + [
+        f"{name} has shape {list(found)}, not {list(wanted)}"
+        for name, found, wanted in sorted(report["mismatched_keys"])
+    ]
+    if faults:
+        more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
+        raise StartupError(
+            f"The weights in {config.model} do not fit its config.json: {faults[0]}{more}"
+        )
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Keep transformers' progress bar and its table of faults out of the log."""
+    verbosity = transformers_logging.get_verbosity()
+    had_bars = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+        if had_bars:
+            transformers_logging.enable_progress_bar()

@@ -1,0 +1,145 @@
+"""Any transformers text model, run one sequence at a time on the model's own kind of cache."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tokenline.contract import ModelInfo
+
+from ..batch import PAGE_TOKENS, Span
+from ..checkpoint import rope_switch
+from .base import GeneralModel
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class Caching(enum.Enum):
+    """How far a model's cache can be trusted, fastest first."""
+
+    CHUNKS = "a cache per sequence"
+    TOKENS = "a cache per sequence, prompts read whole"  # it goes on only one token at a time
+    NONE = "no cache"
+
+
+@dataclass
+class _Sequence:
+    ids: list[int] = field(default_factory=list)  # the decoder's input so far
+    context: dict[str, Any] = field(default_factory=dict)  # the encoder's output, as an argument
+    cache: Any = None
+    num_cached: int = 0
+
+
+def decoder_start(network: PreTrainedModel) -> list[int]:
+    """The ids that `generate` begins an encoder-decoder model's output with."""
+    settings = network.generation_config
+    start = settings.decoder_start_token_id
+    ids = [settings.bos_token_id if start is None else start, settings.forced_bos_token_id]
+    return [token_id for token_id in ids if token_id is not None]
+
+
+class UnpackedModel(GeneralModel):
+    paged = False
+
+    def __init__(self, network: PreTrainedModel, info: ModelInfo, device: torch.device) -> None:
+        super().__init__(network, info, device)
+        self.caching = Caching.CHUNKS
+        self.page_bytes = PAGE_TOKENS * _estimate_token_bytes(network)
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), "cache")
+        self._rope_switch = rope_switch(network.config)
+        self._sequences: dict[int, _Sequence] = {}
+
+    def attach(self, pool: Tensor) -> None:
+        """Each sequence has its own cache instead."""
+
+    @torch.inference_mode()
+    def forward(self, spans: Sequence[Span]) -> Tensor:
+        width = max(self._vocab_sizes[span.adapter] for span in spans)
+        logits = torch.empty(sum(span.num_logits for span in spans), width, device=self.device)
+        row = 0
+        for span in spans:
+            for part in self._advance(span):
+                logits[row : row + len(part), : part.shape[1]] = part
+                row += len(part)
+        return self._mask_foreign_ids(logits, spans)
+
+    def release(self, sequence_id: int) -> None:
+        self._sequences.pop(sequence_id, None)
+
+    def _advance(self, span: Span) -> list[Tensor]:
+        """Take in the span's ids, and return its logits, in parts."""
+        if span.start == 0:
+            self._sequences[span.sequence_id] = self._begin(span)
+        else:
+            self._sequences[span.sequence_id].ids += span.token_ids
+        sequence = self._sequences[span.sequence_id]
+        end = len(sequence.ids)
+        first = end - span.num_logits
+        if self.caching is Caching.NONE:
+            return [self._recompute(sequence, span.adapter, at + 1) for at in range(first, end)]
+        if self.caching is Caching.TOKENS and not span.num_logits:
+            return []
+        switch = self._rope_switch
+        parts = []
+        if switch and sequence.num_cached <= switch < end:
+            if first < switch:
+                parts.append(self._extend(sequence, span.adapter, first, switch))
+                first = switch
+            sequence.cache = None
+        return [*parts, self._extend(sequence, span.adapter, first, end)]
+
+    def _begin(self, span: Span) -> _Sequence:
+        ids = list(span.token_ids)
+        if not self.info.is_encoder_decoder:
+            return _Sequence(ids)
+        prompt, output = ids[: span.prompt_length], ids[span.prompt_length :]
+        with self._lora.applied([(span.adapter, len(prompt))], []):
+            encoded = self._network.get_encoder()(input_ids=self._tensor(prompt), return_dict=True)
+        return _Sequence(decoder_start(self._network) + output, {"encoder_outputs": encoded})
+
+    def _extend(self, sequence: _Sequence, adapter: str | None, first: int, end: int) -> Tensor:
+        """Fill the cache up to `end`, and return the logits of the positions from `first`."""
+        start = sequence.num_cached
+        if sequence.cache is None or (self.caching is Caching.TOKENS and end - start > 1):
+            sequence.cache, start = None, 0
+        inputs = {self._cache_name: sequence.cache, "use_cache": True, **sequence.context}
+        ids = self._tensor(sequence.ids[start:end])
+        if self.info.is_encoder_decoder:
+            inputs["decoder_input_ids"] = ids
+        else:
+            inputs["input_ids"] = ids
+            if "position_ids" in self._arguments:
+                inputs["position_ids"] = self._tensor(range(start, end))
+        head_rows = end - start
+        if "logits_to_keep" in self._arguments:
+            inputs["logits_to_keep"] = head_rows = max(1, end - first)  # 0 would mean all
+        with self._lora.applied([(adapter, end - start)], [(adapter, head_rows)]):
+            output = self._network(**inputs, return_dict=True)
+        sequence.cache, sequence.num_cached = getattr(output, self._cache_name, None), end
+        logits: Tensor = output.logits[0]
+        return logits[len(logits) - (end - first) :]
+
+    def _recompute(self, sequence: _Sequence, adapter: str | None, end: int) -> Tensor:
+        """The logits after `end` ids, as `generate` gets them without a cache."""
+        inputs = self._network.prepare_inputs_for_generation(
+            self._tensor(sequence.ids[:end]), use_cache=False, **sequence.context
+        )
+        with self._lora.applied([(adapter, end)], [(adapter, end)]):
+            logits: Tensor = self._network(**inputs, return_dict=True).logits
+        return logits[0, -1:]
+
+    def _tensor(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor([values], device=self.device)
+
+
+def _estimate_token_bytes(network: PreTrainedModel) -> int:
+    """A token's keys and values in a plain transformer of this size."""
+    text = network.config.get_text_config(decoder=True)
+    heads = getattr(text, "num_attention_heads", None) or 1
+    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    width = network.get_input_embeddings().weight.shape[1] * kv_heads // heads
+    return int(2 * getattr(text, "num_hidden_layers", 1) * width * network.dtype.itemsize)

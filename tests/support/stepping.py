@@ -1,0 +1,48 @@
+"""Drives a `batch.Model` by hand, as a scheduler would."""
+
+import random
+
+import torch
+
+from runners.pytorch.batch import PAGE_TOKENS, Span
+
+
+def random_ids(length, seed=0, vocab_size=512):
+    return random.Random(seed).choices(range(3, vocab_size), k=length)
+
+
+def attach_dirty_pool(model, num_pages):
+    """Every float in the pool is NaN."""
+    if model.paged:
+        shape = (num_pages, model.page_bytes)
+        model.attach(torch.full(shape, 0xFF, dtype=torch.uint8, device=model.device))
+
+
+def run_together(model, sequences, chunks, adapters=None, prompt_length=0):
+    """Logprobs [len(ids), vocab] of each sequence, all run side by side on shuffled pages.
+
+    `chunks[i]` are the sizes of sequence i's first spans; the rest goes one token at a time.
+    """
+    needs = [-(-len(ids) // PAGE_TOKENS) for ids in sequences]
+    attach_dirty_pool(model, sum(needs))
+    free = random.Random(0).sample(range(sum(needs)), sum(needs))
+    plans = []
+    for index, ids in enumerate(sequences):
+        pages = [free.pop() for _ in range(needs[index])]
+        adapter = adapters[index] if adapters else None
+        plans.append([])
+        start = 0
+        for size in [*chunks[index], *[1] * (len(ids) - sum(chunks[index]))]:
+            wanted = size - max(0, prompt_length - 1 - start)
+            chunk = ids[start : start + size]
+            plans[-1].append(Span(index, chunk, start, pages, wanted, adapter, prompt_length))
+            start += size
+    rows = [[] for _ in sequences]
+    for step in range(max(map(len, plans))):
+        spans = [plan[step] for plan in plans if step < len(plan)]
+        parts = model.forward(spans).log_softmax(-1).cpu().split([s.num_logits for s in spans])
+        for span, part in zip(spans, parts, strict=True):
+            rows[span.sequence_id].append(part)
+    for index in range(len(sequences)):
+        model.release(index)
+    return [torch.cat(parts) for parts in rows]
