@@ -40,3 +40,18 @@ def server(backend, smol_adapters):
         admin_key=ADMIN_KEY,
     ) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def _fake_server():
+    from tests.support.fake import serve_fake
+
+    with serve_fake(admin_key=ADMIN_KEY) as running:
+        yield running
+
+
+@pytest.fixture
+def fake(_fake_server):
+    """The API over a scripted runner: `fake.says("text")`, `fake.runner.script`, `fake.url`."""
+    yield _fake_server
+    _fake_server.runner.reset()

@@ -60,6 +60,12 @@ class NotFoundError(TokenlineError):
     code = "model_not_found"
 
 
+class GoneError(TokenlineError):
+    status = 410
+    type = "invalid_request_error"
+    code = "stream_gone"
+
+
 class TooLargeError(TokenlineError):
     status = 413
     type = "invalid_request_error"

@@ -3,8 +3,9 @@
 A stream that fails raises a `TokenlineError` instead of its next event.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
@@ -69,3 +70,45 @@ class Done:
 
 
 Event = Start | Delta | Done
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A whole reply. Each choice is its deltas joined into one, with whole tool calls."""
+
+    start: Start
+    choices: Sequence[Delta]
+    usage: Usage
+
+
+async def collect(events: AsyncGenerator[Event, None]) -> Completion:
+    deltas: dict[int, list[Delta]] = {}
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Start):
+                start = event
+            elif isinstance(event, Delta):
+                deltas.setdefault(event.index, []).append(event)
+            else:
+                usage = event.usage
+    return Completion(start, [_join(deltas[index]) for index in sorted(deltas)], usage)
+
+
+def _join(deltas: Sequence[Delta]) -> Delta:
+    calls: dict[int, list[ToolCallDelta]] = {}
+    for delta in deltas:
+        for part in delta.tool_calls:
+            calls.setdefault(part.index, []).append(part)
+    has_logprobs = any(delta.logprobs is not None for delta in deltas)
+    return replace(
+        deltas[0],
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        finish_reason=deltas[-1].finish_reason,
+        logprobs=[entry for d in deltas for entry in d.logprobs or ()] if has_logprobs else None,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tool_calls=[
+            replace(parts[0], arguments="".join(part.arguments for part in parts))
+            for parts in calls.values()
+        ],
+    )

@@ -3,6 +3,7 @@
 import difflib
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -44,6 +45,7 @@ def _json(value: Any) -> Any:
 
 Word = Annotated[str, BeforeValidator(_word)]
 Count = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Bytes = Annotated[ByteSize, Field(ge=1)]
 
 
@@ -88,10 +90,25 @@ class Settings(BaseSettings):
 
     max_model_len: Count | None = Field(None, description="The context, in tokens.")
     max_num_seqs: Count = Field(256, description="Sequences that run at once.")
-    max_queue: int = Field(1024, ge=0, description="Sequences that may wait for their turn.")
     kv_cache_bytes: Bytes | None = Field(None, description="Memory for the KV cache.")
     speculative_tokens: int = Field(
         0, ge=0, le=32, description="Most tokens to guess per step by prompt lookup; 0 is off."
+    )
+
+    max_queue: int = Field(1024, ge=0, description="Sequences that may wait for their turn.")
+    max_queue_seconds: Seconds = Field(600, description="How long a request may wait its turn.")
+    max_body_bytes: Bytes = Field(ByteSize(4 << 20), description="The largest request body.")
+    max_json_depth: int = Field(
+        64, ge=8, le=128, description="The deepest nesting in a body, its schemas included."
+    )
+    max_messages: Count = Field(4096, description="Messages in one chat.")
+    max_stop_strings: Count = Field(64, description="Stop strings in one request.")
+    max_stop_length: Count = Field(1024, description="Characters in one stop string.")
+    max_n: Count = Field(128, description="Choices in one request.")
+    max_logprobs: int = Field(20, ge=0, description="Alternatives for one token.")
+    resume_seconds: Seconds = Field(30, description="How long a resumable stream waits for you.")
+    resume_buffer_bytes: Bytes = Field(
+        ByteSize(4 << 20), description="How much of a resumable stream is kept."
     )
 
     api_key: SecretStr | None = Field(None, description="The key that clients must send.")
@@ -119,6 +136,24 @@ class Settings(BaseSettings):
                 raise ValueError(f"{shown(name)} is named twice")
             sources[name] = source
         return sources
+
+    @field_validator("api_key", "admin_key")
+    @classmethod
+    def _read_key(cls, value: SecretStr | None) -> SecretStr | None:
+        if value is None:
+            return None
+        if not (key := value.get_secret_value().strip()):
+            raise ValueError("the key is blank")
+        return SecretStr(key)
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _read_origins(cls, value: list[str]) -> list[str]:
+        origins = [origin.lower().rstrip("/") for origin in value]
+        for origin in origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
+                raise ValueError(f"{shown(origin)} is not like https://example.com, or *")
+        return origins
 
     @property
     def model_name(self) -> str:

@@ -32,6 +32,11 @@ def hub_folder(name=SMOL):
     return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
 
+@functools.cache
+def load_tokenizer(name=SMOL):
+    return transformers.AutoTokenizer.from_pretrained(hub_folder(name))
+
+
 def load_reference(folder, adapter=None):
     """The float32 transformers model, or peft's with `adapter` on it."""
     config = transformers.AutoConfig.from_pretrained(folder)

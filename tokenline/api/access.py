@@ -1,0 +1,65 @@
+"""Who may call what: origins and keys. A route needs the key unless it is listed as open."""
+
+import hashlib
+import hmac
+from urllib.parse import urlsplit
+
+from pydantic import SecretStr
+from starlette.datastructures import Headers
+
+from tokenline.errors import ForbiddenError, UnauthorizedError, shown
+from tokenline.settings import Settings
+
+_PROBES = {"/readyz", "/livez", "/health", "/healthz", "/metrics"}
+_DOCS = {"/", "/docs", "/docs.json", "/openapi.json", "/schema.json"}
+STATIC_PREFIXES = ("/assets/", "/static_content/")  # the files of BentoML's page at `/`
+
+
+def check_origin(headers: Headers, settings: Settings) -> None:
+    """Any body is read as JSON, so a browser would post here from any page without asking."""
+    origin = headers.get("origin")
+    if origin is None or {"*", origin.lower()} & set(settings.allowed_origins):
+        return
+    hosts = [headers.get("host", ""), *headers.get("x-forwarded-host", "").split(",")]
+    scheme = origin.partition("://")[0]
+    place = _host_and_port(origin)
+    if place is None or all(place != _host_and_port(f"{scheme}://{h.strip()}") for h in hosts):
+        raise ForbiddenError(
+            f"pages from {shown(origin)} may not call this service (TOKENLINE_ALLOWED_ORIGINS)",
+            code="origin_not_allowed",
+        )
+
+
+def check_key(method: str, path: str, headers: Headers, settings: Settings) -> None:
+    if path in _PROBES or path in _DOCS or path.startswith(STATIC_PREFIXES):
+        return
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    if _matches(settings.admin_key, offered):
+        return
+    is_user = _matches(settings.api_key, offered)
+    if settings.api_key and not is_user:
+        raise UnauthorizedError("a valid key is needed, as `Authorization: Bearer` or `X-API-Key`")
+    if path.startswith("/v1/adapters") and method in ("PUT", "DELETE"):
+        if settings.admin_key is None:
+            raise ForbiddenError("adapters cannot be changed: TOKENLINE_ADMIN_KEY is not set")
+        refusal = ForbiddenError if is_user else UnauthorizedError
+        raise refusal("changing adapters needs the admin key")
+
+
+def _matches(key: SecretStr | None, offered: list[str]) -> bool:
+    if key is None:
+        return False
+    # Digests have one length, so the time taken does not tell the key's.
+    expected = hashlib.sha256(key.get_secret_value().encode()).digest()
+    digests = [hashlib.sha256(text.encode("latin-1")).digest() for text in offered]
+    return sum(hmac.compare_digest(expected, digest) for digest in digests) > 0
+
+
+def _host_and_port(url: str) -> tuple[str, int | None] | None:
+    try:
+        parts = urlsplit(url)
+        port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
+    except ValueError:
+        return None
+    return (parts.hostname, port) if parts.hostname else None

@@ -1,0 +1,32 @@
+"""All routes as one FastAPI app. Whoever serves it sets `app.state.engine` and adds `Guards`."""
+
+from fastapi import FastAPI, Response
+
+from tokenline.api import native
+from tokenline.api.errors import ErrorReply, add_error_handlers
+from tokenline.api.replies import CurrentEngine
+from tokenline.api.resume import ResumableStreams
+from tokenline.errors import UnavailableError
+
+
+def create_app() -> FastAPI:
+    app = FastAPI(
+        title="tokenline",
+        summary="A language model and its LoRA adapters, as an exact stream.",
+        redoc_url=None,
+        redirect_slashes=False,
+        swagger_ui_oauth2_redirect_url=None,
+        responses={"4XX": {"model": ErrorReply, "description": "The error names the cause."}},
+    )
+    app.state.streams = ResumableStreams()
+    add_error_handlers(app)
+    app.include_router(native.router)
+    app.add_api_route("/health", health, tags=["probes"])
+    return app
+
+
+async def health(engine: CurrentEngine) -> Response:
+    """200 while the model takes requests, like `/readyz`."""
+    if not engine.status().ready:
+        raise UnavailableError("the model is not ready")
+    return Response()

@@ -1,0 +1,69 @@
+"""Reads a request's body, within the limits, and makes sure that it is a sound JSON object."""
+
+import json
+import re
+
+from pydantic_core import from_json
+from starlette.requests import Request
+
+from tokenline.errors import BadRequestError, TooLargeError
+from tokenline.settings import Settings
+
+
+async def read_body(request: Request, settings: Settings) -> bytes:
+    """The body in UTF-8 with no BOM, or nothing if it is blank."""
+    limit = settings.max_body_bytes
+    too_large = f"the body is over the limit of {limit} bytes (TOKENLINE_MAX_BODY_BYTES)"
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > limit:
+        raise TooLargeError(too_large)
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit:
+            raise TooLargeError(too_large)
+    if not body or body.isspace():
+        return b""
+    try:
+        clean = body.decode(json.detect_encoding(body)).encode()
+    except UnicodeDecodeError as error:
+        raise _invalid(f"the body is not UTF-8: see byte {error.start}") from None
+    _check_json(clean, settings.max_json_depth)
+    return clean
+
+
+def _check_json(body: bytes, max_depth: int) -> None:
+    too_deep = f"the body is nested over {max_depth} deep (TOKENLINE_MAX_JSON_DEPTH)"
+    try:
+        # Unlike `json.loads`, this refuses NaN and lone surrogates, and cannot overflow the stack.
+        value = from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise BadRequestError(too_deep, code="limit_exceeded") from None
+        raise _invalid(f"the body is not valid JSON: {_explain(str(error), body)}") from None
+    if not isinstance(value, dict):
+        raise _invalid("the body must be a JSON object")
+    if body.count(b"[") + body.count(b"{") <= max_depth:
+        return
+    level: list[dict[str, object] | list[object]] = [value]
+    for _ in range(max_depth):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    if level:
+        raise BadRequestError(too_deep, code="limit_exceeded")
+
+
+def _explain(reason: str, body: bytes) -> str:
+    if "hex escape" in reason:
+        return f"a string holds a lone surrogate, which is half a character ({reason})"
+    if found := re.search(rb'"(\w{1,40})"\s*:\s*(NaN|-?Infinity)', body):
+        return f"{found[1].decode()} is {found[2].decode()} ({reason})"
+    return reason
+
+
+def _invalid(message: str) -> BadRequestError:
+    return BadRequestError(message, code="invalid_json")

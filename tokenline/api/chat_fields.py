@@ -1,0 +1,170 @@
+"""Messages, tools and response formats, in OpenAI's shapes."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import FailFast, Field, field_validator, model_validator
+from pydantic_core import from_json
+
+from tokenline.api.fields import Body, expecting
+from tokenline.errors import BadRequestError, shown
+from tokenline.request import Message, NamedTool
+
+FunctionName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: Annotated[str | dict[str, Any], expecting("a JSON object, or one as a string")] = {}
+    parsed_arguments: Any = None  # the OpenAI SDK sends back what it added itself
+
+    @field_validator("arguments")
+    @classmethod
+    def _parse(cls, arguments: str | dict[str, Any]) -> dict[str, Any]:
+        parsed = from_json(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+        if not isinstance(parsed, dict):
+            raise ValueError("should hold a JSON object")
+        return parsed
+
+
+class ToolCall(Body):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int | None = None
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        str | Annotated[list[TextPart], FailFast()] | None,
+        expecting("a string or a list of text parts"),
+    ] = None
+    name: str | None = None
+    tool_calls: Annotated[list[ToolCall], FailFast()] = []
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    # Clients send a reply's message back whole, with these in it.
+    refusal: str | None = None
+    annotations: list[Any] = []
+    parsed: Any = None
+
+    @model_validator(mode="after")
+    def _check_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
+    def normalised(self) -> Message:
+        content = self.content
+        if isinstance(content, list):
+            content = "".join(part.text for part in content)
+        if content is None and not self.tool_calls:
+            content = self.refusal or ""
+        calls = [
+            call.model_dump(
+                exclude={"index": True, "function": {"parsed_arguments"}}, exclude_none=True
+            )
+            for call in self.tool_calls
+        ]
+        optional = {
+            "name": self.name,
+            "tool_calls": calls,
+            "tool_call_id": self.tool_call_id,
+            "reasoning_content": self.reasoning or self.reasoning_content,
+        }
+        return {"role": self.role, "content": content} | {k: v for k, v in optional.items() if v}
+
+
+Messages = Annotated[list[ChatMessage], FailFast(), Field(min_length=1)]
+
+
+class Function(Body):
+    name: FunctionName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ChosenFunction(Body):
+    name: str
+
+
+class ChosenTool(Body):
+    type: Literal["function"] = "function"
+    function: ChosenFunction
+
+
+class JsonSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("json_schema goes with the type json_schema, and only with it")
+        return self
+
+    def enforced_schema(self) -> dict[str, Any] | None:
+        if self.json_schema:
+            return self.json_schema.schema_
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class ChatFields(Body):
+    """What goes with `messages`."""
+
+    chat_template_kwargs: dict[str, Any] = {}
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    tools: Annotated[list[Tool], FailFast()] = []
+    tool_choice: Annotated[
+        Literal["auto", "none", "required"] | ChosenTool,
+        expecting('auto, none, required or {"type": "function", "function": {"name": ...}}'),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+
+    def chat_fields(self, messages: list[ChatMessage] | None) -> dict[str, Any]:
+        """These fields and the messages, as arguments for `build_request`."""
+        return {
+            "messages": messages and [message.normalised() for message in messages],
+            "chat_template_kwargs": self.chat_template_kwargs,
+            "json_schema": self.response_format.enforced_schema(),
+            "tools": [tool.model_dump(exclude_none=True) for tool in self.tools],
+            "tool_choice": self._checked_choice(),
+            "parallel_tool_calls": self.parallel_tool_calls,
+        }
+
+    def _checked_choice(self) -> str | NamedTool:
+        names = {tool.function.name for tool in self.tools}
+        if len(names) < len(self.tools):
+            raise BadRequestError("tools: two functions have the same name", param="tools")
+        choice = self.tool_choice
+        if choice == "required" and not names:
+            raise BadRequestError(
+                'tool_choice is "required", but there are no tools', param="tool_choice"
+            )
+        if isinstance(choice, str):
+            return choice
+        if choice.function.name not in names:
+            raise BadRequestError(
+                f"tool_choice names {shown(choice.function.name)}, which is not among the tools",
+                param="tool_choice",
+            )
+        return NamedTool(choice.function.name)

@@ -1,0 +1,83 @@
+"""The gate in front of every route, BentoML's own too.
+
+It checks the origin, the key and the body, hands the body on as JSON whatever its content type
+was, and cancels the route when the client hangs up.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenline.api.access import check_key, check_origin
+from tokenline.api.body import read_body
+from tokenline.api.errors import METRICS, error_response
+from tokenline.errors import TokenlineError
+
+if TYPE_CHECKING:
+    from tokenline.engine import Engine
+
+
+class Guards:
+    """`engine` is asked for on the first request, as middleware is built before it exists."""
+
+    def __init__(self, app: ASGIApp, engine: Callable[[], "Engine"]) -> None:
+        self._app = app
+        self._engine = engine
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        guarded: ASGIApp = self._guard
+        if origins := self._engine().settings.allowed_origins:
+            guarded = CORSMiddleware(
+                guarded, origins, ["*"], ["*"], expose_headers=["Retry-After"], max_age=3600
+            )
+        return await guarded(scope, receive, send)
+
+    async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
+        engine = self._engine()
+        scope[METRICS] = engine.metrics
+        request = Request(scope, receive)
+        try:
+            check_origin(request.headers, engine.settings)
+            check_key(request.method, scope["path"], request.headers, engine.settings)
+            body = await read_body(request, engine.settings)
+        except ClientDisconnect:
+            return None
+        except TokenlineError as error:
+            return await error_response(scope, error)(scope, receive, send)
+        headers = [header for header in scope["headers"] if header[0] != b"content-type"]
+        scope["headers"] = [*headers, (b"content-type", b"application/json")]
+        if not body and request.method in ("POST", "PUT"):
+            body = b"{}"
+        return await self._run_until_hangup(scope, body, receive, send)
+
+    async def _run_until_hangup(
+        self, scope: Scope, body: bytes, receive: Receive, send: Send
+    ) -> None:
+        unread: asyncio.Queue[Message] = asyncio.Queue()
+        unread.put_nowait({"type": "http.request", "body": body})
+        finished = False
+
+        async def send_and_watch(message: Message) -> None:
+            nonlocal finished
+            finished = message["type"] == "http.response.body" and not message.get("more_body")
+            await send(message)
+
+        route = asyncio.ensure_future(self._app(scope, unread.get, send_and_watch))
+        # The body has been read, so the next message is the disconnect.
+        hangup = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([route, hangup], return_when=asyncio.FIRST_COMPLETED)
+            if not finished:  # a disconnect is also reported once the reply is whole
+                route.cancel()
+            await asyncio.wait([route])
+        finally:
+            hangup.cancel()
+            route.cancel()
+        if not route.cancelled():
+            route.result()

@@ -1,0 +1,199 @@
+"""One request's life: admit, encode, run, decode, count.
+
+Each request runs in a task of its own, which holds its place in the queue and its adapter. The
+reader only empties an outbox, so letting go of a stream needs no await and cannot be interrupted.
+"""
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tokenline import layout
+from tokenline.admission import Admission
+from tokenline.contract import ModelInfo, Runner, RunnerStatus
+from tokenline.errors import StartupError, TokenlineError, UnavailableError, shown
+from tokenline.events import Done, Event, Start
+from tokenline.generation import Generation
+from tokenline.hub import model_folder
+from tokenline.jobs import check_limits, make_jobs
+from tokenline.metrics import Metrics
+from tokenline.request import Request
+from tokenline.settings import Settings
+from tokenline.text.codec import Codec
+
+if TYPE_CHECKING:
+    from adapters.registry import AdapterRegistry
+
+MAX_ADAPTER_CODECS = 8
+logger = logging.getLogger("tokenline")
+
+
+class Engine:
+    info: ModelInfo
+    codec: Codec
+    adapters: "AdapterRegistry"
+    _runner: Runner
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.model_name = settings.model_name
+        self.metrics = Metrics()
+        self._admission = Admission(settings.max_num_seqs, settings.max_queue)
+        self._open: dict[str, tuple[Generation, asyncio.Task[None]]] = {}
+        self._adapter_codecs: OrderedDict[str, asyncio.Future[Codec]] = OrderedDict()
+        self._serving = False
+
+    async def start(self, runner: Runner | None = None) -> None:
+        """Load the model and the adapters, or raise `StartupError`."""
+        settings = self.settings
+        if self.model_name in settings.adapters:
+            raise StartupError(f"TOKENLINE_ADAPTERS: {shown(self.model_name)} is the model's name")
+        folder = await asyncio.to_thread(model_folder, settings.model)
+        self._runner = runner or layout.make_runner(settings, settings.runner_config(folder))
+        self.codec = await asyncio.to_thread(
+            Codec.load,
+            folder,
+            chat_template=settings.chat_template,
+            trust_remote_code=settings.trust_remote_code,
+        )
+        self.info = await self._runner.start()
+        try:
+            self.adapters = layout.make_registry(settings, self._runner)
+            await self.adapters.start()
+            for name in settings.adapters:
+                await self._check_tokenizer(name)
+        except BaseException:
+            await self._runner.stop()
+            raise
+        self._serving = True
+
+    async def stop(self) -> None:
+        self._serving = False
+        tasks = [task for _, task in self._open.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._runner.stop()
+
+    def status(self) -> RunnerStatus:
+        status = self._runner.status()
+        waiting = status.waiting + self._admission.waiting
+        return replace(status, ready=status.ready and self._serving, waiting=waiting)
+
+    async def codec_for(self, adapter: str | None) -> Codec:
+        async with self._using(adapter) as (codec, _, _):
+            return codec
+
+    async def stream(self, request: Request) -> AsyncGenerator[Event, None]:
+        """Whatever can be known beforehand is raised before `Start`. Closing cancels the work."""
+        generation = Generation(self._runner, self._admission, self.metrics)
+        task = asyncio.create_task(self._serve(request, generation))
+        self._open[generation.id] = generation, task
+        task.add_done_callback(lambda _: self._close(generation))
+        try:
+            while True:
+                event = await generation.outbox.get()
+                if isinstance(event, TokenlineError):
+                    raise event
+                yield event
+                if isinstance(event, Done):
+                    return
+        finally:
+            task.cancel()
+
+    def cancel(self, generation_id: str) -> bool:
+        """End a stream's open choices with `cancelled`. False if no such stream is running."""
+        if generation_id not in self._open:
+            return False
+        self._open[generation_id][0].cancel()
+        return True
+
+    async def _serve(self, request: Request, generation: Generation) -> None:
+        outcome = "cancelled"
+        try:
+            await self._generate(request, generation)
+            outcome = ",".join(sorted(set(generation.finish_reasons.values())))
+            generation.outbox.put_nowait(Done(generation.usage))
+        except (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit):
+            self.metrics.finish_reasons["cancelled"] += request.n - len(generation.finish_reasons)
+            raise
+        except TokenlineError as error:
+            outcome = error.code
+            generation.outbox.put_nowait(error)
+        except BaseException:  # a panic in a Rust library is no Exception
+            logger.exception("%s failed", generation.id)
+            outcome = TokenlineError.code
+            message = f"the server failed; its log has the cause under {generation.id}"
+            generation.outbox.put_nowait(TokenlineError(message))
+        finally:
+            _log(request, generation, outcome)
+
+    async def _generate(self, request: Request, generation: Generation) -> None:
+        check_limits(request, self.settings)
+        if not self.status().ready:
+            raise UnavailableError("the model is not ready")
+        with self._admission.admit(request.n):
+            async with self._using(request.adapter) as (codec, info, digest):
+                prompt, jobs = await asyncio.to_thread(make_jobs, request, codec, info, digest)
+                await self._runner.check(jobs[0])
+                replies = [codec.reply(request, prompt, i, j.end_ids) for i, j in enumerate(jobs)]
+                adapter = request.adapter
+                named = dict(adapter) if isinstance(adapter, Mapping) else adapter
+                generation.outbox.put_nowait(
+                    Start(generation.id, self.model_name, named, prompt.ids)
+                )
+                await generation.run(jobs, replies, self.settings.max_queue_seconds)
+
+    def _close(self, generation: Generation) -> None:
+        _, task = self._open.pop(generation.id)
+        if task.cancelled():  # by `stop`, if anyone still reads
+            generation.outbox.put_nowait(UnavailableError("the service is stopping"))
+
+    @asynccontextmanager
+    async def _using(
+        self, adapter: str | Mapping[str, float] | None
+    ) -> AsyncIterator[tuple[Codec, ModelInfo, str | None]]:
+        """Pin an adapter, and give its tokenizer, its vocabulary size and its digest."""
+        if adapter is None:
+            yield self.codec, self.info, None
+            return
+        async with self.adapters.use(adapter) as held:
+            codec = self.codec
+            if held.tokenizer_files:
+                codec = await self._adapter_codec(held.tokenizer_digest, held.tokenizer_files)
+            yield codec, replace(self.info, vocab_size=held.vocab_size), held.digest
+
+    async def _adapter_codec(self, digest: str, files: Mapping[str, bytes]) -> Codec:
+        """Trainers copy one tokenizer into every adapter's folder, so codecs are shared."""
+        codecs = self._adapter_codecs
+        if digest not in codecs:
+            codecs[digest] = asyncio.ensure_future(asyncio.to_thread(self.codec.for_adapter, files))
+            if len(codecs) > MAX_ADAPTER_CODECS:
+                codecs.popitem(last=False)
+        codecs.move_to_end(digest)
+        return await asyncio.shield(codecs[digest])
+
+    async def _check_tokenizer(self, adapter: str) -> None:
+        try:
+            await self.codec_for(adapter)
+        except TokenlineError as error:
+            raise StartupError(f"TOKENLINE_ADAPTERS: {shown(adapter)}: {error.message}") from error
+
+
+def _log(request: Request, generation: Generation, outcome: str) -> None:
+    usage = generation.usage
+    logger.info(
+        "%s %s adapter=%s prompt_tokens=%d cached_tokens=%d completion_tokens=%d seconds=%.2f",
+        generation.id,
+        outcome,
+        shown(request.adapter),
+        usage.prompt_tokens,
+        usage.cached_tokens,
+        usage.completion_tokens,
+        time.monotonic() - generation.began,
+    )

@@ -1,0 +1,112 @@
+"""One request while it runs: its choices' steps become deltas in one outbox.
+
+The runner is never made to wait for a reader. Instead the outbox is bounded, and a reader that
+falls too far behind loses its request.
+"""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Sequence
+from contextlib import aclosing
+from typing import TYPE_CHECKING
+
+from tokenline.admission import Admission
+from tokenline.contract import Job, Runner
+from tokenline.errors import BadRequestError, OverloadedError, TokenlineError
+from tokenline.events import Delta, Event, Usage
+from tokenline.metrics import Metrics
+
+if TYPE_CHECKING:
+    from tokenline.text.reply import Reply
+
+MAX_UNREAD_EVENTS = 16384
+
+
+class Generation:
+    def __init__(self, runner: Runner, admission: Admission, metrics: Metrics) -> None:
+        # Whoever knows the id can read or cancel the stream, so it cannot be guessed.
+        self.id = f"gen-{secrets.token_hex(16)}"
+        self.outbox: asyncio.Queue[Event | TokenlineError] = asyncio.Queue()
+        self.began = time.monotonic()
+        self.finish_reasons: dict[int, str] = {}
+        self._runner = runner
+        self._admission = admission
+        self._metrics = metrics
+        self._choices: list[asyncio.Task[None]] = []
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(self._prompt_tokens, self._cached_tokens, self._completion_tokens)
+
+    async def run(
+        self, jobs: Sequence[Job], replies: Sequence["Reply"], queue_seconds: float
+    ) -> None:
+        """Return once each choice has had a finish reason. If one choice fails, all do."""
+        self._prompt_tokens = len(jobs[0].prompt_ids)
+        try:
+            async with asyncio.TaskGroup() as group:
+                # Once the first choice has had its turn, the request has left the queue.
+                self._choices = [
+                    group.create_task(self._run_choice(i, job, reply, None if i else queue_seconds))
+                    for i, (job, reply) in enumerate(zip(jobs, replies, strict=True))
+                ]
+        except BaseExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        finally:
+            self._choices = []
+        for index, reply in enumerate(replies):
+            if index not in self.finish_reasons:
+                self._send(reply.cancel())
+
+    def cancel(self) -> None:
+        """End the open choices with `cancelled`; the stream itself ends as usual."""
+        for choice in self._choices:
+            choice.cancel()
+
+    async def _run_choice(
+        self, index: int, job: Job, reply: "Reply", queue_seconds: float | None
+    ) -> None:
+        try:
+            async with asyncio.timeout(queue_seconds) as deadline, self._admission.turn():
+                deadline.reschedule(None)
+                await self._read_steps(index, job, reply)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise OverloadedError(
+                f"the request waited {queue_seconds:g} s for its turn "
+                "(TOKENLINE_MAX_QUEUE_SECONDS)",
+                code="queue_timeout",
+            ) from None
+
+    async def _read_steps(self, index: int, job: Job, reply: "Reply") -> None:
+        last_step = None
+        async with aclosing(self._runner.generate(job)) as steps:
+            async for step in steps:
+                now = time.monotonic()
+                if last_step is not None:
+                    self._metrics.time_between_tokens.observe(now - last_step)
+                elif index == 0:  # later choices find the first one's prompt in the cache
+                    self._metrics.time_to_first_token.observe(now - self.began)
+                    self._cached_tokens = step.cached_tokens
+                    self._metrics.count_prompt(self._prompt_tokens, step.cached_tokens)
+                last_step = now
+                delta = reply.push(step)
+                self._send(delta)
+                if delta.finish_reason:
+                    return
+        raise TokenlineError("the runner ended a reply with no finish reason")
+
+    def _send(self, delta: Delta) -> None:
+        if self.outbox.qsize() >= MAX_UNREAD_EVENTS:
+            raise BadRequestError(
+                f"the client fell {MAX_UNREAD_EVENTS} events behind", code="slow_reader"
+            )
+        self._completion_tokens += len(delta.token_ids)
+        self._metrics.tokens["completion"] += len(delta.token_ids)
+        if delta.finish_reason:
+            self.finish_reasons[delta.index] = delta.finish_reason
+            self._metrics.finish_reasons[delta.finish_reason] += 1
+        self.outbox.put_nowait(delta)

@@ -1,0 +1,53 @@
+"""Finds `runners`, `adapters` and `service`: inside the package in a wheel, else beside it."""
+
+import importlib
+import importlib.util
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from tokenline.contract import Runner, RunnerConfig
+from tokenline.errors import StartupError
+from tokenline.settings import Settings
+
+if TYPE_CHECKING:
+    from adapters.registry import AdapterRegistry
+
+_PREFIX = "tokenline." if (Path(__file__).parent / "runners").is_dir() else ""
+SERVICE = f"{_PREFIX}service:Tokenline"
+
+
+def choose_backend(settings: Settings) -> str:
+    has_vllm = importlib.util.find_spec("vllm") is not None
+    if settings.backend == "vllm" and not has_vllm:
+        raise StartupError(
+            "TOKENLINE_BACKEND=vllm needs vLLM: run `pip install '.[vllm]'` in the project's "
+            "folder, or `make install-vllm` for a CPU build"
+        )
+    if settings.backend != "auto":
+        return settings.backend
+    wants_gpu = settings.device == "auto" or settings.device.startswith("cuda")
+    # Asking for the count, unlike `is_available`, leaves CUDA uninitialised for vLLM.
+    if has_vllm and wants_gpu and importlib.import_module("torch").cuda.device_count():
+        return "vllm"
+    return "pytorch"
+
+
+def make_runner(settings: Settings, config: RunnerConfig) -> Runner:
+    runner: Runner
+    if choose_backend(settings) == "vllm":
+        runner = _module("runners.vllm").VllmRunner(config)
+    else:
+        runner = _module("runners.pytorch.runner").PyTorchRunner(config)
+    return runner
+
+
+def make_registry(settings: Settings, runner: Runner) -> "AdapterRegistry":
+    registry: AdapterRegistry = _module("adapters.registry").AdapterRegistry(
+        runner, settings.adapters, settings.adapter_dir, settings.adapter_cache_bytes
+    )
+    return registry
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(_PREFIX + name)

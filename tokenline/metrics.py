@@ -1,0 +1,99 @@
+"""Prometheus metrics. Labels come from fixed sets of words, never from a request.
+
+Counts are plain numbers, rendered on each scrape: under BentoML, prometheus_client's own counters
+write to shared files on every token, and belong to the process rather than to one engine.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, get_args
+
+from tokenline.contract import RunnerStatus
+from tokenline.events import FinishReason
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+    from adapters.registry import AdapterRegistry
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0)
+
+
+class Histogram:
+    def __init__(self, bounds: Sequence[float] = _SECONDS) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self.total += value
+
+    def buckets(self) -> list[tuple[str, float]]:
+        return list(zip([*map(str, self._bounds), "+Inf"], accumulate(self._counts), strict=True))
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.tokens = Counter(prompt=0, cached=0, completion=0)
+        self.finish_reasons: Counter[str] = Counter(dict.fromkeys(get_args(FinishReason), 0))
+        self.errors: Counter[str] = Counter()
+        self.time_to_first_token = Histogram()
+        self.time_between_tokens = Histogram()
+
+    def count_prompt(self, tokens: int, cached_tokens: int) -> None:
+        self.tokens.update(prompt=tokens, cached=cached_tokens)
+
+    def render(self, status: RunnerStatus, adapters: "AdapterRegistry") -> str:
+        # BentoML must be the first to import prometheus_client.
+        from prometheus_client import CollectorRegistry, generate_latest
+        from prometheus_client.registry import Collector
+
+        families = list(self._families(status, adapters))
+
+        class Snapshot(Collector):
+            def collect(self) -> list["Metric"]:
+                return families
+
+        registry = CollectorRegistry()
+        registry.register(Snapshot())
+        return generate_latest(registry).decode()
+
+    def _families(self, status: RunnerStatus, adapters: "AdapterRegistry") -> Iterator["Metric"]:
+        from prometheus_client import core
+
+        cache = adapters.stats
+        for name, meaning, value in (
+            ("requests_running", "Sequences in the running batch.", status.running),
+            ("requests_waiting", "Sequences that wait for their turn.", status.waiting),
+            ("kv_cache_usage", "The share of KV pages that sequences hold.", status.kv_usage),
+            ("adapter_cache_bytes", "Memory that loaded adapters take.", cache.size_bytes),
+        ):
+            yield core.GaugeMetricFamily(f"tokenline_{name}", meaning, value)
+        for name, meaning, value in (
+            ("prompt_tokens", "Prompt tokens read.", self.tokens["prompt"]),
+            ("cached_tokens", "Prompt tokens found in the prefix cache.", self.tokens["cached"]),
+            ("completion_tokens", "Tokens written.", self.tokens["completion"]),
+            ("adapter_loads", "Adapters loaded.", cache.loads),
+            ("adapter_hits", "Requests whose adapter was loaded already.", cache.hits),
+            ("adapter_evictions", "Adapters unloaded to make room.", cache.evictions),
+        ):
+            yield core.CounterMetricFamily(f"tokenline_{name}", meaning, value)
+        labelled: tuple[tuple[str, str, str, Mapping[str, int]], ...] = (
+            ("finishes", "Choices that ended.", "reason", self.finish_reasons),
+            ("errors", "Requests that were refused or failed.", "code", self.errors),
+        )
+        for name, meaning, label, counts in labelled:
+            family = core.CounterMetricFamily(f"tokenline_{name}", meaning, labels=[label])
+            for word, count in counts.items():
+                family.add_metric([word], count)
+            yield family
+        for name, meaning, histogram in (
+            ("time_to_first_token", "From arrival to the first token.", self.time_to_first_token),
+            ("time_between_tokens", "From one step to the next.", self.time_between_tokens),
+        ):
+            yield core.HistogramMetricFamily(
+                f"tokenline_{name}_seconds", meaning, histogram.buckets(), histogram.total
+            )
