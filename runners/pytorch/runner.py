@@ -1,0 +1,242 @@
+"""The PyTorch runner: a model thread that batches, and the event loop's side of it.
+
+The loop sends the thread orders, which it carries out between steps. The thread hands the loop all
+of a step's outcomes at once, and never waits for a reader: an unread job runs to its end, gives
+up its pages, and leaves at most `max_tokens` steps in its queue.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import queue
+import threading
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
+
+import torch
+
+from tokenline.contract import (
+    Adapter,
+    Job,
+    LoadedAdapter,
+    ModelInfo,
+    RunnerConfig,
+    RunnerStatus,
+    Step,
+)
+from tokenline.errors import (
+    StartupError,
+    TokenlineError,
+    UnavailableError,
+    UnsupportedError,
+    first_line,
+)
+
+from .batch import Model
+from .batcher import Batcher, Outcome, is_last
+from .grammar import GrammarCompiler
+from .memory import make_cache
+from .sampling import Sampler
+from .scheduler import Policy
+from .task import Task
+from .watchdog import Watchdog
+
+STOP_SECONDS = 30  # how long `stop` waits for a step to return
+
+logger = logging.getLogger("tokenline")
+
+
+def _load_model(config: RunnerConfig) -> Model:
+    from .load import load_model  # imports transformers, which takes seconds
+
+    return load_model(config)
+
+
+class PyTorchRunner:
+    def __init__(
+        self, config: RunnerConfig, load: Callable[[RunnerConfig], Model] = _load_model
+    ) -> None:
+        self._config = config
+        self._load = load
+        self._grammars = GrammarCompiler()
+        self._watchdog = Watchdog()
+        self._orders: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._batcher: Batcher | None = None  # set while it takes jobs
+        self._stopped = False
+        # The rest belongs to the event loop.
+        self._open: dict[Task, asyncio.Queue[Step | TokenlineError]] = {}
+        self._vocab_sizes: dict[str | None, int] = {}  # by adapter
+        self._unloading: dict[str, asyncio.Event] = {}
+
+    async def start(self) -> ModelInfo:
+        _refuse_vllm_settings(self._config)
+        started: Future[tuple[Batcher, ModelInfo]] = Future()
+        started.set_running_or_notify_cancel()
+        # A daemon, so that a hung step cannot keep the process from exiting.
+        self._thread = threading.Thread(
+            target=self._main, args=(asyncio.get_running_loop(), started), name="model", daemon=True
+        )
+        self._thread.start()
+        try:
+            batcher, info = await asyncio.wrap_future(started)
+        except BaseException:
+            self._shut()
+            raise
+        self._batcher = None if self._stopped else batcher
+        self._vocab_sizes[None] = info.vocab_size
+        return info
+
+    async def stop(self) -> None:
+        self._shut()
+        if self._thread:
+            await asyncio.to_thread(self._thread.join, STOP_SECONDS)
+
+    def status(self) -> RunnerStatus:
+        if self._batcher is None:
+            return RunnerStatus(ready=False, alive=not self._stopped)
+        scheduler = self._batcher.scheduler
+        healthy = not self._watchdog.is_hung()
+        return RunnerStatus(
+            ready=healthy,
+            alive=healthy,
+            running=len(scheduler.running),
+            waiting=sum(task.state == "waiting" for task in self._open),
+            kv_usage=len(scheduler.pool.holders) / scheduler.pool.num_pages,
+        )
+
+    async def load_adapter(self, adapter: Adapter) -> LoadedAdapter:
+        if unloading := self._unloading.get(adapter.digest):
+            await unloading.wait()
+        loaded = await asyncio.to_thread(self._ready().model.load_adapter, adapter)
+        self._vocab_sizes[adapter.digest] = loaded.vocab_size
+        return loaded
+
+    async def unload_adapter(self, digest: str) -> None:
+        if self._batcher is None or self._vocab_sizes.pop(digest, None) is None:
+            return
+        model, loop = self._batcher.model, asyncio.get_running_loop()
+        done = self._unloading[digest] = asyncio.Event()
+        # Between steps: a job that was just cancelled may still be in the one that is running.
+        self._orders.put(lambda: model.unload_adapter(digest))
+        self._orders.put(lambda: loop.call_soon_threadsafe(self._unloaded, digest))
+        await done.wait()
+
+    async def check(self, job: Job) -> None:
+        info = self._ready().model.info
+        if info.is_encoder_decoder and job.sampling.prompt_logprobs is not None:
+            raise UnsupportedError(
+                "An encoder-decoder model gives no logprobs for its prompt.",
+                param="prompt_logprobs",
+            )
+        if job.grammar:
+            await asyncio.to_thread(self._grammars.matcher, job.grammar)
+
+    async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+        matcher = None
+        if job.grammar:
+            matcher = await asyncio.to_thread(self._grammars.matcher, job.grammar)
+        scheduler = self._ready().scheduler
+        if job.adapter not in self._vocab_sizes:
+            raise TokenlineError("The request's adapter is not loaded.")
+        task = Task(job, Sampler(job, self._vocab_sizes[job.adapter], matcher))
+        outcomes = self._open[task] = asyncio.Queue()
+        self._orders.put(lambda: scheduler.add(task))
+        try:
+            while True:
+                outcome = await outcomes.get()
+                if isinstance(outcome, TokenlineError):
+                    raise outcome
+                yield outcome
+                if outcome.finish_reason:
+                    return
+        finally:
+            if self._open.pop(task, None):
+                self._orders.put(lambda: scheduler.end(task))
+
+    def _ready(self) -> Batcher:
+        if self._batcher is None:
+            raise UnavailableError("The model is not running.")
+        return self._batcher
+
+    def _deliver(self, outcomes: list[Outcome]) -> None:
+        for task, outcome in outcomes:
+            if task in self._open:
+                self._open[task].put_nowait(outcome)
+                if is_last(outcome):
+                    del self._open[task]
+
+    def _unloaded(self, digest: str) -> None:
+        if done := self._unloading.pop(digest, None):
+            done.set()
+
+    def _shut(self) -> None:
+        self._stopped = True
+        self._batcher = None
+        self._orders.put(lambda: None)  # wakes the thread
+        self._deliver([(task, UnavailableError("The model has stopped.")) for task in self._open])
+        for digest in list(self._unloading):
+            self._unloaded(digest)
+
+    # What follows runs on the model thread.
+
+    def _main(
+        self, loop: asyncio.AbstractEventLoop, started: Future[tuple[Batcher, ModelInfo]]
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            try:
+                model = stack.enter_context(contextlib.closing(self._load(self._config)))
+                pool, info = make_cache(model, self._config)
+                batcher = Batcher(model, pool, _policy(model, self._config))
+            except BaseException as error:
+                if not isinstance(error, StartupError):
+                    logger.debug("The model did not load.", exc_info=True)
+                    error = StartupError(f"The model did not load: {first_line(error)}")
+                started.set_exception(error)
+                return
+            started.set_result((batcher, info))
+            try:
+                with torch.inference_mode():
+                    self._serve(batcher, loop)
+            except BaseException:
+                if not loop.is_closed():
+                    logger.exception("The model thread died.")
+                    loop.call_soon_threadsafe(self._shut)
+
+    def _serve(self, batcher: Batcher, loop: asyncio.AbstractEventLoop) -> None:
+        outcomes: list[Outcome] = []
+        while not self._stopped:
+            self._watchdog.begin()
+            while not self._orders.empty():
+                self._orders.get()()
+            plan = batcher.scheduler.schedule()
+            # Only now, so that the loop's work on them overlaps the step and does not delay it.
+            if outcomes:
+                loop.call_soon_threadsafe(self._deliver, outcomes)
+            outcomes = batcher.run(plan) if plan else []
+            self._watchdog.end()
+            if not plan and not self._stopped:
+                self._orders.get()()
+
+
+def _policy(model: Model, config: RunnerConfig) -> Policy:
+    policy = Policy(
+        max_running=config.max_num_seqs,
+        paged=model.paged,
+        whole_prompts=model.info.is_encoder_decoder,
+        speculative_tokens=config.speculative_tokens,
+    )
+    if model.device.type == "cuda":  # where a step of few rows costs as much as one of many
+        return dataclasses.replace(policy, work_beside_streams=1024, work_alone=2048, cheap_rows=64)
+    return policy
+
+
+def _refuse_vllm_settings(config: RunnerConfig) -> None:
+    is_set = {
+        "TENSOR_PARALLEL_SIZE": config.tensor_parallel_size != 1,
+        "PIPELINE_PARALLEL_SIZE": config.pipeline_parallel_size != 1,
+        "VLLM_ARGS": bool(config.vllm_args),
+    }
+    for name in filter(is_set.get, is_set):
+        raise StartupError(f"TOKENLINE_{name} needs TOKENLINE_BACKEND=vllm")

@@ -1,0 +1,188 @@
+"""Picks each job's tokens from its own rows of logits, with its own random numbers.
+
+It works in numpy, one row at a time: no row can affect another, and PyTorch's threads, which spin
+when woken, stay asleep. A pick always uses the same count of random numbers, so a seed gives one
+sample however the job was batched, preempted or guessed ahead.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenline.contract import Job, Logprobs, Sampling
+from tokenline.errors import BadRequestError, TokenlineError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from .grammar import Matcher
+
+Floats = NDArray[np.float32]  # [vocab]
+Row = Floats | int  # a row of logits, or just its best id
+
+LARGEST = 1e37  # scores are kept inside float32, with room to add and subtract them
+LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
+GROUP_TOKENS = 256
+NO_BEST = -1
+
+
+class Sampler:
+    def __init__(self, job: Job, vocab_size: int, matcher: "Matcher | None" = None) -> None:
+        self._options = options = job.sampling
+        self._vocab_size = vocab_size
+        self._matcher = matcher
+        self._num_picked = 0
+        self._end_ids = job.end_ids
+        self._end_index = np.array([i for i in job.end_ids if i < vocab_size], dtype=np.intp)
+        self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
+        self._bias_index = np.array(list(options.logit_bias), dtype=np.intp)
+        self._bias = np.array(list(options.logit_bias.values())).clip(-LARGEST, LARGEST)
+        self._seen: NDArray[np.bool_] | None = None  # [vocab], prompt and output
+        if options.repetition_penalty != 1:
+            self._seen = np.zeros(vocab_size, dtype=np.bool_)
+            self._seen[list(job.prompt_ids)] = True
+        self._counts: dict[int, int] = {}
+        self._penalties: Floats | None = None
+        if options.presence_penalty or options.frequency_penalty:
+            self._penalties = np.zeros(vocab_size, dtype=np.float32)
+        self._always_adjusts = bool(
+            matcher or options.logit_bias or self._seen is not None or self._penalties is not None
+        )
+
+    @property
+    def needs_only_best(self) -> bool:
+        options = self._options
+        reports = options.logprobs is not None or options.prompt_logprobs is not None
+        return not (options.temperature or reports or self._always_adjusts or options.min_tokens)
+
+    def pick(self, row: Row) -> int:
+        if isinstance(row, int):
+            if row == NO_BEST:
+                raise _not_numbers()
+            return row
+        scores = self.adjust(row)
+        token = int(scores.argmax())  # a NaN wins
+        best = float(scores[token])
+        if best == -math.inf:
+            raise BadRequestError("The request's options leave no token that may come next.")
+        if not math.isfinite(best):
+            raise _not_numbers()
+        if self._options.temperature:
+            token = _draw(weigh(scores, best, self._options), self._random)
+        self._note(token)
+        return token
+
+    def ends_with(self, token: int) -> bool:
+        """Whether the token just picked is the last. With no end ids, a grammar's end serves."""
+        if self._matcher and not self._end_index.size:
+            return self._matcher.is_exhausted()
+        return token in self._end_ids
+
+    def logprobs(self, row: Row, token: int, num_top: int) -> Logprobs:
+        assert not isinstance(row, int)
+        logits = row[: self._vocab_size]
+        best = float(logits.max())
+        if not math.isfinite(best):
+            raise _not_numbers()
+        shift = best + math.log(np.exp(logits - best).sum())
+        top = [(i, max(float(logits[i]) - shift, LOWEST_LOGPROB)) for i in _top(logits, num_top)]
+        return Logprobs(max(float(logits[token]) - shift, LOWEST_LOGPROB), top)
+
+    def adjust(self, logits: Floats) -> Floats:
+        """The scores after bias, penalties and masks. `logits` is left as it is."""
+        scores = logits[: self._vocab_size]
+        too_early = self._num_picked < self._options.min_tokens
+        if not (self._always_adjusts or too_early):
+            return scores
+        scores = scores.copy()
+        scores[self._bias_index] += self._bias
+        if self._seen is not None:
+            seen = np.flatnonzero(self._seen)
+            penalty = min(max(self._options.repetition_penalty, 1 / LARGEST), LARGEST)
+            old = scores[seen].astype(np.float64)
+            new = np.where(old < 0, old * penalty, old / penalty).clip(-LARGEST, LARGEST)
+            scores[seen] = np.where(np.isfinite(old), new, old)
+        if self._penalties is not None:
+            scores -= self._penalties
+        if self._matcher:
+            allowed = self._matcher.allowed(len(scores))
+            allowed[self._end_index] = False
+            # `min_tokens` gives way where the grammar has nothing more to say.
+            if self._matcher.is_complete() and not (too_early and allowed.any()):
+                allowed[self._end_index] = True
+            scores[~allowed] = -np.inf
+        elif too_early:
+            scores[self._end_index] = -np.inf
+        return scores
+
+    def _note(self, token: int) -> None:
+        self._num_picked += 1
+        if self._seen is not None:
+            self._seen[token] = True
+        if self._penalties is not None:
+            count = self._counts[token] = self._counts.get(token, 0) + 1
+            penalty = self._options.presence_penalty + count * self._options.frequency_penalty
+            self._penalties[token] = min(max(penalty, -LARGEST), LARGEST)
+        if self._matcher and token not in self._end_ids:
+            self._matcher.advance(token)
+
+
+def weigh(scores: Floats, best: float, options: Sampling) -> Floats:
+    """Each token's chance, up to a factor, after temperature, `min_p`, `top_k` and `top_p`."""
+    weights = scores - np.float32(best)
+    if options.temperature != 1:
+        with np.errstate(over="ignore"):
+            weights *= np.float32(min(max(1 / options.temperature, 1 / LARGEST), LARGEST))
+    np.exp(weights, out=weights)  # the best token weighs 1
+    if options.min_p:
+        weights *= weights >= options.min_p
+    if 0 < options.top_k < len(scores):
+        weights *= scores >= np.partition(scores, -options.top_k)[-options.top_k]
+    if options.top_p < 1:
+        total = float(weights.sum())
+        # Tokens under this floor cannot add up to the share that is cut, so need no sorting.
+        floor = (1 - options.top_p) * total / len(weights)
+        heavy = np.sort(weights[weights >= min(floor, 1)])[::-1]
+        last = np.searchsorted(heavy.cumsum(dtype=np.float64), options.top_p * total)
+        weights *= weights >= heavy[min(int(last), len(heavy) - 1)]
+    return weights
+
+
+def _draw(weights: Floats, random: np.random.Generator) -> int:
+    """Draw by two races: one among groups of tokens, and one inside the group that won.
+
+    Rounding in the logits changes a race only when it is a near tie, whereas it moves every
+    boundary of a cumulative sum. Two levels need hundreds of random numbers, not one per token.
+    """
+    groups = np.add.reduceat(weights, np.arange(0, len(weights), GROUP_TOKENS))
+    times = random.standard_exponential(GROUP_TOKENS + len(groups)) + 1e-30
+    first = int((groups / times[GROUP_TOKENS:]).argmax()) * GROUP_TOKENS
+    members = weights[first : first + GROUP_TOKENS]
+    return first + int((members / times[: len(members)]).argmax())
+
+
+def _top(logits: Floats, count: int) -> list[int]:
+    """The best ids, best first; of equals, the lowest, as a greedy pick takes."""
+    count = min(count, len(logits))
+    if not count:
+        return []
+    ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    return [int(i) for i in ids[np.argsort(-logits[ids], kind="stable")[:count]]]
+
+
+def _not_numbers() -> TokenlineError:
+    return TokenlineError("The model's logits for this request are not finite numbers.")
+
+
+def fetch_rows(logits: "Tensor", needs_only_best: Sequence[bool]) -> list[Row]:
+    """Bring a step's logits from an accelerator, whole only for the rows that need it."""
+    whole = [index for index, only_best in enumerate(needs_only_best) if not only_best]
+    best = logits.max(dim=-1)
+    rows: list[Row] = best.indices.where(best.values.isfinite(), NO_BEST).tolist()
+    if whole:
+        for index, row in zip(whole, logits[whole].cpu().numpy(), strict=True):
+            rows[index] = row
+    return rows

@@ -1,0 +1,63 @@
+"""A job while the runner has it. Once submitted, only the model thread writes to it."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Literal
+
+from tokenline.contract import Job, Logprobs
+
+from .batch import PAGE_TOKENS
+from .blocks import page_key, root_key
+from .sampling import Sampler
+from .speculation import PromptLookup
+
+_ids = itertools.count()
+
+
+class Task:
+    def __init__(self, job: Job, sampler: Sampler) -> None:
+        self.id = next(_ids)
+        self.job = job
+        self.sampler = sampler
+        self.state: Literal["waiting", "running", "ended"] = "waiting"
+        self.token_ids = list(job.prompt_ids)  # the prompt, then the output
+        self.prompt_length = len(self.token_ids)
+        self.lookup = PromptLookup(self.token_ids)
+        self.cached_tokens: int | None = None  # set when it first runs
+        self.prompt_logprobs: list[Logprobs | None] | None = (
+            None if job.sampling.prompt_logprobs is None else [None]
+        )
+        # These three start again after a preemption.
+        self.pages: list[int] = []
+        self.num_computed = 0  # tokens whose keys and values are in `pages`
+        self.num_offered_pages = 0  # pages that the prefix cache has been told of
+        self._keys = [root_key(job.adapter)]
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.token_ids) - self.num_computed
+
+    @property
+    def tokens_left(self) -> int:
+        return self.prompt_length + self.job.max_tokens - len(self.token_ids)
+
+    @property
+    def is_scoring(self) -> bool:
+        """Some of the prompt's logprobs are still to come."""
+        return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length
+
+    @property
+    def first_logit(self) -> int:
+        """The first position whose logits are needed, so the first that no cache can supply."""
+        if self.prompt_logprobs and self.is_scoring:
+            return len(self.prompt_logprobs) - 1
+        return len(self.token_ids) - 1
+
+    def page_keys(self, first: int, last: int) -> Iterator[bytes]:
+        """The keys of a range of full pages. Each is hashed once, and only if asked for."""
+        for index in range(first, last):
+            while len(self._keys) <= index + 1:
+                start = (len(self._keys) - 1) * PAGE_TOKENS
+                tokens = self.token_ids[start : start + PAGE_TOKENS]
+                self._keys.append(page_key(self._keys[-1], tokens))
+            yield self._keys[index + 1]
