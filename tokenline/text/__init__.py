@@ -1,1 +1,1 @@
-"""Text is made here and nowhere else: prompts to ids, and ids to deltas. No I/O per request."""
+"""The text layer: prompts to ids, and ids to text, reasoning and tool calls. See `codec`."""

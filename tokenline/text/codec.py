@@ -1,0 +1,232 @@
+"""The text layer's one entry: a request becomes a `Prompt`, and each choice gets a `Reply`.
+
+A codec does not change once it is made, so any thread may use it.
+"""
+
+import contextlib
+import copy
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tokenline.errors import (
+    AdapterError,
+    BadRequestError,
+    StartupError,
+    TokenlineError,
+    first_line,
+)
+from tokenline.request import NamedTool, Request
+from tokenline.text import files, tools
+from tokenline.text.detokenizer import detokenizer_after
+from tokenline.text.encoder import Encoder
+from tokenline.text.parser import THINK_TAGS, Expected
+from tokenline.text.prompt import Prompt
+from tokenline.text.reply import Reply
+from tokenline.text.stops import StopStrings
+from tokenline.text.template import ChatTemplate, Source
+from tokenline.text.vocabulary import Vocabulary
+
+logger = logging.getLogger("tokenline")
+
+_CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs")
+
+
+class Codec:
+    def __init__(self, tokenizer: Any, facts: files.ModelFacts, template: Source | None) -> None:
+        self._tokenizer = tokenizer
+        self._facts = facts
+        self.vocabulary = Vocabulary(tokenizer)
+        self._encoder = Encoder(tokenizer, self.vocabulary)
+        self.end_ids: frozenset[int] = facts.end_ids | ({tokenizer.eos_token_id} - {None})
+        self._use_template(template)
+
+    @classmethod
+    def load(
+        cls, folder: Path, *, chat_template: Path | None = None, trust_remote_code: bool = False
+    ) -> "Codec":
+        with _failing_as(lambda why: StartupError(f"the tokenizer of {folder} cannot load: {why}")):
+            tokenizer = files.load_tokenizer(Path(folder), trust_remote_code=trust_remote_code)
+            codec = cls(tokenizer, files.read_facts(Path(folder)), tokenizer.chat_template)
+        if chat_template is not None:
+            name = f"TOKENLINE_CHAT_TEMPLATE={chat_template}"
+            with _failing_as(lambda why: StartupError(f"{name} is no chat template: {why}")):
+                codec._use_template(files.template_text(chat_template.read_bytes()), check=True)
+        return codec
+
+    def for_adapter(self, tokenizer_files: Mapping[str, bytes]) -> "Codec":
+        """With the adapter's own tokenizer and chat template, where it has them."""
+        with _failing_as(lambda _: AdapterError("the adapter's tokenizer files cannot be read")):
+            tokenizer = files.adapter_tokenizer(tokenizer_files, self._tokenizer)
+            template = files.adapter_template(tokenizer_files)
+            if tokenizer is self._tokenizer:
+                codec = copy.copy(self)
+            else:
+                codec = Codec(tokenizer, self._facts, self._template and self._template.source)
+                codec.end_ids |= self.end_ids
+        if template is not None:
+            with _failing_as(lambda why: AdapterError(f"the adapter's chat template fails: {why}")):
+                codec._use_template(template, check=True)
+        return codec
+
+    def _use_template(self, source: Source | None, *, check: bool = False) -> None:
+        self._template = None if source is None else ChatTemplate(self._tokenizer, source)
+        self._think_tag = None
+        if self._template:
+            if check:
+                self._template.check()
+            added = {token.content for token in self._tokenizer.added_tokens_decoder.values()}
+            known = (t for t in THINK_TAGS if t in added or self._template.mentions(t))
+            self._think_tag = next(known, None)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
+
+    def render(self, request: Request, *, add_generation_prompt: bool = True) -> str:
+        """The text of a chat's prompt."""
+        if self._template is None:
+            message = (
+                "this model has no chat template: send a prompt, or set TOKENLINE_CHAT_TEMPLATE"
+            )
+            raise BadRequestError(message, param="messages", code="no_chat_template")
+        return self._template.render(request, add_generation_prompt=add_generation_prompt)
+
+    def encode(
+        self,
+        request: Request,
+        max_tokens: int,
+        *,
+        add_special_tokens: bool | None = None,
+        add_generation_prompt: bool = True,
+    ) -> Prompt:
+        """Blocks. Special tokens are added to a raw prompt, and not to a chat, unless told."""
+        param = "prompt" if request.messages is None else "messages"
+        failure = TokenlineError(f"the tokenizer failed on the {param}", code="tokenizer_error")
+        with _failing_as(lambda _: failure, log=True):
+            for name in ("prompt", "stop", "json_schema", *_CHAT_FIELDS):
+                _check_strings(
+                    getattr(request, name), name.replace("json_schema", "response_format")
+                )
+            offered = tools.callable_tools(request)
+            schema = tools.reply_schema(request, offered)
+            expected = Expected()
+            if request.messages is not None:
+                expected = Expected(
+                    tools=offered,
+                    only_one_call=tools.only_one_call(request),
+                    is_json=schema is not None,
+                    must_call=tools.must_call(request),
+                )
+                ids, expected = self._chat_ids(request, expected, max_tokens, add_generation_prompt)
+                ids = self._encoder.framed(ids) if add_special_tokens else ids
+            elif isinstance(request.prompt, str):
+                self._refuse_if_huge(request.prompt, max_tokens, param)
+                ids = self._encoder.encode(request.prompt)
+                ids = ids if add_special_tokens is False else self._encoder.framed(ids)
+            else:
+                ids = list(request.prompt or ())
+        ids = ids or [self._begin_id(param)]
+        if len(ids) > max_tokens:
+            raise _too_long(str(len(ids)), max_tokens, param)
+        return Prompt(ids, schema, StopStrings(request.stop), expected)
+
+    def _chat_ids(
+        self, request: Request, expected: Expected, max_tokens: int, add_generation_prompt: bool
+    ) -> tuple[list[int], Expected]:
+        text = self.render(request, add_generation_prompt=add_generation_prompt)
+        self._refuse_if_huge(text, max_tokens, "messages")
+        hidden = {
+            name: _mapped(getattr(request, name), self._encoder.hide) for name in _CHAT_FIELDS
+        }
+        encode = self._encoder.encode
+        if any(hidden[name] != _mapped(getattr(request, name), str) for name in _CHAT_FIELDS):
+            if isinstance(request.tool_choice, NamedTool):
+                hidden["tool_choice"] = NamedTool(self._encoder.hide(request.tool_choice.name))
+            text = self.render(
+                replace(request, **hidden), add_generation_prompt=add_generation_prompt
+            )
+            encode = self._encoder.encode_hidden
+        tag = self._think_tag
+        is_thinking = tag is not None and text.rstrip().endswith(tag)
+        if not expected.is_json:
+            expected = replace(expected, think_tag=tag, is_thinking=is_thinking)
+        elif tag and is_thinking:  # a grammar holds from the first token, and leaves no room
+            text += f"{THINK_TAGS[tag]}\n\n"
+        return encode(text), expected
+
+    def _refuse_if_huge(self, text: str, max_tokens: int, param: str) -> None:
+        if self._encoder.surely_exceeds(text, max_tokens):
+            raise _too_long(f"{len(text)} characters and more than {max_tokens}", max_tokens, param)
+
+    def _begin_id(self, param: str) -> int:
+        for token_id in (self._tokenizer.bos_token_id, self._facts.begin_id):
+            if token_id is not None:
+                return int(token_id)
+        raise BadRequestError(f"{param} is empty, and this model has no begin token", param=param)
+
+    def decode(self, ids: Sequence[int], *, keep_special: bool = False, whole: bool = True) -> str:
+        """The text of `ids`. Without `whole`, an unfinished last character is left to the reply."""
+        detokenizer = detokenizer_after(self.vocabulary, ())
+        spelled = self.vocabulary.special_ids if keep_special else ()
+        parts = [
+            self.vocabulary.piece(i).decode() if i in spelled else detokenizer.push(i) for i in ids
+        ]
+        return "".join(parts) + (detokenizer.flush() if whole else "")
+
+    def reply(
+        self, request: Request, prompt: Prompt, index: int, end_ids: Collection[int]
+    ) -> Reply:
+        continued = () if self._facts.is_encoder_decoder else prompt.ids
+        return Reply(
+            self.vocabulary,
+            detokenizer_after(self.vocabulary, continued),
+            prompt,
+            index=index,
+            end_ids=end_ids,
+            min_tokens=request.sampling.min_tokens,
+        )
+
+
+def _too_long(size: str, max_tokens: int, param: str) -> BadRequestError:
+    message = f"the prompt has {size} tokens, but the context has room for {max_tokens}"
+    return BadRequestError(message, param=param, code="context_length_exceeded")
+
+
+@contextlib.contextmanager
+def _failing_as(error_for: Callable[[str], Exception], *, log: bool = False) -> Iterator[None]:
+    """Also catches a panic in Rust, which is no `Exception` and has no class to import."""
+    try:
+        yield
+    except (TokenlineError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        if log:
+            logger.exception("The tokenizer failed.")
+        raise error_for(first_line(error)) from error
+
+
+def _mapped(value: Any, change: Callable[[str], str]) -> Any:
+    """JSON data with `change` applied to each string, keys included."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {_mapped(key, change): _mapped(item, change) for key, item in value.items()}
+    return [_mapped(item, change) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _check_strings(value: Any, param: str) -> None:
+    def check(text: str) -> str:
+        text.encode()
+        return text
+
+    try:
+        _mapped(value, check)
+    except UnicodeEncodeError as error:
+        code_point = ord(error.object[error.start])
+        message = f"{param} holds U+{code_point:04X}, half of a surrogate pair, which is not text"
+        raise BadRequestError(message, param=param) from None
+    except RecursionError:
+        raise BadRequestError(f"{param} is nested too deeply", param=param) from None

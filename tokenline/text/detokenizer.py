@@ -1,0 +1,76 @@
+"""Ids to text, one id at a time, with constant work for each. Text is never taken back."""
+
+import codecs
+from collections.abc import Sequence
+from itertools import islice
+from os.path import commonprefix
+from typing import Protocol
+
+from tokenline.text.vocabulary import Vocabulary
+
+_WINDOW = 4  # tokens; no character has more bytes than this
+
+
+class Detokenizer(Protocol):
+    def push(self, token_id: int) -> str:
+        """The text that this id completes."""
+
+    def flush(self) -> str:
+        """The end: an unfinished character becomes one U+FFFD."""
+
+
+def detokenizer_after(vocabulary: Vocabulary, prompt_ids: Sequence[int]) -> Detokenizer:
+    """Makes the text that follows `prompt_ids`, with any character that they leave unfinished."""
+    kind = _ByteDetokenizer if vocabulary.exact else _WindowDetokenizer
+    detokenizer = kind(vocabulary)
+    last_ids = list(islice(filter(vocabulary.text_piece, reversed(prompt_ids)), _WINDOW))
+    for token_id in reversed(last_ids):
+        detokenizer.push(token_id)
+    return detokenizer
+
+
+class _ByteDetokenizer:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._has_begun = False
+
+    def push(self, token_id: int) -> str:
+        piece = self._vocabulary.text_piece(token_id)
+        if piece and not self._has_begun:
+            self._has_begun = True
+            piece = self._vocabulary.opening_piece(token_id)
+        return self._utf8.decode(piece)
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+class _WindowDetokenizer:
+    """For decoders whose tokens are not plain bytes: decodes new ids behind the last few."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._sent: list[int] = []
+        self._waiting: list[int] = []
+
+    def push(self, token_id: int) -> str:
+        if not self._vocabulary.text_piece(token_id):
+            return ""
+        self._waiting.append(token_id)
+        text = self._waiting_text()
+        if text.endswith("\ufffd") and len(self._waiting) < _WINDOW:
+            return ""
+        # Groups of ids end between characters, so the window must not cut into the last one.
+        self._sent, self._waiting = self._waiting, []
+        return text
+
+    def flush(self) -> str:
+        text = self._waiting_text()
+        self._waiting = []
+        return text
+
+    def _waiting_text(self) -> str:
+        before = self._vocabulary.decode(self._sent)
+        after = self._vocabulary.decode(self._sent + self._waiting)
+        return after[len(commonprefix([before, after])) :]

@@ -1,0 +1,147 @@
+"""Text to ids, from any thread.
+
+A fast tokenizer is called below transformers' wrapper, which rewrites its settings on each call
+and so cannot be shared. Nothing here changes a tokenizer once it is set up.
+
+Special tokens spelled in a user's strings must stay text. `hide` swaps each such spelling for a
+number that no user can guess; the chat template runs on that; and `encode_hidden` takes only
+the spellings that the template wrote as control tokens.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from tokenline.text.vocabulary import Vocabulary
+
+_CHUNK_CHARS = 16_384
+_TOKENS_PER_CUT = 64  # far more than cutting a text in two can add to its tokens
+
+# Digits alone, which no template filter or normalizer changes. An id follows, in seven more.
+_SECRET = str(10**29 + secrets.randbelow(10**29))
+_STAND_IN = re.compile(_SECRET + r"(\d{7})")
+
+
+def _stand_in(token_id: int) -> str:
+    return f"{_SECRET}{token_id:07}"
+
+
+def _any_of(words: Iterable[str]) -> str:
+    """A pattern in the shape of a trie, so a thousand special tokens cost no more than one."""
+    branches = [
+        first and re.escape(first) + _any_of(word[1:] for word in group)
+        for first, group in groupby(sorted(words, reverse=True), key=lambda word: word[:1])
+    ]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
+        self._tokenizer = tokenizer
+        self._spellings = {i: vocabulary.piece(i).decode() for i in vocabulary.special_ids}
+        self._special_ids = {spelling: i for i, spelling in self._spellings.items() if spelling}
+        self._special = re.compile(f"({_any_of(self._special_ids)})")
+
+        bare = tokenizer.encode("a", add_special_tokens=False)
+        framed = tokenizer.encode("a", add_special_tokens=True)
+        start = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
+        self._prefix: list[int] = framed[:start]
+        self._suffix: list[int] = framed[start + len(bare) :]
+
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        if self._backend is not None:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+            self._backend.encode_special_tokens = False
+            self._twin, self._ids_of_twin = _twin_of(self._backend, vocabulary)
+
+    def encode(self, text: str) -> list[int]:
+        """Special spellings become control tokens. No token is added."""
+        if self._backend is not None:
+            return _run(self._backend, text)
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def framed(self, ids: list[int]) -> list[int]:
+        """With the tokens that the tokenizer puts around a text, but never two begin tokens."""
+        has_prefix = ids[: len(self._prefix)] == self._prefix
+        return [*([] if has_prefix else self._prefix), *ids, *self._suffix]
+
+    def surely_exceeds(self, text: str, max_tokens: int) -> bool:
+        """Counts a long text piece by piece, and only as far as the limit.
+
+        The length alone proves nothing, as a normalizer may drop any number of characters.
+        """
+        if len(text) <= _CHUNK_CHARS + 4 * max_tokens:
+            return False
+        at_least = 0
+        for start in range(0, len(text), _CHUNK_CHARS):
+            count = len(self.encode(text[start : start + _CHUNK_CHARS]))
+            at_least += max(0, count - _TOKENS_PER_CUT)
+            if at_least > max_tokens:
+                return True
+        return False
+
+    def hide(self, text: str) -> str:
+        return self._special.sub(lambda match: _stand_in(self._special_ids[match[0]]), text)
+
+    def encode_hidden(self, text: str) -> list[int]:
+        """As `encode`, but the spellings that `hide` hid come back as plain text."""
+        parts = self._special.split(text)  # text and the template's special tokens, in turn
+        if self._backend is not None:
+            parts[::2] = map(self._reveal, parts[::2])
+            parts[1::2] = (_stand_in(self._special_ids[part]) for part in parts[1::2])
+            return [
+                token_id
+                for i in _run(self._twin, "".join(parts))
+                for token_id in self._ids_of_twin.get(i) or self._as_text(i)
+            ]
+        ids = []
+        for is_plain, group in groupby(parts, key=lambda part: _SECRET in part):
+            run = self._reveal("".join(group))
+            if is_plain:
+                plain = self._tokenizer.encode(
+                    run, add_special_tokens=False, split_special_tokens=True, verbose=False
+                )
+                ids += [token_id for i in plain for token_id in self._as_text(i)]
+            else:
+                ids += self.encode(run)
+        return ids
+
+    def _reveal(self, text: str) -> str:
+        return _STAND_IN.sub(lambda match: self._spellings[int(match[1])], text)
+
+    def _as_text(self, token_id: int) -> list[int]:
+        """A Unigram model has special tokens among its own pieces; these are spelled out."""
+        if token_id not in self._spellings or token_id == self._tokenizer.unk_token_id:
+            return [token_id]
+        return list(self._tokenizer.convert_tokens_to_ids(list(self._spellings[token_id])))
+
+
+def _run(backend: Tokenizer, text: str) -> list[int]:
+    # The batch call is the one that releases the GIL.
+    return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+
+def _twin_of(backend: Tokenizer, vocabulary: Vocabulary) -> tuple[Tokenizer, dict[int, list[int]]]:
+    """A tokenizer on the same model that knows special tokens only by their stand-ins.
+
+    Also returns the true id of each token that the twin adds.
+    """
+    twin = Tokenizer(backend.model)
+    twin.normalizer, twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    added = {
+        token_id: AddedToken(
+            _stand_in(token_id) if token_id in vocabulary.special_ids else token.content,
+            single_word=token.single_word,
+            lstrip=token.lstrip,
+            rstrip=token.rstrip,
+            normalized=token.normalized,
+        )
+        for token_id, token in backend.get_added_tokens_decoder().items()
+    }
+    twin.add_tokens(list(added.values()))
+    return twin, {twin.token_to_id(token.content): [i] for i, token in added.items()}

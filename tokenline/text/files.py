@@ -1,0 +1,81 @@
+"""Reads what the text layer needs from a model's folder or an adapter's files."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from tokenline.text.template import Source
+
+_VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt")
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    end_ids: frozenset[int]
+    begin_id: int | None
+    is_encoder_decoder: bool
+
+
+def read_facts(folder: Path) -> ModelFacts:
+    config = _read_json(folder / "config.json")
+    configs = [_read_json(folder / "generation_config.json"), config, config.get("text_config")]
+
+    def ids(key: str) -> list[int]:
+        values = [(source or {}).get(key) for source in configs]
+        listed = [i for value in values for i in (value if isinstance(value, list) else [value])]
+        return [i for i in listed if isinstance(i, int) and i >= 0]
+
+    return ModelFacts(
+        end_ids=frozenset(ids("eos_token_id")),
+        begin_id=next(iter(ids("bos_token_id")), None),
+        is_encoder_decoder=bool(config.get("is_encoder_decoder")),
+    )
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+
+def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
+    # mistral-common's own back end runs no Jinja and reads no special spellings.
+    tokenizer = AutoTokenizer.from_pretrained(
+        folder, trust_remote_code=trust_remote_code, mistral_format=False
+    )
+    # Given a config and no vocabulary, transformers makes a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise ValueError("it has no tokenizer files")
+    return tokenizer
+
+
+def template_text(data: bytes) -> str:
+    """Jinja itself reads CRLF as a line feed."""
+    return data.decode("utf-8-sig")
+
+
+def adapter_template(files: Mapping[str, bytes]) -> Source | None:
+    if "chat_template.jinja" in files:
+        return template_text(files["chat_template.jinja"])
+    for name in ("chat_template.json", "tokenizer_config.json"):
+        if source := json.loads(files.get(name, b"{}")).get("chat_template"):
+            return source if isinstance(source, str) else {t["name"]: t["template"] for t in source}
+    return None
+
+
+def adapter_tokenizer(files: Mapping[str, bytes], base: Any) -> Any:
+    """The adapter's tokenizer, or `base`. The base's class reads it, so no new code runs."""
+    if not any(
+        name in _VOCABULARY_FILES or name.endswith((".model", ".tiktoken")) for name in files
+    ):
+        return base
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            is_json = name.endswith(".json")
+            Path(folder, Path(name).name).write_bytes(
+                data.removeprefix(b"\xef\xbb\xbf") if is_json else data
+            )
+        return type(base).from_pretrained(folder, trust_remote_code=False)

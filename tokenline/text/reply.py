@@ -1,0 +1,102 @@
+"""One choice's steps, turned into deltas: ids -> text -> stop strings -> reasoning and calls."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from tokenline.contract import Logprobs, Step
+from tokenline.events import Delta, FinishReason, TokenLogprob
+from tokenline.text.detokenizer import Detokenizer
+from tokenline.text.parser import ReplyParser
+from tokenline.text.prompt import Prompt
+from tokenline.text.reader import MARKS
+from tokenline.text.stops import StopFilter
+from tokenline.text.vocabulary import Vocabulary
+
+
+class Reply:
+    """Once a delta has a finish reason, the reply is over and the job should be closed."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        detokenizer: Detokenizer,
+        prompt: Prompt,
+        *,
+        index: int,
+        end_ids: Collection[int],
+        min_tokens: int,
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._detokenizer = detokenizer
+        self._prompt_ids = prompt.ids
+        self._stops = StopFilter(prompt.stop_strings)
+        self._parser = ReplyParser(prompt.expected)
+        self._index = index
+        self._end_ids = end_ids
+        self._min_tokens = min_tokens
+        self._num_tokens = 0
+        self._offset = 0
+
+    def push(self, step: Step) -> Delta:
+        """The delta of a step. Ids after the one that ends the reply are left out."""
+        reason: FinishReason | None = step.finish_reason
+        ids = []
+        for token_id in step.token_ids:
+            ids.append(token_id)
+            self._read(token_id)
+            if self._is_over():
+                reason = "stop"
+                break
+        logprobs = prompt_logprobs = None
+        if step.logprobs is not None:
+            logprobs = list(map(self._entry, ids, step.logprobs))
+        if step.prompt_logprobs is not None:
+            prompt_logprobs = list(map(self._entry, self._prompt_ids, step.prompt_logprobs))
+        return self._delta(ids, reason, logprobs, prompt_logprobs)
+
+    def cancel(self) -> Delta:
+        """The last delta of a reply that is cut short, with the text that was held back."""
+        return self._delta([], "cancelled")
+
+    def _is_over(self) -> bool:
+        return self._stops.stopped or self._parser.calls.is_full
+
+    def _read(self, token_id: int) -> None:
+        self._num_tokens += 1
+        if token_id in self._end_ids:
+            return
+        if token_id not in self._vocabulary.special_ids:
+            self._parser.feed(self._filtered(self._detokenizer.push(token_id)))
+        elif mark := MARKS.get(self._vocabulary.piece(token_id).decode()):
+            self._parser.feed(self._stops.pass_through(mark))
+
+    def _filtered(self, text: str) -> str:
+        return self._stops.push(text, may_stop=self._num_tokens > self._min_tokens)
+
+    def _finish(self, reason: FinishReason) -> FinishReason:
+        rest = "" if self._is_over() else self._filtered(self._detokenizer.flush())
+        self._parser.feed(rest + self._stops.flush(), is_last=True)
+        if reason != "cancelled" and self._is_over():
+            reason = "stop"
+        return "tool_calls" if reason == "stop" and self._parser.calls.num_whole else reason
+
+    def _delta(
+        self,
+        ids: Sequence[int],
+        reason: FinishReason | None,
+        logprobs: Sequence[TokenLogprob] | None = None,
+        prompt_logprobs: Sequence[TokenLogprob] | None = None,
+    ) -> Delta:
+        reason = reason and self._finish(reason)
+        text, reasoning, calls = self._parser.drain()
+        offset, self._offset = self._offset, self._offset + len(text)
+        return Delta(
+            self._index, offset, text, ids, reason, logprobs, reasoning, calls, prompt_logprobs
+        )
+
+    def _entry(self, token_id: int, logprobs: Logprobs | None) -> TokenLogprob:
+        piece = self._vocabulary.piece
+        if logprobs is None:
+            return TokenLogprob(token_id, piece(token_id), math.nan)
+        top = [TokenLogprob(other, piece(other), logprob) for other, logprob in logprobs.top]
+        return TokenLogprob(token_id, piece(token_id), logprobs.logprob, top)

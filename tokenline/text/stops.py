@@ -1,0 +1,79 @@
+"""Stop strings, found by an Aho-Corasick automaton.
+
+The work per character does not grow with the number or the length of the strings. Exactly the
+text that could still become a stop string is held back.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+
+
+class StopStrings:
+    """The automaton, which a request's choices share. A state is a prefix of a stop string."""
+
+    def __init__(self, strings: Iterable[str]) -> None:
+        self._next: list[dict[str, int]] = [{}]
+        self.depth = [0]  # by state: the length of its prefix
+        self.matched = [0]  # by state: the length of the longest stop string that ends it
+        for string in strings:
+            state = 0
+            for char in string:
+                if char not in self._next[state]:
+                    self._next[state][char] = len(self._next)
+                    self._next.append({})
+                    self.depth.append(self.depth[state] + 1)
+                    self.matched.append(0)
+                state = self._next[state][char]
+            self.matched[state] = len(string)
+
+        self._fallback = [0] * len(self._next)  # by state: its longest suffix that is a state
+        queue = deque(self._next[0].values())
+        while queue:
+            state = queue.popleft()
+            for char, child in self._next[state].items():
+                self._fallback[child] = suffix = self.advance(self._fallback[state], char)
+                self.matched[child] = self.matched[child] or self.matched[suffix]
+                queue.append(child)
+
+    def advance(self, state: int, char: str) -> int:
+        while state and char not in self._next[state]:
+            state = self._fallback[state]
+        return self._next[state].get(char, 0)
+
+
+class StopFilter:
+    """Passes one choice's text on, up to its first stop string."""
+
+    def __init__(self, strings: StopStrings) -> None:
+        self._strings = strings
+        self._state = 0
+        self._held: deque[str] = deque()  # one item per character
+        self.stopped = False
+
+    def push(self, text: str, *, may_stop: bool = True) -> str:
+        """Takes one token's text. If it completes several stop strings, the first to begin wins."""
+        strings, held = self._strings, self._held
+        starts = []
+        for char in text:
+            held.append(char)
+            self._state = strings.advance(self._state, char)
+            if may_stop and strings.matched[self._state]:
+                starts.append(len(held) - strings.matched[self._state])
+        count = min(starts, default=len(held) - strings.depth[self._state])
+        released = "".join([held.popleft() for _ in range(count)])
+        if starts:
+            self.stopped = True
+            held.clear()
+        return released
+
+    def pass_through(self, mark: str) -> str:
+        """Keeps something that is not text in its place, unseen by the stop strings."""
+        if not self._held:
+            return mark
+        self._held[-1] += mark
+        return ""
+
+    def flush(self) -> str:
+        text = "".join(self._held)
+        self._held.clear()
+        return text
