@@ -33,7 +33,7 @@ from tokenline.errors import (
     first_line,
 )
 
-from .batch import Model
+from .batch import PAGE_TOKENS, Model
 from .batcher import Batcher, Outcome, is_last
 from .grammar import GrammarCompiler
 from .memory import make_cache
@@ -195,6 +195,8 @@ class PyTorchRunner:
                     error = StartupError(f"The model did not load: {first_line(error)}")
                 started.set_exception(error)
                 return
+            capacity = pool.num_pages * PAGE_TOKENS
+            logger.info("PyTorch runner: %s; KV cache of %d tokens.", model.description, capacity)
             started.set_result((batcher, info))
             try:
                 with torch.inference_mode():

@@ -1,7 +1,7 @@
 """Picks each job's tokens from its own rows of logits, with its own random numbers.
 
 It works in numpy, one row at a time: no row can affect another, and PyTorch's threads, which spin
-when woken, stay asleep. A pick always uses the same count of random numbers, so a seed gives one
+when woken, stay asleep. Only a pick that is kept uses random numbers, so a seed gives one
 sample however the job was batched, preempted or guessed ahead.
 """
 
@@ -71,7 +71,8 @@ class Sampler:
         if not math.isfinite(best):
             raise _not_numbers()
         if self._options.temperature:
-            token = _draw(weigh(scores, best, self._options), self._random)
+            weights = weigh(scores, best, self._options)
+            token = _draw_within(self._options.top_p, weights, self._random)
         self._note(token)
         return token
 
@@ -131,7 +132,7 @@ class Sampler:
 
 
 def weigh(scores: Floats, best: float, options: Sampling) -> Floats:
-    """Each token's chance, up to a factor, after temperature, `min_p`, `top_k` and `top_p`."""
+    """Each token's chance, up to a factor, after temperature, `min_p` and `top_k`."""
     weights = scores - np.float32(best)
     if options.temperature != 1:
         with np.errstate(over="ignore"):
@@ -141,14 +142,18 @@ def weigh(scores: Floats, best: float, options: Sampling) -> Floats:
         weights *= weights >= options.min_p
     if 0 < options.top_k < len(scores):
         weights *= scores >= np.partition(scores, -options.top_k)[-options.top_k]
-    if options.top_p < 1:
-        total = float(weights.sum())
-        # Tokens under this floor cannot add up to the share that is cut, so need no sorting.
-        floor = (1 - options.top_p) * total / len(weights)
-        heavy = np.sort(weights[weights >= min(floor, 1)])[::-1]
-        last = np.searchsorted(heavy.cumsum(dtype=np.float64), options.top_p * total)
-        weights *= weights >= heavy[min(int(last), len(heavy) - 1)]
     return weights
+
+
+def _draw_within(top_p: float, weights: Floats, random: np.random.Generator) -> int:
+    """Draw from the nucleus without sorting: after a token outside it, draw among heavier ones."""
+    token = _draw(weights, random)
+    if top_p < 1:
+        nucleus = top_p * float(weights.sum())
+        while float(weights[(heavier := weights > weights[token])].sum()) > nucleus:
+            weights *= heavier
+            token = _draw(weights, random)
+    return token
 
 
 def _draw(weights: Floats, random: np.random.Generator) -> int:

@@ -1,0 +1,99 @@
+import json
+
+import jsonschema
+import pytest
+
+from tests.support.toy import END, GRAMMARS, VOCABULARY, Rig
+from tokenline.contract import Grammar, Job, Sampling
+from tokenline.errors import BadRequestError
+
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "pets": {"type": "array", "items": {"$ref": "#/$defs/pet"}, "maxItems": 2},
+    },
+    "required": ["name", "age", "pets"],
+    "additionalProperties": False,
+    "$defs": {
+        "pet": {
+            "type": "object",
+            "properties": {"kind": {"enum": ["猫", "dog"]}, "tame": {"type": "boolean"}},
+            "required": ["kind"],
+            "additionalProperties": False,
+        }
+    },
+}
+
+
+def replies(schema, count=1, end_ids=(END,), **options):
+    """The text, the last id and the finish reason of each of `count` samples."""
+    rig = Rig(num_pages=1000)
+    shared = {"grammar": Grammar(schema, VOCABULARY), "end_ids": frozenset(end_ids)}
+    jobs = [
+        Job(prompt_ids=[1], max_tokens=200, sampling=Sampling(seed=seed, **options), **shared)
+        for seed in range(count)
+    ]
+    for task in rig.run(*jobs):
+        ids = rig.ids(task)
+        text = b"".join(VOCABULARY.pieces[token] for token in ids if token not in end_ids)
+        yield text.decode(), ids[-1], rig.outcomes[task][-1].finish_reason
+
+
+def test_every_sample_of_a_random_model_is_valid_and_then_ends():
+    samples = list(replies(PERSON, 100))
+    assert len(set(samples)) > 90
+    for text, last, reason in samples:
+        jsonschema.validate(json.loads(text), PERSON)
+        assert (last, reason) == (END, "stop")
+
+
+def test_a_model_that_loves_whitespace_cannot_pad_even_if_the_schema_asks():
+    schema = {"const": {"a": [1, 2]}, "x-guidance": {"whitespace_pattern": r"\s+"}}
+    bias = dict.fromkeys([*b" \n\t\r", VOCABULARY.pieces.index(b"  ")], 100)
+    ((text, _, _),) = replies(schema, logit_bias=bias)
+    assert text == '{"a": [1, 2]}'
+
+
+def test_special_unused_and_end_ids_stay_out_of_strings():
+    bias = dict.fromkeys([END, END + 1, len(VOCABULARY.pieces), 299, 0xFF, ord("x")], 100)
+    schema = {"type": "string", "minLength": 20, "maxLength": 20}
+    ((text, last, _),) = replies(schema, end_ids=[ord("x")], logit_bias=bias)
+    assert len(json.loads(text)) == 20 and "<end>" not in text
+    assert last == ord("x")
+
+
+def test_without_end_ids_the_job_stops_with_the_value():
+    assert list(replies({"const": [1]}, end_ids=())) == [("[1]", ord("]"), "stop")]
+
+
+def test_min_tokens_holds_while_the_grammar_can_go_on():
+    eager = {"logit_bias": {END: 100, ord("1"): 50}, "min_tokens": 5}
+    assert list(replies({"type": "integer"}, **eager)) == [("11111", END, "stop")]
+    assert list(replies({"const": 1}, **eager)) == [("1", END, "stop")]
+
+
+def test_a_large_schema_compiles():
+    names = [f"choice number {index}" for index in range(5000)]
+    ((text, _, _),) = replies({"enum": names})
+    assert json.loads(text) in names
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "Use anyOf"),
+        ({"type": "string", "format": "colour"}, "colour"),
+        ({"type": "integer", "minimum": 3, "maximum": 1}, "minimum"),
+        ({"$ref": "#/missing"}, "missing"),
+        ({"$ref": "#"}, "no text fits"),
+        ({"const": float("nan")}, "float"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(schema, cause):
+    with pytest.raises(BadRequestError, match=cause) as refusal:
+        GRAMMARS.matcher(Grammar(schema, VOCABULARY))
+    assert refusal.value.param == "response_format"
+    assert "guidance" not in refusal.value.message
