@@ -1,0 +1,1 @@
+"""LoRA adapters: reading peft's folders, and keeping the ones in use loaded."""

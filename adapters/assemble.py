@@ -1,0 +1,163 @@
+"""From peft's config and tensor names to an `Adapter`.
+
+Every tensor is either used, known to play no part in inference, or the cause of a refusal.
+"""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenline.contract import Adapter, Lora, TokenRows
+from tokenline.errors import AdapterError, shown
+
+from .config import Config
+from .tensors import Array, check_finite
+
+_PREFIX = "base_model.model."
+_LORA_PARTS = {
+    "A.weight": "lora_A",
+    "B.weight": "lora_B",
+    "B.bias": "lora_B.bias",
+    "embedding_A": "lora_embedding_A",
+    "embedding_B": "lora_embedding_B",
+    "magnitude_vector": "lora_magnitude_vector",
+    "magnitude_vector.weight": "lora_magnitude_vector",
+}
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+# State that only training reads, and second copies that peft saves along with an embedding.
+_UNUSED = re.compile(
+    r"\.(lora_velora_|lora_monteclora_|original_module\.|modules_to_save\.|tied_adapter\."
+    r"|trainable_tokens_original)"
+)
+
+
+def assemble(config: Config, arrays: Mapping[str, Array], tokenizer_digest: str) -> Adapter:
+    """Takes over `arrays`, and scales some of them in place."""
+    parts: dict[str, dict[str, Array]] = defaultdict(dict)
+    parameters: dict[str, Tensor] = {}
+    token_rows: dict[str, TokenRows] = {}
+    for key, array in sorted(arrays.items()):
+        name = key.removeprefix(_PREFIX)
+        module, is_lora, part = name.partition(".lora_")
+        if name == key:
+            raise AdapterError(f"its tensor {shown(key, 160)} does not start with {_PREFIX!r}")
+        if part in _LORA_PARTS:
+            parts[module][_LORA_PARTS[part]] = array
+        elif _UNUSED.search(name):
+            continue
+        elif is_lora:
+            raise AdapterError(f"its tensor {shown(name, 160)} is of an unknown kind of LoRA")
+        elif name.endswith(_TOKEN_ROWS):
+            module = name.removesuffix(_TOKEN_ROWS)
+            token_rows[module] = _token_rows(config, module, array)
+        else:
+            name = name.replace(".token_adapter.", ".").replace(".base_layer.", ".")
+            parameters[name] = torch.from_numpy(array)
+    if not parts:
+        raise AdapterError("its weights hold no LoRA tensors")
+    if config.trainable_token_indices and not token_rows:
+        raise AdapterError("its config sets trainable_token_indices, but it has no rows for them")
+
+    loras = {module: _lora(config, module, found) for module, found in parts.items()}
+    untied = frozenset(filter(config.saves, (name.rpartition(".")[0] for name in parameters)))
+    # The digest is of what was read, so spacing, key order and file format leave it as it is.
+    # Which modules are targeted counts too, since that can be why an adapter is refused.
+    targeting = [config.target_modules, config.exclude_modules, config.layers_to_transform]
+    facts = [
+        tokenizer_digest,
+        [
+            sorted(x) if isinstance(x, frozenset) else x
+            for x in (*targeting, config.modules_to_save)
+        ],
+        [(module, tokens.token_ids) for module, tokens in token_rows.items()],
+        [(key, array.shape) for key, array in _used(arrays)],
+    ]
+    digest = hashlib.sha256(ascii(facts).encode())
+    for _, array in _used(arrays):
+        digest.update(array.data)
+    return Adapter(
+        digest=digest.hexdigest(),
+        loras=loras,
+        parameters=parameters,
+        token_rows=token_rows,
+        untied=untied,
+        is_target=_target_test(config, list(loras), untied),
+    )
+
+
+def tensors_of(adapter: Adapter) -> Iterator[Tensor]:
+    for lora in adapter.loras.values():
+        yield from (x for x in (lora.a, lora.b, lora.bias, lora.magnitude) if x is not None)
+    yield from adapter.parameters.values()
+    yield from (tokens.rows for tokens in adapter.token_rows.values())
+
+
+def _used(arrays: Mapping[str, Array]) -> list[tuple[str, Array]]:
+    return [(key, arrays[key]) for key in sorted(arrays) if not _UNUSED.search(key)]
+
+
+def _lora(config: Config, module: str, parts: Mapping[str, Array]) -> Lora:
+    name = shown(module, 160)
+    if config.targets(module) is False:
+        raise AdapterError(f"it has tensors for {name}, which its config does not target")
+    is_embedding = "lora_embedding_A" in parts
+    expected = ["lora_embedding_A", "lora_embedding_B"] if is_embedding else ["lora_A", "lora_B"]
+    expected += ["lora_B.bias"] * config.lora_bias + ["lora_magnitude_vector"] * config.use_dora
+    if parts.keys() != set(expected):
+        raise AdapterError(
+            f"its config calls for {', '.join(expected)} in {name}, "
+            f"but its weights have {', '.join(parts)}"
+        )
+    a, b, *vectors = (parts[part] for part in expected)
+    rank = config.rank(module)
+    if a.ndim != 2 or b.ndim != 2:
+        raise AdapterError(f"its tensors for {name} are not those of a linear or embedding layer")
+    if a.shape[0] != rank or b.shape[1] != rank or any(v.shape != b.shape[:1] for v in vectors):
+        shapes = ", ".join(str(array.shape) for array in (a, b, *vectors))
+        raise AdapterError(f"its config gives {name} rank {rank}, but its tensors are {shapes}")
+    bias, magnitude = parts.get("lora_B.bias"), parts.get("lora_magnitude_vector")
+    scale = config.scale(module)
+    for array in [b] if bias is None else [b, bias]:
+        with np.errstate(over="ignore", invalid="ignore"):
+            array *= scale
+        check_finite(module, array)
+    return Lora(
+        torch.from_numpy(a),
+        torch.from_numpy(b),
+        None if bias is None else torch.from_numpy(bias),
+        None if magnitude is None else torch.from_numpy(magnitude),
+        is_embedding,
+    )
+
+
+def _token_rows(config: Config, module: str, rows: Array) -> TokenRows:
+    token_ids = config.token_ids(module)
+    if rows.ndim != 2 or not token_ids or len(rows) != len(token_ids):
+        raise AdapterError(
+            f"its config lists {len(token_ids)} trainable tokens for {shown(module, 160)}, "
+            f"but their tensor has the shape {rows.shape}"
+        )
+    return TokenRows(token_ids, torch.from_numpy(rows))
+
+
+def _target_test(
+    config: Config, modules: Collection[str], saved: Collection[str]
+) -> Callable[[str], bool]:
+    def without_numbers(module: str) -> str:
+        return re.sub(r"\.\d+\.", ".", module)
+
+    def is_target(module: str) -> bool:
+        if config.saves(module):
+            return module not in saved
+        if (verdict := config.targets(module)) is not None:
+            return verdict
+        # Where the config leaves it to the model, all layers must be treated alike.
+        return without_numbers(module) in kinds
+
+    kinds = {without_numbers(module) for module in modules}
+    return is_target

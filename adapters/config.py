@@ -1,0 +1,189 @@
+"""peft's `LoraConfig`, read without importing peft.
+
+Each of its fields is honoured (`Config`), has no effect on inference (`NO_EFFECT`), or is refused
+(`REFUSED`). Any other key is ignored, as peft ignores it: a new variant shows in its tensors.
+"""
+
+import functools
+import json
+import logging
+import math
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    WrapValidator,
+)
+
+from tokenline.errors import AdapterError, first_line, shown
+
+CONFIG_FILE = "adapter_config.json"
+NO_EFFECT = {
+    "astra_config",
+    "auto_mapping",
+    "base_model_name_or_path",
+    "corda_config",
+    "eva_config",
+    "fan_in_fan_out",  # peft corrects it for each layer
+    "inference_mode",
+    "loftq_config",
+    "lora_dropout",
+    "lora_ga_config",
+    "megatron_config",
+    "megatron_core",
+    "monteclora_config",
+    "peft_version",
+    "qalora_group_size",
+    "revision",
+    "runtime_config",
+    "task_type",
+    "velora_config",
+}
+REFUSED = {
+    "alora_invocation_tokens": "activated LoRA",
+    "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
+    "layer_replication": "repeating the base model's layers",
+    "target_parameters": "LoRA on bare parameters, such as fused experts,",
+    "use_bdlora": "block-diagonal LoRA",
+    "use_qalora": "QA-LoRA",
+}
+_INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
+_INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")
+logger = logging.getLogger("tokenline")
+
+
+def _compiles(value: Any, validate: Any) -> Any:
+    checked = validate(value)
+    try:
+        re.compile(checked)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"{shown(checked)} is not a regular expression: {error}") from None
+    return checked
+
+
+Pattern = Annotated[str, WrapValidator(_compiles)]
+TokenIds = list[NonNegativeInt]
+
+
+class Config(BaseModel, frozen=True):
+    """The fields that decide the output, with peft's defaults and its rules for matching names."""
+
+    peft_type: str
+    init_lora_weights: bool | str = True
+    r: PositiveInt = 8
+    lora_alpha: FiniteFloat = 8
+    use_rslora: bool = False
+    rank_pattern: dict[Pattern, PositiveInt] = {}
+    alpha_pattern: dict[Pattern, FiniteFloat] = {}
+    target_modules: Pattern | frozenset[str] | None = None
+    exclude_modules: Pattern | frozenset[str] = frozenset()
+    layers_to_transform: int | frozenset[int] = frozenset()
+    layers_pattern: Pattern | list[Pattern] = []
+    use_dora: bool = False
+    lora_bias: bool = False
+    bias: Literal["none", "all", "lora_only"] = "none"
+    modules_to_save: frozenset[str] = frozenset()
+    trainable_token_indices: TokenIds | dict[str, TokenIds] = []
+    ensure_weight_tying: bool = False
+
+    def rank(self, module: str) -> int:
+        return int(_by_pattern(self.rank_pattern, module, self.r))
+
+    def scale(self, module: str) -> float:
+        rank = self.rank(module)
+        alpha = _by_pattern(self.alpha_pattern, module, self.lora_alpha)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def saves(self, module: str) -> bool:
+        """The module is one of `modules_to_save`, or lies inside one."""
+        return any(f".{name}." in f".{module}." for name in self.modules_to_save)
+
+    def token_ids(self, module: str) -> list[int]:
+        indices = self.trainable_token_indices
+        if isinstance(indices, list):
+            return indices
+        return next((ids for name, ids in indices.items() if f".{module}".endswith(f".{name}")), [])
+
+    def targets(self, module: str) -> bool | None:
+        """Whether peft gives the module a LoRA pair. None: that depends on the base model."""
+        targets = self.target_modules
+        if _matches(self.exclude_modules, module) or self.saves(module):
+            return False
+        if targets is None or (isinstance(targets, str) and targets.lower() == "all-linear"):
+            return None
+        if not _matches(targets, module):
+            is_outside_layers = not re.search(r"\.\d+\.", module)
+            return None if self.ensure_weight_tying and is_outside_layers else False
+        return isinstance(targets, str) or module in targets or self._is_in_chosen_layer(module)
+
+    def _is_in_chosen_layer(self, module: str) -> bool:
+        chosen, lists = self.layers_to_transform, self.layers_pattern
+        layers = {chosen} if isinstance(chosen, int) else chosen
+        if not layers:
+            return True
+        names = [lists] if lists and isinstance(lists, str) else lists
+        for prefix in [rf"(?:^|.*?\.){name}" for name in names] or [r".*?\.[^.]*"]:
+            if (found := re.match(prefix + r"\.(?P<layer>\d+)\.", module)) and found["layer"]:
+                return int(found["layer"]) in layers
+        return False
+
+
+def _matches(names: str | frozenset[str], module: str) -> bool:
+    if isinstance(names, str):
+        return re.fullmatch(names, module) is not None
+    while module and module not in names:
+        module = module.partition(".")[2]
+    return bool(module)
+
+
+def _by_pattern(values: dict[str, Any], module: str, default: float) -> float:
+    found = (value for key, value in values.items() if re.match(rf"(.*\.)?({key})$", module))
+    return next(found, default)
+
+
+def parse_json(name: str, data: bytes) -> Any:
+    try:
+        return json.loads(data)  # given bytes, it detects UTF-16 and byte order marks
+    except (ValueError, RecursionError) as error:
+        raise AdapterError(f"its {name} is not valid JSON: {first_line(error)}") from None
+
+
+@functools.lru_cache(maxsize=16)  # adapters from one training recipe share their config
+def parse_config(data: bytes) -> Config:
+    """Read the bytes of an `adapter_config.json`, or raise `AdapterError`."""
+    fields = parse_json(CONFIG_FILE, data)
+    if not isinstance(fields, dict):
+        raise AdapterError(f"its {CONFIG_FILE} is not a JSON object")
+    if str(method := fields.get("peft_type")).upper() != "LORA":
+        raise AdapterError(f"its peft_type is {shown(method)}, and only LORA is supported")
+    for name, feature in REFUSED.items():
+        if fields.get(name):
+            raise AdapterError(f"its config sets {name}, and {feature} is not supported")
+    try:
+        config = Config(**{name: value for name, value in fields.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name, reason = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ")
+        raise AdapterError(f"its config has {name}={shown(fields[name])}: {reason}") from None
+    _check_init(config.init_lora_weights)
+    for name in fields.keys() - Config.model_fields.keys() - NO_EFFECT:
+        if fields[name]:
+            logger.warning("An adapter's config sets %s, which is not known here.", shown(name))
+    return config
+
+
+def _check_init(method: bool | str) -> None:
+    if isinstance(method, bool) or method.lower() in _INITS_THAT_KEEP_THE_BASE:
+        return
+    cause = "is not known here, and may have changed the base model's weights"
+    if method.lower().startswith(_INITS_THAT_CHANGE_THE_BASE):
+        cause = "changed the base model's weights"
+        if method.lower() != "loftq":
+            cause += "; save it with peft's path_initial_model_for_weight_conversion"
+    raise AdapterError(f"its init_lora_weights={shown(method)} {cause}")

@@ -1,0 +1,76 @@
+"""The bytes of a weights file, as finite float32 arrays.
+
+The work is done in NumPy: a PyTorch operation would wake threads on the model's cores.
+"""
+
+import io
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+from numpy.typing import NDArray
+
+from tokenline.errors import AdapterError, first_line, shown
+
+Array = NDArray[np.float32]
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in peft's order of choice
+_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
+
+
+def parse_tensors(name: str, data: bytes) -> dict[str, Array]:
+    """Each array has memory of its own, and may be written to."""
+    if data.startswith(b"version https://git-lfs"):
+        raise AdapterError(f"its {name} is a Git LFS pointer, not the weights")
+    arrays = _parse_pickle(name, data) if name.endswith(".bin") else _parse_safetensors(name, data)
+    for key, array in arrays.items():
+        check_finite(key, array)
+    return arrays
+
+
+def check_finite(key: str, array: Array) -> None:
+    if not np.isfinite(array).all():
+        raise AdapterError(f"its weights for {shown(key, 160)} hold NaN or infinite values")
+
+
+def _parse_safetensors(name: str, data: bytes) -> dict[str, Array]:
+    try:
+        tensors = safetensors.deserialize(data)
+    except safetensors.SafetensorError as error:
+        raise AdapterError(f"its {name} is truncated or damaged: {first_line(error)}") from None
+    return {key: _widen(key, tensor).reshape(tensor["shape"]) for key, tensor in tensors}
+
+
+def _widen(key: str, tensor: dict[str, Any]) -> Array:
+    dtype, data = tensor["dtype"], tensor["data"]
+    if dtype == "BF16":  # the upper half of a float32
+        return np.left_shift(np.frombuffer(data, "<u2"), 16, dtype=np.uint32).view(np.float32)
+    if dtype not in _FLOATS:
+        raise _not_float(key, dtype)
+    return np.frombuffer(data, _FLOATS[dtype]).astype(np.float32, copy=False)
+
+
+def _parse_pickle(name: str, data: bytes) -> dict[str, Array]:
+    try:
+        tensors = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except Exception:  # unpickling can raise nearly anything
+        raise AdapterError(
+            f"its {name} is truncated or damaged, or holds objects other than tensors"
+        ) from None
+    if not isinstance(tensors, dict):
+        raise AdapterError(f"its {name} does not hold tensors by name")
+    arrays = {}
+    for key, tensor in tensors.items():
+        is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+        if not isinstance(key, str) or not is_dense or tensor.is_meta:
+            raise AdapterError(f"its {name} holds {shown(key, 160)}, which is not a named tensor")
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise _not_float(key, tensor.dtype)
+        arrays[key] = tensor.detach().float().numpy().copy()  # tied tensors share their memory
+    return arrays
+
+
+def _not_float(key: str, dtype: object) -> AdapterError:
+    return AdapterError(
+        f"its tensor {shown(key, 160)} is {dtype}, not float32, float16 or bfloat16"
+    )

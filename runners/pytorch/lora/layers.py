@@ -1,0 +1,175 @@
+"""Running a step whose rows have different adapters.
+
+The base model's weights never change. For the length of one step, each module that an adapter in
+it changes gets a wrapped `forward`, which runs the base for all rows and then each adapter's patch
+on its own. Other modules, and steps with no adapter, pay nothing.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from tokenline.contract import Adapter, LoadedAdapter
+
+from .fit import fit
+from .network import Network
+from .patch import Patch
+
+# (digest or None, rows), in row order. A lone adapter takes all rows, whatever their number.
+Segments = Sequence[tuple[str | None, int]]
+
+
+class _Groups:
+    """A step's rows, gathered so that each adapter does one product per module."""
+
+    def __init__(self, segments: Segments) -> None:
+        rows: dict[str | None, list[int]] = {}
+        self.num_rows = 0
+        for digest, count in segments:
+            rows.setdefault(digest, []).extend(range(self.num_rows, self.num_rows + count))
+            self.num_rows += count
+        self.digests = list(rows)
+        self.sizes = [len(group) for group in rows.values()]
+        order = [row for group in rows.values() for row in group]
+        is_in_order = order == list(range(self.num_rows))
+        self._order = None if is_in_order else torch.tensor(order)
+        self._inverse = None if self._order is None else self._order.argsort()
+
+    def gather(self, tensor: Tensor, dim: int = 0) -> tuple[Tensor, Sequence[Tensor]]:
+        """The tensor in group order, and a view of it for each group."""
+        if len(self.sizes) == 1:
+            return tensor, [tensor]
+        if tensor.shape[dim] != self.num_rows:
+            raise RuntimeError("a module with an adapter did not get one row for each token")
+        if self._order is not None:
+            self._order = self._order.to(tensor.device)
+            tensor = tensor.index_select(dim, self._order)
+        return tensor, tensor.split_with_sizes(self.sizes, dim)
+
+    def scatter(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        """Back from group order."""
+        if self._inverse is None:
+            return tensor
+        self._inverse = self._inverse.to(tensor.device)
+        return tensor.index_select(dim, self._inverse)
+
+
+class LoraLayers:
+    """`load` and `unload` may be called while another thread is inside `applied`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._patches: dict[str | None, dict[str, Patch]] = {None: {}}
+        self._vocab_sizes: dict[str | None, int] = {}
+
+    @functools.cached_property
+    def _network(self) -> Network:
+        return Network(self._model)
+
+    @torch.no_grad()
+    def load(self, adapter: Adapter) -> LoadedAdapter:
+        patches, vocab_size = fit(adapter, self._network)
+        self._patches[adapter.digest], self._vocab_sizes[adapter.digest] = patches, vocab_size
+        return LoadedAdapter(size_bytes=_size_bytes(patches), vocab_size=vocab_size)
+
+    def unload(self, digest: str) -> None:
+        self._patches.pop(digest, None)
+        self._vocab_sizes.pop(digest, None)
+
+    @contextlib.contextmanager
+    def applied(self, segments: Segments, head_segments: Segments) -> Iterator[None]:
+        """Around one forward pass. `head_segments` are for the rows that reach the head."""
+        digests = {digest for digest, _ in segments if digest}
+        if not digests:
+            yield
+            return
+        network, body, head = self._network, _Groups(segments), _Groups(head_segments)
+        width = max(network.vocab_size, *(self._vocab_sizes[digest] for digest in digests))
+        originals = []
+        try:
+            for name in {name for digest in digests for name in self._patches[digest]}:
+                groups = head if network.is_in_head(name) else body
+                patches = [self._patches[digest].get(name) for digest in groups.digests]
+                if not any(patches):
+                    continue
+                module = network.modules[name]
+                run: Callable[..., Tensor] = _run_twins
+                if network.is_linear(name):
+                    run = functools.partial(_run_linear, width if name == network.head else 0)
+                elif name in network.shapes:
+                    run = functools.partial(_run_embedding, module)
+                # accelerate keeps a `forward` of its own here, which fetches offloaded weights.
+                originals.append((module, module.__dict__.get("forward")))
+                module.__dict__["forward"] = functools.partial(run, module.forward, groups, patches)
+            yield
+        finally:
+            for module, original in originals:
+                del module.__dict__["forward"]
+                if original:
+                    module.__dict__["forward"] = original
+
+
+_Forward = Callable[..., Tensor]
+_Patches = Sequence[Patch | None]  # one for each group
+
+
+def _run_linear(
+    width: int, base: _Forward, groups: _Groups, patches: _Patches, x: Tensor
+) -> Tensor:
+    result = base(x)
+    if width > result.shape[-1]:
+        result = functional.pad(result, (0, width - result.shape[-1]), value=-torch.inf)
+    _, inputs = groups.gather(x.reshape(-1, x.shape[-1]).to(result.device))
+    out, outputs = groups.gather(result.reshape(-1, result.shape[-1]))
+    for patch, rows, out_rows in zip(patches, inputs, outputs, strict=True):
+        if patch:
+            patch.apply_to_linear(rows, out_rows)
+    return groups.scatter(out).view(result.shape)
+
+
+def _run_embedding(
+    module: nn.Embedding, base: _Forward, groups: _Groups, patches: _Patches, ids: Tensor
+) -> Tensor:
+    result = base(ids.clamp(max=module.num_embeddings - 1))  # an added token's row is patched
+    factor = getattr(module, "embed_scale", 1.0)
+    if isinstance(factor, Tensor):
+        factor = factor.to(result)
+    _, inputs = groups.gather(ids.reshape(-1).to(result.device))
+    out, outputs = groups.gather(result.reshape(-1, result.shape[-1]))
+    for patch, rows, out_rows in zip(patches, inputs, outputs, strict=True):
+        if patch:
+            patch.apply_to_embedding(rows.contiguous(), out_rows, factor)
+    return groups.scatter(out).view(result.shape)
+
+
+def _run_twins(
+    base: _Forward, groups: _Groups, patches: _Patches, *args: Any, **kwargs: Any
+) -> Tensor:
+    """These modules are cheap and their arguments vary, so each twin runs on all rows."""
+    result = base(*args, **kwargs)
+
+    def moved(value: Any) -> Any:
+        return value.to(result.device) if isinstance(value, Tensor) else value
+
+    # A norm over heads may get [1, heads, rows, size]: a transposed view, with rows outermost.
+    dims = [dim for dim in range(result.ndim - 1) if result.shape[dim] == groups.num_rows]
+    dim = max(dims, key=result.stride, default=0)
+    out, outputs = groups.gather(result, dim)
+    for index, patch in enumerate(patches):
+        if patch and patch.twin:
+            own = patch.twin.forward(*map(moved, args), **{k: moved(v) for k, v in kwargs.items()})
+            outputs[index].copy_(groups.gather(own, dim)[1][index])
+    return groups.scatter(out, dim)
+
+
+def _size_bytes(patches: dict[str, Patch]) -> int:
+    names = [field.name for field in dataclasses.fields(Patch)]
+    values = [getattr(patch, name) for patch in patches.values() for name in names]
+    values += [x for patch in patches.values() if patch.twin for x in patch.twin.buffers()]
+    return sum({x.data_ptr(): x.nbytes for x in values if isinstance(x, Tensor)}.values())

@@ -1,0 +1,96 @@
+"""What fitting an adapter needs to know of a transformers model.
+
+Another thread may be in the forward pass, so nothing here changes a module or loads its weights.
+"""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+
+class Network:
+    def __init__(self, model: Any) -> None:
+        self.modules: dict[str, Any] = dict(model.named_modules())
+        names = {module: name for name, module in self.modules.items()}
+        self.embedding = names.get(model.get_input_embeddings(), "")
+        self.head = names.get(model.get_output_embeddings(), "")
+        self.dtype: torch.dtype = model.dtype
+        self._device: torch.device = model.device
+        # The layers that can take LoRA: {module: (out_features, in_features)}.
+        self.shapes = {
+            name: shape for name, module in self.modules.items() if (shape := _shape(module))
+        }
+        self.vocab_size = self.shapes[self.head][0] if self.head in self.shapes else 0
+        self._tied = {**model.all_tied_weights_keys}  # {parameter: the parameter that it shares}
+
+    def is_embedding(self, module: str) -> bool:
+        return isinstance(self.modules[module], nn.Embedding)
+
+    def is_linear(self, module: str) -> bool:
+        return module in self.shapes and not self.is_embedding(module)
+
+    def is_transposed(self, module: str) -> bool:
+        """Its weight is stored as [in_features, out_features], as in GPT-2."""
+        layer = self.modules[module]
+        return isinstance(layer, Conv1D) or getattr(layer, "transposed", False)
+
+    def is_in_head(self, module: str) -> bool:
+        return module.partition(".")[0] == self.head.partition(".")[0]
+
+    def tied_to(self, parameter: str) -> list[str]:
+        """The other names of the same tensor."""
+        origin = self._tied.get(parameter, parameter)
+        names = [origin, *(name for name, shared in self._tied.items() if shared == origin)]
+        return [x for x in names if x != parameter and x.rpartition(".")[0] in self.modules]
+
+    def device_of(self, module: str) -> torch.device:
+        layer = self.modules[module]
+        device = getattr(layer.__dict__.get("_hf_hook"), "execution_device", None)
+        if device is None:
+            device = next((p.device for p in layer.parameters(recurse=False)), self._device)
+        return torch.device(device)
+
+    def tensor(self, module: str, name: str) -> Tensor | None:
+        """A parameter or buffer as a checkpoint would hold it, even if packed or offloaded."""
+        layer = self.modules.get(module)
+        if layer is None:
+            return None
+        if name == "weight" and hasattr(layer, "dense_weight"):
+            weight: Tensor = layer.dense_weight()
+            return weight.T if self.is_transposed(module) else weight
+        found = getattr(layer, name, None)
+        if not isinstance(found, Tensor):
+            return None
+        hook = layer.__dict__.get("_hf_hook")
+        if found.is_meta and hook is not None:
+            stored: Tensor = hook.weights_map[name]
+            return stored.to(found.dtype)
+        return found.detach()
+
+    def copy_with(self, module: str, replaced: dict[str, Tensor]) -> nn.Module:
+        """A copy of a module with no children, free of hooks, with some tensors replaced."""
+        twin: nn.Module = copy.copy(self.modules[module])
+        for name in ("forward", "_old_forward", "_hf_hook"):
+            twin.__dict__.pop(name, None)
+        names = [*twin._parameters, *twin._buffers]
+        twin._parameters, twin._buffers = {}, {}
+        for name in names:
+            tensor = replaced[name] if name in replaced else self.tensor(module, name)
+            twin._buffers[name] = None if tensor is None else tensor.to(self.device_of(module))
+        return twin
+
+
+def _shape(module: Any) -> tuple[int, int] | None:
+    if isinstance(module, nn.Embedding):
+        # Some position tables take a mask or a shape in place of ids.
+        takes_ids = len(inspect.signature(type(module).forward).parameters) == 2
+        return (module.embedding_dim, module.num_embeddings) if takes_ids else None
+    if isinstance(module, Conv1D):
+        return module.nf, module.nx
+    if isinstance(module, nn.Linear) or hasattr(module, "dense_weight"):
+        return module.out_features, module.in_features
+    return None
