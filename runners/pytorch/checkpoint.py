@@ -1,5 +1,7 @@
 """What a model folder says of itself, read without loading any weights."""
 
+import contextlib
+import pickle
 from pathlib import Path
 from typing import Any
 
@@ -36,16 +38,29 @@ def read_architecture(config: RunnerConfig) -> PreTrainedConfig:
 
 def load_error(config: RunnerConfig, error: Exception) -> StartupError:
     reason = first_line(error)
-    if "trust_remote_code" in str(error):
+    if "Unrecognized configuration class" in reason:
+        reason = "it is not a text-generation model"
+    elif "trust_remote_code" in str(error):
         reason = "it brings its own code, which runs only with TOKENLINE_TRUST_REMOTE_CODE=true"
-    return StartupError(f"The model in {config.model} cannot be loaded: {reason}")
+    elif isinstance(error, pickle.UnpicklingError):
+        reason = "its pickled weights are damaged, or hold more than tensors"
+    how = " with this TOKENLINE_DEVICE_MAP" if config.device_map else ""
+    return StartupError(f"The model in {config.model} cannot be loaded{how}: {reason}")
+
+
+def stated_size(text: PreTrainedConfig, *names: str) -> int | None:
+    """The first of these fields that holds one positive number for the whole model."""
+    for name in names:
+        with contextlib.suppress(RuntimeError):  # the value differs from layer to layer
+            if isinstance(value := getattr(text, name, None), int) and value > 0:
+                return value
+    return None
 
 
 def context_length(architecture: PreTrainedConfig, wanted: int | None) -> int:
     """`wanted`, or the model's own limit. A model that has none takes any length asked for."""
     text = architecture.get_text_config(decoder=True)
-    stated = (getattr(text, name, None) for name in _CONTEXT_NAMES)
-    own = next((value for value in stated if isinstance(value, int) and value > 0), None)
+    own = stated_size(text, *_CONTEXT_NAMES)
     # T5's positions are relative: its figure is only the length that it was trained on.
     if own is None or hasattr(text, "relative_attention_num_buckets"):
         return wanted or own or DEFAULT_CONTEXT

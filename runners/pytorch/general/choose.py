@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from tokenline.contract import ModelInfo, RunnerConfig
 from tokenline.errors import StartupError, first_line
 
-from ..batch import Model
+from ..batch import Model, Span
 from ..checkpoint import context_length, load_error
 from ..selfcheck import TOLERANCES, find_fault, probe_ids
 from .linear import can_pack, pack_linears
@@ -25,7 +25,8 @@ Check = Callable[[Model], str | None]
 
 def load_general(config: RunnerConfig, architecture: PreTrainedConfig) -> Model:
     network = load_network(config, architecture)
-    device = torch.device("cpu" if config.device_map else config.device)
+    # Where the first layer is offloaded, accelerate moves the inputs to wherever it runs.
+    device = torch.device("cpu") if network.device.type == "meta" else network.device
     try:
         info = ModelInfo(
             context_length=context_length(architecture, config.max_model_len),
@@ -54,9 +55,12 @@ def load_general(config: RunnerConfig, architecture: PreTrainedConfig) -> Model:
         if isinstance(packed, PackedModel):
             packed.description = f"packed model on {place}, {precision}"
             return packed
-        reason = packed
-        logger.warning("This model runs one sequence at a time: packed, %s", reason)
-    model = _unpacked(network, info, device, check)
+        logger.warning("This model runs one sequence at a time: when packed, %s", packed)
+        reason = "it failed the packed model's self-check"
+    try:
+        model = _unpacked(network, info, device, check)
+    except Exception as error:
+        raise load_error(config, error) from error
     model.description = f"unpacked model on {place}, {precision}, {model.caching.value}: {reason}"
     return model
 
@@ -91,11 +95,14 @@ def _unpacked(
 ) -> UnpackedModel:
     model = UnpackedModel(network, info, device)
     # Some recurrent kernels drop their state when given several tokens, and a faint state could
-    # slip through the check. With no cache there is nothing left to check.
+    # slip through the check.
     for caching in [Caching.TOKENS] if is_recurrent(network) else [Caching.CHUNKS, Caching.TOKENS]:
         model.caching = caching
         if (fault := check(model)) is None:
             return model
-    logger.warning("This model rereads its context for every token: with a cache, %s", fault)
+    # With no cache the model is its own reference, so it only has to run.
     model.caching = Caching.NONE
+    model.forward([Span(0, probe_ids(info)[0], start=0, pages=(), num_logits=1, prompt_length=1)])
+    model.release(0)
+    logger.warning("This model rereads its context for every token: with a cache, %s", fault)
     return model

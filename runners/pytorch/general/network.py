@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from accelerate.utils import check_device_map
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
@@ -48,6 +49,8 @@ def load_network(config: RunnerConfig, architecture: PreTrainedConfig) -> PreTra
                     output_loading_info=True,
                     **options,
                 )
+            if isinstance(config.device_map, Mapping):  # or a misspelt name would go unnoticed
+                check_device_map(network, config.device_map)
         except Exception as error:
             raise load_error(config, error) from error
         _refuse_gaps(config, report)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from tokenline.contract import ModelInfo
 
 from ..batch import PAGE_TOKENS, Span
-from ..checkpoint import rope_switch
+from ..checkpoint import rope_switch, stated_size
 from .base import GeneralModel
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -139,7 +139,8 @@ class UnpackedModel(GeneralModel):
 def _estimate_token_bytes(network: PreTrainedModel) -> int:
     """A token's keys and values in a plain transformer of this size."""
     text = network.config.get_text_config(decoder=True)
-    heads = getattr(text, "num_attention_heads", None) or 1
-    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    layers = stated_size(text, "num_hidden_layers") or 1
+    heads = stated_size(text, "num_attention_heads") or 1
+    kv_heads = stated_size(text, "num_key_value_heads") or heads
     width = network.get_input_embeddings().weight.shape[1] * kv_heads // heads
-    return int(2 * getattr(text, "num_hidden_layers", 1) * width * network.dtype.itemsize)
+    return int(2 * layers * width * network.dtype.itemsize)
