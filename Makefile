@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet
 
 export BENTOML_DO_NOT_TRACK := true
 
-.PHONY: install serve test lint
+.PHONY: install install-vllm serve test test-vllm test-clients lint bench
 
 install: .venv/.installed
 
@@ -23,11 +23,23 @@ install: .venv/.installed
 	$(PIP) 'torch==$(TORCH)' --editable . --group dev
 	touch $@
 
+install-vllm: install
+	scripts/install-vllm.sh
+
 serve: install
 	$(BIN)/bentoml serve . --host 127.0.0.1 --port 3000
 
 test: install
 	$(BIN)/pytest
+
+test-vllm: install-vllm
+	.venv-vllm/bin/pytest -m "vllm and not heavy"
+
+test-clients: install
+	$(BIN)/pytest -m "heavy and not vllm"
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -36,6 +36,7 @@ def server(backend, smol_adapters):
         dtype="float32",
         max_model_len=2048,
         kv_cache_bytes="512MiB",
+        max_lora_rank=8,  # vLLM on a CPU pays for the limit, whatever the adapters' rank
         adapters=",".join(f"{name}={folder}" for name, folder in smol_adapters.items()),
         admin_key=ADMIN_KEY,
     ) as running:

@@ -29,7 +29,7 @@ logger = logging.getLogger("tokenline")
 
 
 def _word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+    return value.lower() if isinstance(value, str) else value
 
 
 def _items(value: Any) -> Any:
@@ -39,7 +39,7 @@ def _items(value: Any) -> Any:
 
 
 def _json(value: Any) -> Any:
-    is_object = isinstance(value, str) and value.lstrip().startswith("{")
+    is_object = isinstance(value, str) and value.startswith("{")
     return TypeAdapter(Json[Any]).validate_python(value) if is_object else value
 
 
@@ -52,9 +52,7 @@ Bytes = Annotated[ByteSize, Field(ge=1)]
 class Settings(BaseSettings):
     """Each description is also the help of a `tokenline serve` flag."""
 
-    model_config = SettingsConfigDict(
-        env_prefix=PREFIX, env_ignore_empty=True, str_strip_whitespace=True, frozen=True
-    )
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
 
     model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", description="Hub id or folder.")
     served_model_name: str | None = Field(None, description="The name that clients use.")
@@ -140,11 +138,9 @@ class Settings(BaseSettings):
     @field_validator("api_key", "admin_key")
     @classmethod
     def _read_key(cls, value: SecretStr | None) -> SecretStr | None:
-        if value is None:
-            return None
-        if not (key := value.get_secret_value().strip()):
+        if value is not None and not value.get_secret_value():
             raise ValueError("the key is blank")
-        return SecretStr(key)
+        return value
 
     @field_validator("allowed_origins")
     @classmethod
@@ -154,6 +150,13 @@ class Settings(BaseSettings):
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
                 raise ValueError(f"{shown(origin)} is not like https://example.com, or *")
         return origins
+
+    # Declared last, so it runs first.
+    @field_validator("*", mode="before")
+    @classmethod
+    def _strip(cls, value: Any) -> Any:
+        """An env file saved on Windows leaves a carriage return after each value."""
+        return value.strip() if isinstance(value, str) else value
 
     @property
     def model_name(self) -> str:

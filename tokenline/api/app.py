@@ -2,7 +2,7 @@
 
 from fastapi import FastAPI, Response
 
-from tokenline.api import native
+from tokenline.api import native, openai, openllm, tokenize, vllm_demo
 from tokenline.api.errors import ErrorReply, add_error_handlers
 from tokenline.api.replies import CurrentEngine
 from tokenline.api.resume import ResumableStreams
@@ -21,6 +21,10 @@ def create_app() -> FastAPI:
     app.state.streams = ResumableStreams()
     add_error_handlers(app)
     app.include_router(native.router)
+    app.include_router(openai.router)
+    app.include_router(tokenize.router)
+    app.include_router(openllm.router)
+    app.include_router(vllm_demo.router)
     app.add_api_route("/health", health, tags=["probes"])
     return app
 

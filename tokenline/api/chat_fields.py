@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import FailFast, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 from pydantic_core import from_json
 
 from tokenline.api.fields import Body, expecting
@@ -41,11 +41,11 @@ class ToolCall(Body):
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        str | Annotated[list[TextPart], FailFast()] | None,
+        str | Annotated[list[TextPart], Field(fail_fast=True)] | None,
         expecting("a string or a list of text parts"),
     ] = None
     name: str | None = None
-    tool_calls: Annotated[list[ToolCall], FailFast()] = []
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -81,7 +81,7 @@ class ChatMessage(Body):
         return {"role": self.role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
-Messages = Annotated[list[ChatMessage], FailFast(), Field(min_length=1)]
+Messages = Annotated[list[ChatMessage], Field(fail_fast=True), Field(min_length=1)]
 
 
 class Function(Body):
@@ -133,7 +133,7 @@ class ChatFields(Body):
 
     chat_template_kwargs: dict[str, Any] = {}
     response_format: ResponseFormat = ResponseFormat(type="text")
-    tools: Annotated[list[Tool], FailFast()] = []
+    tools: Annotated[list[Tool], Field(fail_fast=True)] = []
     tool_choice: Annotated[
         Literal["auto", "none", "required"] | ChosenTool,
         expecting('auto, none, required or {"type": "function", "function": {"name": ...}}'),

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Self
 from pydantic import (
     BaseModel,
     ConfigDict,
-    FailFast,
     Field,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -32,7 +31,7 @@ def expecting(expected: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-TokenIds = Annotated[list[int], FailFast()]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
 StopString = Annotated[str, Field(min_length=1)]
 PromptField = Annotated[str | TokenIds, expecting("a string or a list of token ids")]
 
@@ -91,7 +90,7 @@ class SamplingFields(Body):
     logit_bias: dict[str, float] = Field({}, description="From token id to -100 to 100.")
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: Annotated[
-        StopString | Annotated[list[StopString], FailFast()],
+        StopString | Annotated[list[StopString], Field(fail_fast=True)],
         expecting("a string or a list of strings, none of them empty"),
     ] = []
     stop_token_ids: TokenIds = []

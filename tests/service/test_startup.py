@@ -1,0 +1,73 @@
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.models import load_tokenizer, save_adapter, save_tiny_model
+from tests.support.server import ROOT, joined, serve
+from tests.support.wire import assert_whole
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"), tokenizer=load_tokenizer())
+
+
+def failed_start(**settings):
+    """The one line of ours that a failed start leaves."""
+    with serve(wait=False, **settings) as server:
+        assert server.process.wait(300) != 0
+        log = server.log
+    assert "Traceback" not in log
+    [line] = [line for line in log.splitlines() if line.startswith("tokenline cannot start")]
+    return line
+
+
+def test_a_bad_setting_stops_the_start():
+    assert "TOKENLINE_MAX_NUM_SEQS='many'" in failed_start(max_num_seqs="many")
+
+
+def test_a_missing_model_stops_the_start():
+    assert "'./absent' is not a folder" in failed_start(model="./absent")
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("vllm")), reason="vLLM is installed")
+def test_choosing_vllm_without_it_says_how_to_install_it():
+    assert "pip install" in failed_start(backend="vllm")
+
+
+def test_an_adapter_for_another_model_stops_the_start(tiny, smol_adapters):
+    line = failed_start(model=tiny, dtype="float32", adapters=f"odd={smol_adapters['first']}")
+    assert "odd" in line
+    assert "q_proj" in line or "down_proj" in line
+
+
+def test_a_built_bento_holds_the_source_alone_and_serves_from_elsewhere(tiny, tmp_path):
+    env = {"BENTOML_HOME": str(tmp_path / "home"), "BENTOML_DO_NOT_TRACK": "true"}
+    build = [sys.executable, "-m", "bentoml", "build", "--output", "tag"]
+    built = subprocess.run(build, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    tag = built.stdout.split("__tag__:")[1].strip()
+    [source] = tmp_path.glob("home/bentos/tokenline/*/src")
+    packed = {path.name for path in source.iterdir()} - {"bentofile.yaml"}
+    assert packed == {
+        "README.md",
+        "pyproject.toml",
+        "service.py",
+        "tokenline",
+        "runners",
+        "adapters",
+    }
+
+    adapters = f"voice={save_adapter(tiny, tmp_path / 'voice')}"
+    with serve(
+        tag, cwd=tmp_path, env=env, model=tiny, dtype="float32", adapters=adapters
+    ) as server:
+        base, voiced = (
+            server.stream(prompt="Hello", temperature=0, max_tokens=8, adapter=adapter)
+            for adapter in (None, "voice")
+        )
+    assert_whole(voiced)
+    assert joined(voiced) != joined(base)

@@ -1,0 +1,1 @@
+"""What it takes to run the engine and the API well under `bentoml serve`."""

@@ -1,0 +1,112 @@
+"""The two processes of `bentoml serve`: a supervisor, and the worker that holds the model.
+
+BentoML restarts a worker that fails to start for ever, leaves a worker running when the
+supervisor is killed, and lets new connections wait while it drains. This module mends all three.
+"""
+
+import asyncio
+import atexit
+import contextlib
+import ipaddress
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from types import FrameType
+from typing import NoReturn
+
+import psutil
+
+from tokenline.errors import StartupError
+from tokenline.hub import model_folder
+from tokenline.layout import choose_backend
+from tokenline.settings import PREFIX, Settings, read_settings, warn_of_unknown_variables
+
+_SUPERVISOR = "_TOKENLINE_SUPERVISOR_PID"
+logger = logging.getLogger("tokenline")
+
+
+def prepare_supervisor() -> None:
+    """Check what is quick to check, and download the model where Ctrl-C can stop it."""
+    warn_of_unknown_variables()
+    try:
+        settings = read_settings()
+        if settings.backend == "vllm":
+            choose_backend(settings)
+        folder = model_folder(settings.model)
+    except StartupError as error:
+        raise SystemExit(_line(error)) from None
+    if threading.current_thread() is not threading.main_thread():
+        return
+    os.environ[f"{PREFIX}MODEL"] = str(folder)  # spares the worker a second visit to the hub
+    os.environ[f"{PREFIX}SERVED_MODEL_NAME"] = settings.model_name
+    os.environ[_SUPERVISOR] = str(os.getpid())
+    signal.signal(signal.SIGUSR2, _stop_with_failure)
+
+
+def prepare_worker(settings: Settings) -> None:
+    for name in ("tokenline", "runners", "adapters"):
+        logging.getLogger(name).setLevel(logging.INFO)
+    if (supervisor := _supervisor()) is None:
+        return
+    threading.Thread(target=_follow, args=[supervisor], name="follow", daemon=True).start()
+    for listener in psutil.Process().net_connections("tcp"):
+        if listener.status == psutil.CONN_LISTEN and listener.laddr:
+            _refuse_connections_while_draining(socket.socket(fileno=os.dup(listener.fd)))
+            if settings.api_key is None and not ipaddress.ip_address(listener.laddr.ip).is_loopback:
+                logger.warning(
+                    "Listening on %s with no TOKENLINE_API_KEY: anyone who reaches it can use it.",
+                    listener.laddr.ip,
+                )
+
+
+def fail_start(error: Exception) -> NoReturn:
+    """End the worker and its supervisor, with a non-zero exit."""
+    if (supervisor := _supervisor()) is None:
+        raise error
+    if isinstance(error, StartupError):
+        print(_line(error), file=sys.stderr, flush=True)
+    else:
+        logger.error("tokenline failed to start", exc_info=error)
+    os.kill(supervisor, signal.SIGUSR2)
+    os._exit(1)
+
+
+def _line(error: StartupError) -> str:
+    return f"tokenline cannot start: {error}"
+
+
+def _supervisor() -> int | None:
+    return os.getppid() if os.environ.get(_SUPERVISOR) == str(os.getppid()) else None
+
+
+def _stop_with_failure(signum: int, frame: FrameType | None) -> None:
+    atexit.register(os._exit, 1)  # BentoML's orderly stop would exit with 0
+    signal.raise_signal(signal.SIGTERM)
+
+
+def _follow(supervisor: int) -> None:
+    while os.getppid() == supervisor:
+        time.sleep(1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _refuse_connections_while_draining(listener: socket.socket) -> None:
+    """The supervisor holds the same socket open, so closing ours would not refuse anyone."""
+    loop = asyncio.get_running_loop()
+    drain = signal.getsignal(signal.SIGTERM)
+
+    def refuse() -> None:
+        with contextlib.suppress(OSError):  # only Linux can shut a listening socket down
+            listener.shutdown(socket.SHUT_RDWR)
+
+    def on_sigterm(signum: int, frame: FrameType | None) -> None:
+        if callable(drain):
+            drain(signum, frame)
+        # uvicorn notices within 0.1 s, and must have stopped accepting first.
+        loop.call_soon_threadsafe(loop.call_later, 0.3, refuse)
+
+    signal.signal(signal.SIGTERM, on_sigterm)
