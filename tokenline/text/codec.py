@@ -3,25 +3,17 @@
 A codec does not change once it is made, so any thread may use it.
 """
 
-import contextlib
 import copy
-import logging
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tokenline.errors import (
-    AdapterError,
-    BadRequestError,
-    StartupError,
-    TokenlineError,
-    first_line,
-)
+from tokenline.errors import AdapterError, BadRequestError, StartupError
 from tokenline.request import NamedTool, Request
-from tokenline.text import files, tools
-from tokenline.text.detokenizer import detokenizer_after
+from tokenline.text import detokenizer, files, tools
 from tokenline.text.encoder import Encoder
+from tokenline.text.failure import failing_as, tokenizer_error
 from tokenline.text.parser import THINK_TAGS, Expected
 from tokenline.text.prompt import Prompt
 from tokenline.text.reply import Reply
@@ -29,8 +21,7 @@ from tokenline.text.stops import StopStrings
 from tokenline.text.template import ChatTemplate, Source
 from tokenline.text.vocabulary import Vocabulary
 
-logger = logging.getLogger("tokenline")
-
+_MAX_DEPTH = 128
 _CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs")
 
 
@@ -47,18 +38,18 @@ class Codec:
     def load(
         cls, folder: Path, *, chat_template: Path | None = None, trust_remote_code: bool = False
     ) -> "Codec":
-        with _failing_as(lambda why: StartupError(f"the tokenizer of {folder} cannot load: {why}")):
+        with failing_as(lambda why: StartupError(f"the tokenizer of {folder} cannot load: {why}")):
             tokenizer = files.load_tokenizer(Path(folder), trust_remote_code=trust_remote_code)
             codec = cls(tokenizer, files.read_facts(Path(folder)), tokenizer.chat_template)
         if chat_template is not None:
             name = f"TOKENLINE_CHAT_TEMPLATE={chat_template}"
-            with _failing_as(lambda why: StartupError(f"{name} is no chat template: {why}")):
+            with failing_as(lambda why: StartupError(f"{name} is no chat template: {why}")):
                 codec._use_template(files.template_text(chat_template.read_bytes()), check=True)
         return codec
 
     def for_adapter(self, tokenizer_files: Mapping[str, bytes]) -> "Codec":
         """With the adapter's own tokenizer and chat template, where it has them."""
-        with _failing_as(lambda _: AdapterError("the adapter's tokenizer files cannot be read")):
+        with failing_as(lambda _: AdapterError("the adapter's tokenizer files cannot be read")):
             tokenizer = files.adapter_tokenizer(tokenizer_files, self._tokenizer)
             template = files.adapter_template(tokenizer_files)
             if tokenizer is self._tokenizer:
@@ -67,7 +58,7 @@ class Codec:
                 codec = Codec(tokenizer, self._facts, self._template and self._template.source)
                 codec.end_ids |= self.end_ids
         if template is not None:
-            with _failing_as(lambda why: AdapterError(f"the adapter's chat template fails: {why}")):
+            with failing_as(lambda why: AdapterError(f"the adapter's chat template fails: {why}")):
                 codec._use_template(template, check=True)
         return codec
 
@@ -104,15 +95,13 @@ class Codec:
     ) -> Prompt:
         """Blocks. Special tokens are added to a raw prompt, and not to a chat, unless told."""
         param = "prompt" if request.messages is None else "messages"
-        failure = TokenlineError(f"the tokenizer failed on the {param}", code="tokenizer_error")
-        with _failing_as(lambda _: failure, log=True):
-            for name in ("prompt", "stop", "json_schema", *_CHAT_FIELDS):
-                _check_strings(
-                    getattr(request, name), name.replace("json_schema", "response_format")
-                )
-            offered = tools.callable_tools(request)
-            schema = tools.reply_schema(request, offered)
-            expected = Expected()
+        for name in ("stop", *_CHAT_FIELDS):
+            _check_data(getattr(request, name), name)
+        _check_data(request.json_schema, "response_format")
+        offered = tools.callable_tools(request)
+        schema = tools.reply_schema(request, offered)
+        expected = Expected()
+        with failing_as(tokenizer_error):
             if request.messages is not None:
                 expected = Expected(
                     tools=offered,
@@ -123,6 +112,7 @@ class Codec:
                 ids, expected = self._chat_ids(request, expected, max_tokens, add_generation_prompt)
                 ids = self._encoder.framed(ids) if add_special_tokens else ids
             elif isinstance(request.prompt, str):
+                _check_data(request.prompt, param)
                 self._refuse_if_huge(request.prompt, max_tokens, param)
                 ids = self._encoder.encode(request.prompt)
                 ids = ids if add_special_tokens is False else self._encoder.framed(ids)
@@ -167,14 +157,9 @@ class Codec:
                 return int(token_id)
         raise BadRequestError(f"{param} is empty, and this model has no begin token", param=param)
 
-    def decode(self, ids: Sequence[int], *, keep_special: bool = False, whole: bool = True) -> str:
-        """The text of `ids`. Without `whole`, an unfinished last character is left to the reply."""
-        detokenizer = detokenizer_after(self.vocabulary, ())
-        spelled = self.vocabulary.special_ids if keep_special else ()
-        parts = [
-            self.vocabulary.piece(i).decode() if i in spelled else detokenizer.push(i) for i in ids
-        ]
-        return "".join(parts) + (detokenizer.flush() if whole else "")
+    def decode(self, ids: Sequence[int], *, keep_special: bool = False, final: bool = True) -> str:
+        """The text of `ids`. Unless `final`, an unfinished last character is left to the reply."""
+        return detokenizer.decode(self.vocabulary, ids, keep_special=keep_special, final=final)
 
     def reply(
         self, request: Request, prompt: Prompt, index: int, end_ids: Collection[int]
@@ -182,7 +167,7 @@ class Codec:
         continued = () if self._facts.is_encoder_decoder else prompt.ids
         return Reply(
             self.vocabulary,
-            detokenizer_after(self.vocabulary, continued),
+            detokenizer.detokenizer_after(self.vocabulary, continued),
             prompt,
             index=index,
             end_ids=end_ids,
@@ -195,19 +180,6 @@ def _too_long(size: str, max_tokens: int, param: str) -> BadRequestError:
     return BadRequestError(message, param=param, code="context_length_exceeded")
 
 
-@contextlib.contextmanager
-def _failing_as(error_for: Callable[[str], Exception], *, log: bool = False) -> Iterator[None]:
-    """Also catches a panic in Rust, which is no `Exception` and has no class to import."""
-    try:
-        yield
-    except (TokenlineError, KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:
-        if log:
-            logger.exception("The tokenizer failed.")
-        raise error_for(first_line(error)) from error
-
-
 def _mapped(value: Any, change: Callable[[str], str]) -> Any:
     """JSON data with `change` applied to each string, keys included."""
     if isinstance(value, str):
@@ -217,16 +189,16 @@ def _mapped(value: Any, change: Callable[[str], str]) -> Any:
     return [_mapped(item, change) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _check_strings(value: Any, param: str) -> None:
-    def check(text: str) -> str:
-        text.encode()
-        return text
-
-    try:
-        _mapped(value, check)
-    except UnicodeEncodeError as error:
-        code_point = ord(error.object[error.start])
-        message = f"{param} holds U+{code_point:04X}, half of a surrogate pair, which is not text"
-        raise BadRequestError(message, param=param) from None
-    except RecursionError:
-        raise BadRequestError(f"{param} is nested too deeply", param=param) from None
+def _check_data(value: Any, param: str, depth: int = 0) -> None:
+    """Refuses what a tokenizer or a template would crash on."""
+    if depth > _MAX_DEPTH:
+        raise BadRequestError(f"{param} is nested more than {_MAX_DEPTH} deep", param=param)
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            message = f"{param} holds U+{ord(value[error.start]):04X}, half of a surrogate pair"
+            raise BadRequestError(message, param=param) from None
+    elif isinstance(value, Mapping | list | tuple):
+        for item in [*value, *value.values()] if isinstance(value, Mapping) else value:
+            _check_data(item, param, depth + 1)

@@ -3,12 +3,12 @@
 import codecs
 from collections.abc import Sequence
 from itertools import islice
-from os.path import commonprefix
 from typing import Protocol
 
 from tokenline.text.vocabulary import Vocabulary
 
-_WINDOW = 4  # tokens; no character has more bytes than this
+_WINDOW = 8  # tokens: room for an unfinished character, and for what comes before it
+_Utf8 = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer(Protocol):
@@ -29,10 +29,20 @@ def detokenizer_after(vocabulary: Vocabulary, prompt_ids: Sequence[int]) -> Deto
     return detokenizer
 
 
+def decode(vocabulary: Vocabulary, ids: Sequence[int], *, keep_special: bool, final: bool) -> str:
+    ids = list(filter(vocabulary.piece if keep_special else vocabulary.text_piece, ids))
+    if not vocabulary.exact or not ids:
+        text = vocabulary.decode(ids, keep_special=keep_special)
+        return text if final else text.removesuffix("\ufffd")
+    first = vocabulary.piece if ids[0] in vocabulary.special_ids else vocabulary.opening_piece
+    data = first(ids[0]) + b"".join(map(vocabulary.piece, ids[1:]))
+    return _Utf8(errors="replace").decode(data, final)
+
+
 class _ByteDetokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._utf8 = _Utf8(errors="replace")
         self._has_begun = False
 
     def push(self, token_id: int) -> str:
@@ -73,4 +83,6 @@ class _WindowDetokenizer:
     def _waiting_text(self) -> str:
         before = self._vocabulary.decode(self._sent)
         after = self._vocabulary.decode(self._sent + self._waiting)
-        return after[len(commonprefix([before, after])) :]
+        while not after.startswith(before):  # the decoder rewrote what was sent
+            before = before[:-1]
+        return after[len(before) :]

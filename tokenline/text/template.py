@@ -22,7 +22,7 @@ _RESERVED = {
     *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
     *PreTrainedTokenizerBase.SPECIAL_TOKENS_ATTRIBUTES,
     *("messages", "conversations", "raise_exception", "strftime_now", "namespace", "range", "dict"),
-} - {"documents", "kwargs"}
+} - {"documents", "kwargs", "add_generation_prompt", "continue_final_message"}
 
 _QUESTION = {"role": "user", "content": "sample_question"}
 _TOOL = {
@@ -107,7 +107,9 @@ class ChatTemplate:
                 description = tool_text.describe_tools(request)
                 messages = tool_text.with_instructions(messages, description, role=role)
             tools = ()
-        options = {**request.chat_template_kwargs, "add_generation_prompt": add_generation_prompt}
+        options = dict(request.chat_template_kwargs)
+        is_new_turn = add_generation_prompt and not options.get("continue_final_message")
+        options.setdefault("add_generation_prompt", is_new_turn)
         try:
             return self._apply(messages, tools, options)
         except Exception as error:  # a template is a program, and may fail in any way

@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tokenline.text.failure import failing_as, tokenizer_error
+
 _PROBE = 'She said: "don\'t" ,\tthen  left .\n東北季風 뷁🦩 café'
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards.
@@ -75,11 +77,12 @@ class Vocabulary:
             return self.decode([token_id]).encode()
         return piece
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
         """The tokenizer's own decode."""
-        text: str = self._tokenizer.decode(
-            list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        with failing_as(tokenizer_error):
+            text: str = self._tokenizer.decode(
+                list(ids), skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False
+            )
         return text
 
     def _after_anchor(self, ids: Sequence[int]) -> str:
