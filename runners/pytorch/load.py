@@ -9,6 +9,7 @@ from tokenline.errors import StartupError, shown
 
 from .batch import Model
 from .checkpoint import context_length, read_architecture
+from .compiled import compile_model
 from .cpus import usable_cpus
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -38,6 +39,8 @@ def load_model(config: RunnerConfig) -> Model:
 
         return load_general(config, architecture)
 
+    if not config.device_map and (compiled := compile_model(config, general)):
+        return compiled
     if config.quantization:
         raise StartupError(
             "TOKENLINE_QUANTIZATION=int8 needs the compiled CPU path, "

@@ -1,0 +1,51 @@
+"""The compiled CPU path: a whole forward pass in kernels that numba builds. See docs/kernels.md."""
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from tokenline.contract import RunnerConfig
+
+from ..batch import Model
+
+logger = logging.getLogger("tokenline")
+
+
+def compile_model(config: RunnerConfig, general: Callable[[], Model]) -> Model | None:
+    """A model that has passed its self-check, or None if the kernels do not cover this one.
+
+    `general` is called once an adapter needs it.
+    """
+    is_int8 = config.quantization == "int8"
+    if config.device != "cpu" or os.name != "posix" or not (is_int8 or config.dtype == "auto"):
+        return None
+    # Imported late: a GPU needs no numba, and the kernels can be imported without transformers.
+    from ..checkpoint import context_length, read_architecture
+    from ..cpus import usable_cpus
+    from ..selfcheck import find_fault, probe_ids
+    from .decoder import Checkpoint, NotCoveredError, describe
+    from .model import CompiledModel
+    from .reference import plain_logits
+    from .routing import RoutedModel
+    from .tile import best_tile
+    from .weights import Weights
+
+    architecture = read_architecture(config)
+    try:
+        decoder = describe(architecture)
+        checkpoint = Checkpoint(Path(config.model), decoder)
+    except NotCoveredError as reason:
+        logger.info("The compiled CPU path does not cover this model: %s.", reason)
+        return None
+    weights = Weights(decoder, checkpoint, best_tile(), is_int8)
+    length = context_length(architecture, config.max_model_len)
+    model = CompiledModel(weights, length, usable_cpus())
+
+    probes = probe_ids(model.info)
+    expected = plain_logits(decoder, checkpoint, probes, is_int8)
+    if fault := find_fault(model, lambda ids: expected[probes.index(list(ids))]):
+        logger.warning("The compiled CPU path failed its self-check: %s.", fault)
+        model.close()
+        return None
+    return model if is_int8 else RoutedModel(model, general)

@@ -1,0 +1,239 @@
+"""Kernels for attention over pages, read in place.
+
+For each layer and KV head, a page holds its keys and then its values, both as float32 panels:
+keys are [PAGE_TOKENS / columns, head_dim, columns], values [width / columns, PAGE_TOKENS, columns],
+where `width` is head_dim padded to whole panels. So one tile serves scores and values alike.
+
+A softmax spans one chunk of keys at fixed positions, and chunks are folded in order. The result
+is thus the same however tokens are grouped, and whether one thread or many took the chunks.
+"""
+
+from typing import NamedTuple
+
+from ..batch import PAGE_TOKENS
+from .matrix import Matrix, multiply
+from .native import Buffer, cell, corner, exp_negative, f32, floats, helper, read, words
+from .rowwise import normalise
+from .tables import CHUNK_TOKENS, QUERY_TOKENS, Batch, Queries, Split, Token
+
+HIDDEN = f32(-1e30)  # the score of a key that a query may not see
+# A head's running state: `width` weighted values, their highest score, and the sum of the weights.
+STATE_EXTRA = 16
+SCORE_CELLS = CHUNK_TOKENS + 16
+
+
+class Heads(NamedTuple):
+    kv_heads: int
+    group: int  # query heads per KV head
+    dim: int
+    width: int
+    columns: int  # of a panel
+
+    @property
+    def layer_bytes(self) -> int:
+        return 4 * self.kv_heads * PAGE_TOKENS * (self.dim + self.width)
+
+    @property
+    def state_cells(self) -> int:
+        """Of all heads of one token."""
+        return self.kv_heads * self.group * (self.width + STATE_EXTRA)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 4 * QUERY_TOKENS * self.group * (3 * (self.width + STATE_EXTRA) + SCORE_CELLS)
+
+
+@helper
+def _keys(heads: Heads, cache: Buffer, page: int, head: int) -> int:
+    return cell(cache, page, head * PAGE_TOKENS * (heads.dim + heads.width))
+
+
+class Store(NamedTuple):
+    batch: int
+    heads: Heads
+    q: Buffer
+    k: Buffer
+    v: Buffer
+    q_gains: int  # 0 for no norm
+    k_gains: int
+    epsilon: float
+    angles: Buffer
+    cache: Buffer  # a row is a page, from this layer on
+
+
+def rotate_and_store(operands: int, first: int, last: int, _scratch: int) -> None:
+    """An item is a row: norm and rotate its queries and keys, and put keys and values in a page."""
+    op = read(Store, operands, 0)
+    heads, half, columns = op.heads, op.heads.dim // 2, op.heads.columns
+    query_heads = heads.kv_heads * heads.group
+    for row in range(first, last):
+        cos, sin = floats(cell(op.angles, row, 0)), floats(cell(op.angles, row, half))
+        for head in range(query_heads + heads.kv_heads):
+            start, gains = cell(op.q, row, head * heads.dim), op.q_gains
+            if head >= query_heads:
+                start, gains = cell(op.k, row, (head - query_heads) * heads.dim), op.k_gains
+            if gains:
+                normalise(start, start, heads.dim, gains, op.epsilon)
+            low, high = floats(start), floats(start + 4 * half)
+            for i in range(half):
+                a, b = low[i], high[i]
+                low[i], high[i] = a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]
+
+        token = read(Token, read(Batch, op.batch, 0).tokens, row)
+        slot = token.position % PAGE_TOKENS
+        for head in range(heads.kv_heads):
+            page = _keys(heads, op.cache, token.page, head)
+            keys = floats(page + 4 * (slot // columns * heads.dim * columns + slot % columns))
+            k = floats(cell(op.k, row, head * heads.dim))
+            for i in range(heads.dim):
+                keys[i * columns] = k[i]
+            for panel in range(heads.width // columns):
+                done = panel * columns
+                values = floats(page + 4 * ((heads.dim + done) * PAGE_TOKENS + slot * columns))
+                v = floats(cell(op.v, row, head * heads.dim + done))
+                for i in range(columns):
+                    values[i] = v[i] if done + i < heads.dim else f32(0)
+
+
+class Attend(NamedTuple):
+    batch: int
+    heads: Heads
+    product: int  # for float32 panels
+    q: Buffer
+    cache: Buffer
+    window: int  # a token sees this many, itself included
+    partials: Buffer  # a row holds the states of all heads
+    y: Buffer
+
+
+@helper
+def _clear(state: int, width: int) -> None:
+    for i in range(width + 2):
+        floats(state)[i] = 0
+    floats(state)[width] = HIDDEN
+
+
+@helper
+def _fold(state: int, other: int, width: int) -> None:
+    """Add another chunk's state to a running one."""
+    total, part = floats(state), floats(other)
+    top = max(total[width], part[width])
+    kept, taken = exp_negative(total[width] - top), exp_negative(part[width] - top)
+    for i in range(width):
+        total[i] = total[i] * kept + part[i] * taken
+    total[width], total[width + 1] = top, total[width + 1] * kept + part[width + 1] * taken
+
+
+@helper
+def _finish(state: int, heads: Heads, target: int) -> None:
+    scale = f32(1) / floats(state)[heads.width + 1]
+    for i in range(heads.dim):
+        floats(target)[i] = floats(state)[i] * scale
+
+
+@helper
+def _soften(row: int, start: int, end: int, size: int, totals: int) -> None:
+    """Turn the scores from `start` to `end` into weights, and all others below `size` into 0."""
+    scores, top, total = floats(row), HIDDEN, f32(0)
+    stop = 0
+    if start < end:
+        stop = (end + PAGE_TOKENS - 1) // PAGE_TOKENS * PAGE_TOKENS  # no slow tail in the loops
+        for i in range(start):
+            scores[i] = HIDDEN
+        for i in range(end, stop):
+            scores[i] = HIDDEN
+        for i in range(stop):
+            top = max(top, scores[i])
+        for i in range(stop):
+            weight = exp_negative(scores[i] - top)
+            scores[i] = weight
+            total += weight
+    for i in range(stop, size):
+        scores[i] = 0
+    floats(totals)[0], floats(totals)[1] = top, total
+
+
+def attend(operands: int, first: int, last: int, scratch: int) -> None:
+    """An item is one KV head for one entry of the table of queries.
+
+    Items go head by head, so sequences that share a prefix find its pages in the CPU's cache.
+    """
+    op = read(Attend, operands, 0)
+    batch, heads = read(Batch, op.batch, 0), op.heads
+    group, dim, width, columns = heads.group, heads.dim, heads.width, heads.columns
+    most, state_cells, scale = QUERY_TOKENS * group, width + STATE_EXTRA, f32(dim**-0.5)
+    key_bytes = 4 * PAGE_TOKENS * dim
+    q = Buffer(scratch, 4 * state_cells)  # each of these has a row per token and query head
+    states, chunk_states = corner(q, most, 0), corner(q, 2 * most, 0)
+    scores = Buffer(cell(q, 3 * most, 0), 4 * SCORE_CELLS)
+
+    for item in range(first, last):
+        head, job = (
+            item // batch.num_queries,
+            read(Queries, batch.queries, item % batch.num_queries),
+        )
+        pages, count = words(batch.pages + 8 * job.page_list), job.rows * group
+        for r in range(count):
+            source = floats(cell(op.q, job.row + r // group, (head * group + r % group) * dim))
+            for i in range(dim):
+                floats(cell(q, r, 0))[i] = source[i] * scale
+            _clear(cell(states, r, 0), width)
+
+        oldest = max(0, job.position + 1 - op.window)
+        for chunk in range(max(job.first_chunk, oldest // CHUNK_TOKENS), job.end_chunk):
+            base = chunk * CHUNK_TOKENS
+            size = min(CHUNK_TOKENS, job.position + job.rows - base)
+            first_page = max(base, oldest) // PAGE_TOKENS
+            end_page = (base + size + PAGE_TOKENS - 1) // PAGE_TOKENS
+            for index in range(first_page, end_page):
+                keys = _keys(heads, op.cache, pages[index], head)
+                w = Matrix(op.product, keys, 4 * dim * columns, PAGE_TOKENS // columns, dim)
+                into = corner(scores, 0, index * PAGE_TOKENS - base)
+                coming = _keys(heads, op.cache, pages[first_page], head) + key_bytes
+                if index + 1 < end_page:
+                    coming = _keys(heads, op.cache, pages[index + 1], head)
+                multiply(q, count, w, into, 0, coming - keys)
+            for r in range(count):
+                end = job.position + r // group + 1 - base
+                start, totals = max(0, end - op.window), cell(chunk_states, r, width)
+                _soften(cell(scores, r, 0), start, min(end, size), size, totals)
+            for index in range(first_page, end_page):
+                values = _keys(heads, op.cache, pages[index], head) + key_bytes
+                column = index * PAGE_TOKENS - base
+                depth = min(PAGE_TOKENS, size - column)  # past it, a page may hold any bits
+                w = Matrix(op.product, values, 4 * PAGE_TOKENS * columns, width // columns, depth)
+                coming = values
+                if (index + 1) * PAGE_TOKENS < job.position + job.rows:
+                    coming = _keys(heads, op.cache, pages[index + 1], head)
+                    coming += key_bytes if index + 1 < end_page else 0
+                weights = corner(scores, 0, column)
+                multiply(weights, count, w, chunk_states, index - first_page, coming - values)
+            for r in range(count):
+                _fold(cell(states, r, 0), cell(chunk_states, r, 0), width)
+
+        for r in range(count):
+            token, query_head = r // group, head * group + r % group
+            if job.partial_row < 0:
+                _finish(cell(states, r, 0), heads, cell(op.y, job.row + token, query_head * dim))
+            else:
+                kept = floats(cell(op.partials, job.partial_row + token, query_head * state_cells))
+                for i in range(width + 2):
+                    kept[i] = floats(cell(states, r, 0))[i]
+
+
+def merge(operands: int, first: int, last: int, scratch: int) -> None:
+    """An item is one query head for tokens whose chunks were attended to one by one."""
+    op = read(Attend, operands, 0)
+    heads = op.heads
+    query_heads = heads.kv_heads * heads.group
+    for item in range(first, last):
+        split, head = (
+            read(Split, read(Batch, op.batch, 0).splits, item // query_heads),
+            item % query_heads,
+        )
+        partials = corner(op.partials, split.partial_row, head * (heads.width + STATE_EXTRA))
+        for token in range(split.rows):
+            _clear(scratch, heads.width)
+            for chunk in range(split.chunks):
+                _fold(scratch, cell(partials, chunk * split.rows + token, 0), heads.width)
+            _finish(scratch, heads, cell(op.y, split.row + token, head * heads.dim))

@@ -1,0 +1,95 @@
+"""Compile a function of ints to machine code, once per machine.
+
+numba's own cache misses changes in a callee or a constant, and skips a folder that it cannot
+write. Here a file's name is a digest of all that shapes the code, so no file is ever stale, and
+one that cannot be read or written only costs a compile.
+"""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import pickle
+import sys
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+from numba.core.ccallback import CFunc
+from numba.core.compiler import CompileResult
+from numba.core.registry import cpu_target
+
+from .native import OPTIONS
+
+logger = logging.getLogger("tokenline")
+SOURCES = Path(__file__).parent
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
+    return Path(chosen or os.path.expanduser("~/.cache")) / "tokenline-kernels"  # noqa: PTH111
+
+
+def cpu_features() -> set[str]:
+    """The instructions that numba compiles for: the host's, unless NUMBA_CPU_NAME says less."""
+    _, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+
+
+def fingerprint(sources: Path) -> str:
+    target = cpu_target.target_context.codegen().magic_tuple()
+    tools = sys.version, numba.__version__, llvmlite.__version__, int(numba.config.OPT)
+    code = [path.read_bytes() for path in sorted(sources.glob("*.py"))]
+    return hashlib.sha256(repr((__name__, target, tools, code)).encode()).hexdigest()[:24]
+
+
+# Taken at import, so that it describes the code in memory even if the files change later.
+_FINGERPRINT = fingerprint(SOURCES)
+
+
+class _CacheFile:
+    """The two methods that numba asks of a cache. The file is a checksum, then a pickle."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def load_overload(self, _: Any, context: Any) -> Any:
+        try:
+            content = self._path.read_bytes()
+        except OSError:
+            return None
+        if content[:32] != hashlib.sha256(content[32:]).digest():
+            return None
+        context.refresh()
+        return CompileResult._rebuild(context, *pickle.loads(content[32:]))
+
+    def save_overload(self, _: Any, result: Any) -> None:
+        content = numba.core.serialize.dumps(result._reduce())
+        draft = self._path.with_suffix(f".{uuid.uuid4().hex}")
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o755)
+            draft.write_bytes(hashlib.sha256(content).digest() + content)
+            draft.replace(self._path)
+        except OSError as error:
+            _warn_once(self._path.parent, error.strerror)
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+@functools.cache
+def _warn_once(folder: Path, reason: str) -> None:
+    logger.warning("Kernels cannot be cached in %s (%s), so each start compiles.", folder, reason)
+
+
+@functools.cache
+def compiled(function: Callable[..., None]) -> Any:
+    """A C function, with `.address` and `.ctypes`. Variants of a closure need their own names."""
+    signature = (numba.int64,) * function.__code__.co_argcount, numba.void
+    native: Any = CFunc(function, signature, locals={}, options=dict(OPTIONS))
+    native._cache = _CacheFile(cache_folder() / f"{function.__qualname__}-{_FINGERPRINT}.bin")
+    native.compile()
+    return native

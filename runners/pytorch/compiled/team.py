@@ -1,0 +1,178 @@
+"""Threads that run a plan together, outside the GIL.
+
+A plan is a list of phases. A phase is a kernel and a number of independent items, which threads
+claim through a counter; the next phase starts when all are done. No thread is waited for unless it
+holds an item, so one that wakes late or loses its core to the event loop costs little.
+Between plans the workers sleep in a read from a pipe.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from .cache import compiled
+from .matrix import Arena
+from .native import WORD, Record, address_of, call, helper, primitive, read, to_words, words
+
+# A kernel takes the address of its operands, a range of items, and its thread's scratch memory.
+Kernel = Callable[[int, int, int, int], None]
+
+SPINS = 2000  # looks at a counter before the core is offered to other threads
+COUNTER_BYTES = 128  # per phase: a cache line for items claimed, and one for items done
+# The team's shared words, by byte offset.
+PHASES, NUM_PHASES, COUNTERS, IS_OPEN, IS_CLOSED, INSIDE, NOISE = 0, 8, 16, 24, 32, 64, 128
+
+_read = types.ExternalFunction("read", types.int64(types.int32, types.int64, types.int64))
+_write = types.ExternalFunction("write", types.int64(types.int32, types.int64, types.int64))
+_yield = types.ExternalFunction("sched_yield", types.int32())
+
+
+class Phase(NamedTuple):
+    kernel: Kernel
+    operands: Record
+    count: int  # the address of a number that may change from run to run
+    times: int = 1  # there are this many items for each that `count` holds
+    is_uneven: bool = False  # items differ in cost, so they are claimed one by one
+
+
+class _Entry(NamedTuple):
+    kernel: int
+    operands: int
+    count: int
+    times: int
+    is_uneven: int
+
+
+class Plan:
+    """Phases, compiled and laid out for the threads."""
+
+    def __init__(self, phases: Sequence[Phase]) -> None:
+        self._operands = to_words(*(phase.operands for phase in phases))
+        entries, operands = [], address_of(self._operands)
+        for kernel, record, *items in phases:
+            entries.append(_Entry(compiled(kernel).address, operands, *items))
+            operands += to_words(record).nbytes
+        self._entries = to_words(*entries)
+        self._arena = Arena(0)
+        counters = self._arena.take(len(phases) * COUNTER_BYTES, np.uint8)
+        self.arguments = address_of(self._entries), len(phases), address_of(counters)
+
+
+class Team:
+    """The calling thread and `threads - 1` workers. One plan runs at a time."""
+
+    def __init__(self, threads: int, scratch_bytes: int) -> None:
+        self.threads = threads
+        arena = Arena()
+        shared = arena.take(NOISE + threads, np.uint8)
+        scratches = [address_of(arena.take(scratch_bytes, np.uint8)) for _ in range(threads)]
+        listen, ring = os.pipe()
+        self._lead, serve = compiled(lead).ctypes, compiled(follow).ctypes
+        self._arguments = address_of(shared), threads, scratches[0], ring
+        workers = [
+            threading.Thread(
+                target=serve,
+                args=(address_of(shared), threads, scratch, listen),
+                name="tokenline-kernels",
+                daemon=True,
+            )
+            for scratch in scratches[1:]
+        ]
+        for worker in workers:
+            worker.start()
+        lock = self._lock = threading.Lock()
+
+        def dismiss(_memory: Arena) -> None:
+            with lock:
+                shared[IS_CLOSED] = 1
+                os.write(ring, bytes(threads))
+                for worker in workers:
+                    worker.join()
+                os.close(listen)
+                os.close(ring)
+
+        self.close = weakref.finalize(self, dismiss, arena)
+
+    def run(self, plan: Plan) -> None:
+        with self._lock:
+            if not self.close.alive:
+                raise RuntimeError("the model is closed")
+            self._lead(*self._arguments, *plan.arguments)
+
+
+@primitive
+def _peek(_: Any, address: Any) -> Any:
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.load_atomic(builder.inttoptr(args[0], WORD.as_pointer()), "seq_cst", 8)
+
+    return types.int64(types.int64), generate
+
+
+@primitive
+def _add(_: Any, address: Any, amount: Any) -> Any:
+    """Add atomically, and return the old value."""
+
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        word = builder.inttoptr(args[0], WORD.as_pointer())
+        return builder.atomic_rmw("add", word, args[1], "seq_cst")
+
+    return types.int64(types.int64, types.int64), generate
+
+
+@helper
+def _wait_for(counter: int, value: int) -> None:
+    looks = 0
+    while _peek(counter) != value:
+        looks += 1
+        if looks > SPINS:
+            _yield()
+
+
+@helper
+def _take_part(shared: int, threads: int, scratch: int) -> None:
+    for index in range(_peek(shared + NUM_PHASES)):
+        phase = read(_Entry, _peek(shared + PHASES), index)
+        total = _peek(phase.count) * phase.times
+        if total == 0:
+            continue
+        claimed = _peek(shared + COUNTERS) + index * COUNTER_BYTES
+        done = claimed + COUNTER_BYTES // 2
+        while _peek(claimed) < total:
+            # Long runs first, for the prefetcher; short ones last, so that all end together.
+            size = 1 if phase.is_uneven else max(1, (total - _peek(claimed)) // (2 * threads))
+            first = _add(claimed, size)
+            last = min(first + size, total)
+            if first < last:
+                call(phase.kernel, (phase.operands, first, last, scratch))
+                _add(done, last - first)
+        _wait_for(done, total)
+
+
+def lead(
+    shared: int, threads: int, scratch: int, ring: int, phases: int, count: int, counters: int
+) -> None:
+    for line in range(2 * count):
+        words(counters + line * COUNTER_BYTES // 2)[0] = 0
+    words(shared + PHASES)[0] = phases
+    words(shared + NUM_PHASES)[0] = count
+    words(shared + COUNTERS)[0] = counters
+    _add(shared + IS_OPEN, 1)
+    _write(ring, shared + NOISE, threads - 1)
+    _take_part(shared, threads, scratch)
+    # A worker steps inside before it checks that the plan is open, so none is left in it.
+    _add(shared + IS_OPEN, -1)
+    _wait_for(shared + INSIDE, 0)
+
+
+def follow(shared: int, threads: int, scratch: int, listen: int) -> None:
+    while not _peek(shared + IS_CLOSED):
+        _read(listen, shared + NOISE, 1)
+        _add(shared + INSIDE, 1)
+        if _peek(shared + IS_OPEN):
+            _take_part(shared, threads, scratch)
+        _add(shared + INSIDE, -1)

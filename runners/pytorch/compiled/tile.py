@@ -1,0 +1,221 @@
+"""The one hot loop: a few rows times a panel of weights, with the sums held in registers.
+
+A panel is two vectors of output columns wide, stored one step of the inner dimension after
+another. Each sum is taken in the order of the steps whatever the tile's height, so a row's result
+does not depend on its neighbours, to the last bit.
+"""
+
+import enum
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from .cache import compiled, cpu_features
+from .native import WORD, primitive
+
+I8, I16, I32, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
+LINE_BYTES = 64
+
+
+class Format(enum.Enum):
+    """What one step of a panel holds."""
+
+    FLOAT32 = "float32"  # a weight per column
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"  # column j of both vectors shares a 32-bit word
+    # Two weights per column, which meet a pair of int16 activations. A float32 scale per column
+    # follows the last step, and one per row follows the row's last pair.
+    INT8 = "int8"
+
+
+class Tile(NamedTuple):
+    lanes: int  # floats in a vector
+    rows: int
+
+    @property
+    def columns(self) -> int:
+        return 2 * self.lanes
+
+    def step_bytes(self, form: Format) -> int:
+        return self.columns * (4 if form is Format.FLOAT32 else 2)
+
+
+AVX512, AVX2, PORTABLE = Tile(16, 8), Tile(8, 6), Tile(4, 4)
+TILE_NAMES = {AVX512: "AVX-512", AVX2: "AVX2", PORTABLE: "portable"}
+
+
+def best_tile() -> Tile:
+    features = cpu_features()
+    if "avx512bw" in features:
+        return AVX512
+    return AVX2 if {"avx2", "fma"} <= features else PORTABLE
+
+
+class _Emitter:
+    """Writes the IR of tiles in one format."""
+
+    def __init__(self, builder: Any, tile: Tile, form: Format, features: set[str]) -> None:
+        self.b, self.tile, self.form, self.features = builder, tile, form, features
+        self.floats, self.ints = ir.VectorType(FLOAT, tile.lanes), ir.VectorType(I32, tile.lanes)
+        self.shorts = ir.VectorType(I16, 2 * tile.lanes)
+
+    def emit(self, rows: int, panels: int, args: Any) -> None:
+        b, lanes, step_bytes = self.b, self.tile.lanes, self.tile.step_bytes(self.form)
+        x, x_bytes, w, w_bytes, depth, y, y_bytes, add, ahead, pace = args
+        is_int8 = self.form is Format.INT8
+        zero = (self.ints if is_int8 else self.floats)(None)
+        places = list(itertools.product(range(rows), range(2 * panels)))
+        sums = {place: cgutils.alloca_once_value(b, zero) for place in places}
+        inputs = [self.offset(x, x_bytes, row) for row in range(rows)]
+        starts = [self.offset(w, w_bytes, panel) for panel in range(panels)]
+
+        with cgutils.for_range(b, depth) as loop:
+            weights = []
+            for start in starts:
+                coming = self.offset(b.add(start, ahead), loop.index, pace)
+                for line in range(0, step_bytes, LINE_BYTES):
+                    self.prefetch(b.add(coming, WORD(line)))
+                weights += self.widen(self.offset(start, loop.index, step_bytes))
+            values = [self.splat(self.offset(row, loop.index, 4), zero.type) for row in inputs]
+            for (row, vector), total in sums.items():
+                b.store(self.add_product(b.load(total), values[row], weights[vector]), total)
+
+        results = {place: b.load(total) for place, total in sums.items()}
+        if is_int8:
+            for (row, vector), total in results.items():
+                scales = self.offset(starts[vector // 2], depth, step_bytes)
+                by_column = self.load(b.add(scales, WORD(vector % 2 * 4 * lanes)), self.floats)
+                by_row = self.splat(self.offset(inputs[row], depth, 4), self.floats)
+                scaled = b.fmul(b.sitofp(total, self.floats), by_column)
+                results[row, vector] = b.fmul(scaled, by_row)
+        with b.if_else(b.icmp_signed("!=", add, WORD(0))) as branches:
+            for branch, adds in zip(branches, (True, False), strict=True):
+                with branch:
+                    for (row, vector), result in results.items():
+                        out = b.add(self.offset(y, y_bytes, row), WORD(4 * lanes * vector))
+                        value = b.fadd(result, self.load(out, self.floats)) if adds else result
+                        b.store(value, b.inttoptr(out, self.floats.as_pointer()), align=4)
+
+    def widen(self, step: Any) -> list[Any]:
+        """One step's two vectors, ready to multiply."""
+        b, lanes = self.b, self.tile.lanes
+        if self.form is Format.BFLOAT16:
+            both = self.load(step, self.ints)
+            low, high = b.shl(both, self.ints(16)), b.and_(both, self.ints(-1 << 16))
+            return [b.bitcast(low, self.floats), b.bitcast(high, self.floats)]
+        halves = [step, b.add(step, WORD(self.tile.step_bytes(self.form) // 2))]
+        if self.form is Format.INT8:
+            pairs = ir.VectorType(I8, 2 * lanes)
+            return [b.sext(self.load(half, pairs), self.shorts) for half in halves]
+        if self.form is Format.FLOAT16:
+            return [
+                self.from_float16(self.load(half, ir.VectorType(I16, lanes))) for half in halves
+            ]
+        return [self.load(half, self.floats) for half in halves]
+
+    def from_float16(self, bits: Any) -> Any:
+        b = self.b
+        if "f16c" in self.features or "neon" in self.features:
+            halves = b.bitcast(bits, ir.VectorType(ir.HalfType(), self.tile.lanes))
+            return b.fpext(halves, self.floats)
+        # LLVM would call a library that may be absent. Move the fields, then mend the exponent.
+        moved = b.and_(b.shl(b.sext(bits, self.ints), self.ints(13)), self.ints(~0x70000000))
+        return b.fmul(b.bitcast(moved, self.floats), self.floats(2.0**112))
+
+    def add_product(self, total: Any, value: Any, weight: Any) -> Any:
+        b, lanes = self.b, self.tile.lanes
+        if self.form is not Format.INT8:
+            return self.call(f"llvm.fmuladd.v{lanes}f32", self.floats, value, weight, total)
+        pairs = b.bitcast(value, self.shorts)
+        feature, name = {
+            4: ("sse2", "sse2.pmadd.wd"),
+            8: ("avx2", "avx2.pmadd.wd"),
+            16: ("avx512bw", "avx512.pmaddw.d.512"),
+        }[lanes]
+        if feature in self.features:
+            return b.add(total, self.call(f"llvm.x86.{name}", self.ints, pairs, weight))
+        wide = ir.VectorType(I32, 2 * lanes)
+        products = b.mul(b.sext(pairs, wide), b.sext(weight, wide))
+        even, odd = (self.ints(list(range(first, 2 * lanes, 2))) for first in (0, 1))
+        halves = (b.shuffle_vector(products, products, picks) for picks in (even, odd))
+        return b.add(total, b.add(*halves))
+
+    def offset(self, address: Any, count: Any, size: Any) -> Any:
+        return self.b.add(address, self.b.mul(count, WORD(size) if type(size) is int else size))
+
+    def load(self, address: Any, kind: Any) -> Any:
+        return self.b.load(self.b.inttoptr(address, kind.as_pointer()), align=4)
+
+    def splat(self, address: Any, kind: Any) -> Any:
+        first = self.b.insert_element(kind(None), self.load(address, kind.element), I32(0))
+        return self.b.shuffle_vector(first, first, self.ints(None))
+
+    def prefetch(self, address: Any) -> None:
+        pointer = self.b.inttoptr(address, I8.as_pointer())
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+    def call(self, name: str, result: Any, *args: Any) -> Any:
+        kind = ir.FunctionType(result, [arg.type for arg in args])
+        return self.b.call(cgutils.get_or_insert_function(self.b.module, kind, name), args)
+
+
+def _any_tile(tile: Tile, form: Format) -> Callable[..., None]:
+    """A primitive that jumps to the tile of the height and width asked for."""
+    shapes = [(rows, panels) for panels in (1, 2) for rows in range(1, tile.rows // panels + 1)]
+
+    def run_tile(_: Any, rows: Any, panels: Any, arguments: Any) -> Any:
+        def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            emitter = _Emitter(builder, tile, form, cpu_features())
+            end = builder.append_basic_block()
+            switch = builder.switch(emitter.offset(args[1], args[0], 2), end)
+            for rows, panels in shapes:
+                block = builder.append_basic_block()
+                switch.add_case(WORD(2 * rows + panels), block)
+                builder.position_at_end(block)
+                emitter.emit(rows, panels, cgutils.unpack_tuple(builder, args[2]))
+                builder.branch(end)
+            builder.position_at_end(end)
+            return context.get_dummy_value()
+
+        ints = types.UniTuple(types.int64, len(arguments))
+        return types.void(types.int64, types.int64, ints), generate
+
+    return primitive(run_tile)
+
+
+@functools.cache
+def product_address(tile: Tile, form: Format) -> int:
+    """The function behind `matrix.multiply`, for weights in this format."""
+    run_tile, height = _any_tile(tile, form), tile.rows
+    step_bytes, output_bytes = tile.step_bytes(form), 4 * tile.columns
+
+    def product(
+        x: int, x_bytes: int, rows: int,
+        w: int, w_bytes: int, panels: int, depth: int,
+        y: int, y_bytes: int, add: int, ahead: int,
+    ) -> None:  # fmt: skip
+        # The passes over a panel share one panel's worth of prefetching, so memory never rests.
+        pace = step_bytes
+        if rows > height:
+            passes = (rows + height - 1) // height
+            pace = (step_bytes + passes - 1) // passes
+        while panels > 0:
+            # Few rows take two panels at once: fewer sums would wait on each other.
+            width = 2 if 2 * rows <= height and panels > 1 else 1
+            row, coming = 0, ahead
+            while row < rows:
+                left = rows - row
+                count = left if left <= height else min(height, (left + 1) // 2)
+                source, target = x + row * x_bytes, y + row * y_bytes
+                operands = source, x_bytes, w, w_bytes, depth, target, y_bytes, add, coming, pace
+                run_tile(count, width, operands)
+                row, coming = row + count, coming + depth * pace
+            panels, w, y = panels - width, w + width * w_bytes, y + width * output_bytes
+
+    product.__qualname__ = f"product_{form.value}_{tile.rows}x{tile.columns}"
+    return int(compiled(product).address)
