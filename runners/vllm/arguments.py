@@ -1,0 +1,201 @@
+"""From our settings to vLLM's engine arguments and environment. Everything here blocks."""
+
+import copy
+import dataclasses
+import os
+import secrets
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import psutil
+import pydantic
+import torch
+import transformers
+from transformers.pytorch_utils import Conv1D
+from vllm.config.lora import MaxLoRARanks
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.model_executor.models import supports_lora
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+
+from tokenline.contract import RunnerConfig
+from tokenline.errors import StartupError, first_line, shown
+
+from .worker import WorkerExtension
+
+ADAPTERS_PER_BATCH = 8
+MAX_CPU_KV_BYTES = 4 << 30
+
+# Engine arguments that the runner's promises rest on.
+RESERVED = ("model", "logprobs_mode", "enable_lora", "max_lora_rank", "worker_extension_cls")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What every engine of one runner is started with."""
+
+    arguments: Mapping[str, Any]
+    max_lora_rank: int
+    linear_shapes: Mapping[str, tuple[int, int]]  # by transformers' name: (out, in)
+    why_no_lora: str | None
+
+
+def make_plan(config: RunnerConfig) -> Plan:
+    _refuse_what_vllm_lacks(config)
+    arguments = _arguments(config)
+    _set_environment(arguments)
+    why_no_lora = _why_no_lora(config, arguments)
+    shapes: dict[str, tuple[int, int]] = {}
+    if not why_no_lora:
+        shapes, head = _linear_shapes(config)
+        arguments = _lora_arguments(config, [name for name in shapes if name != head]) | arguments
+    return Plan(arguments, config.max_lora_rank, shapes, why_no_lora)
+
+
+def engine_config(plan: Plan) -> Any:
+    # With vLLM's fixed default, every replica and every restart would draw the same samples.
+    arguments = {"seed": secrets.randbits(31), **copy.deepcopy(plan.arguments)}
+    # This context gives the batch sizes of vLLM's own server.
+    return AsyncEngineArgs(**arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+def startup_error(error: Exception) -> StartupError:
+    reason = first_line(error)
+    if isinstance(error, pydantic.ValidationError):
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ")
+        reason = ": ".join([*map(str, problem["loc"][:1]), message.splitlines()[0]])
+    reason = reason.partition(" Supported architectures")[0]  # a list of hundreds
+    return StartupError(f"vLLM cannot start: {reason}")
+
+
+def _refuse_what_vllm_lacks(config: RunnerConfig) -> None:
+    if config.device_map is not None:
+        raise StartupError(
+            "TOKENLINE_DEVICE_MAP needs the pytorch backend; "
+            "vLLM spreads a model by TOKENLINE_TENSOR_PARALLEL_SIZE"
+        )
+    if config.speculative_tokens:
+        raise StartupError(
+            "TOKENLINE_SPECULATIVE_TOKENS needs the pytorch backend; vLLM's speculation changes "
+            "seeded samples, and is set by speculative_config in TOKENLINE_VLLM_ARGS"
+        )
+    kind, colon, index = config.device.partition(":")
+    if kind not in ("auto", current_platform.device_type) or (colon and not index.isdecimal()):
+        raise StartupError(
+            f"TOKENLINE_DEVICE={shown(config.device)}: this vLLM runs on "
+            f"{current_platform.device_type or 'no device of this machine'}"
+        )
+    if transformers.PreTrainedConfig.get_config_dict(config.model)[0].get("is_encoder_decoder"):
+        raise StartupError("TOKENLINE_MODEL is an encoder-decoder, which needs the pytorch backend")
+
+
+def _arguments(config: RunnerConfig) -> dict[str, Any]:
+    index = config.device.partition(":")[2]
+    arguments: dict[str, Any] = {
+        "model": config.model,
+        "dtype": config.dtype,
+        "quantization": config.quantization,
+        "device_ids": [int(index)] if index else None,
+        "tensor_parallel_size": config.tensor_parallel_size,
+        "pipeline_parallel_size": config.pipeline_parallel_size,
+        "gpu_memory_utilization": config.gpu_memory_utilization,
+        "max_model_len": config.max_model_len,
+        "max_num_seqs": config.max_num_seqs,
+        "kv_cache_memory_bytes": config.kv_cache_bytes and int(config.kv_cache_bytes),
+        "trust_remote_code": config.trust_remote_code,
+        # The default, xgrammar, passes over some keywords that it cannot enforce.
+        "structured_outputs_config": {"backend": "guidance"},
+        # `bentoml serve` sends its SIGTERM to the engine too, which must finish open streams.
+        "shutdown_timeout": 24 * 60 * 60,
+        "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
+    }
+    if current_platform.is_cpu():
+        arguments["enforce_eager"] = True  # compiling takes minutes and a C++ compiler
+        if config.dtype == "auto":
+            arguments["dtype"] = "float32"  # most CPUs only emulate 16-bit arithmetic
+        if not config.kv_cache_bytes and not config.gpu_memory_utilization:
+            spare = psutil.virtual_memory().available // 4  # vLLM would take nearly all of it
+            arguments["kv_cache_memory_bytes"] = min(spare, MAX_CPU_KV_BYTES)
+    arguments = {name: value for name, value in arguments.items() if value is not None}
+
+    types: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(AsyncEngineArgs)}
+    for key, value in config.vllm_args.items():
+        name = key.lstrip("-").replace("-", "_")
+        if name not in types:
+            raise StartupError(f"TOKENLINE_VLLM_ARGS: vLLM has no engine argument {shown(key)}")
+        if name in RESERVED:
+            raise StartupError(f"TOKENLINE_VLLM_ARGS: {name} is set by tokenline")
+        if isinstance(value, dict) and name in arguments and isinstance(arguments[name], dict):
+            value = arguments[name] | value
+        arguments[name] = value
+    for name, value in arguments.items():
+        if isinstance(value, dict) and dataclasses.is_dataclass(types[name]):
+            arguments[name] = types[name](**value)
+    return arguments
+
+
+def _set_environment(arguments: Mapping[str, Any]) -> None:
+    """The engine's processes inherit it. The operator's own values stand."""
+    # A fork would copy this process's locks, and hold the reaper's pipe open.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    if current_platform.is_cpu():
+        # Binding sets cores aside, and wants a NUMA node for each worker.
+        if os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
+            defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # a lone worker needs no process
+        if arguments["enforce_eager"]:
+            defaults["TORCH_COMPILE_DISABLE"] = "1"  # or the first logprob calls a compiler
+        uses_ray = arguments.get("distributed_executor_backend") == "ray"
+        if not uses_ray and arguments.get("nnodes", 1) == 1:
+            defaults["VLLM_HOST_IP"] = "127.0.0.1"
+            defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
+def _why_no_lora(config: RunnerConfig, arguments: Mapping[str, Any]) -> str | None:
+    if not config.uses_adapters:
+        return "the runner was started without adapters"
+    model = AsyncEngineArgs(**copy.deepcopy(arguments)).create_model_config()
+    model_class, name = model.registry.resolve_model_cls(model.architectures, model_config=model)
+    if not supports_lora(model_class):
+        return f"vLLM has no LoRA for {name}"
+    if model.dtype == torch.float32 and not current_platform.is_cpu():
+        return "vLLM's LoRA on a GPU needs TOKENLINE_DTYPE to be float16 or bfloat16"
+    return None
+
+
+def _linear_shapes(config: RunnerConfig) -> tuple[dict[str, tuple[int, int]], str | None]:
+    """The layers as peft saw them, before vLLM merges and shards them; and which is the head."""
+    trust = {"trust_remote_code": config.trust_remote_code}
+    model_config = transformers.AutoConfig.from_pretrained(config.model, **trust)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(model_config, **trust)
+    shapes, head = {}, None
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            shapes[name] = (module.out_features, module.in_features)
+        elif isinstance(module, Conv1D):
+            shapes[name] = (module.nf, module.nx)
+        if module is model.get_output_embeddings():
+            head = name
+    return shapes, head
+
+
+def _lora_arguments(config: RunnerConfig, layers: list[str]) -> dict[str, Any]:
+    ranks = get_args(MaxLoRARanks)
+    if config.max_lora_rank > max(ranks):
+        raise StartupError(
+            f"TOKENLINE_MAX_LORA_RANK={config.max_lora_rank}: vLLM takes at most {max(ranks)}"
+        )
+    return {
+        "enable_lora": True,
+        "max_lora_rank": min(rank for rank in ranks if rank >= config.max_lora_rank),
+        "max_loras": ADAPTERS_PER_BATCH + current_platform.is_cpu(),  # one for the blank adapter
+        "max_cpu_loras": 1 << 20,  # the registry evicts, by bytes
+        # With LoRA on the head, vLLM cannot compute prompt logprobs.
+        "lora_target_modules": sorted({name.rpartition(".")[2] for name in layers}),
+    }

@@ -1,0 +1,176 @@
+"""From a `Job` to vLLM's sampling parameters, and from its outputs to `Step`s."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+from tokenline.contract import Grammar, Job, Logprobs, Sampling, Step
+from tokenline.errors import TokenlineError, UnavailableError, UnsupportedError, first_line
+
+logger = logging.getLogger("tokenline")
+
+LOWEST_TEMPERATURE = 0.01  # vLLM raises any lower one to this
+# Past these two, a GPU worker raises in the middle of a step, which kills the engine.
+MAX_BIASES = 1024
+MAX_END_IDS = 128
+# At most one space after a comma or colon, so that a model cannot fill its reply with blanks.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class _Params(SamplingParams):  # type: ignore[misc]
+    def update_from_generation_config(self, *_: Any) -> None:
+        """vLLM would add the model's end ids, and `min_tokens` would then forbid them."""
+
+    def verify(self, *_: Any) -> None:
+        """`Submission.checked` has done this, and off the event loop where it is slow."""
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A job as vLLM takes it."""
+
+    job: Job
+    prompt_ids: list[int]
+    params: Any
+
+    @classmethod
+    async def checked(cls, job: Job, llm: Any) -> Self:
+        if job.grammar:
+            return await asyncio.to_thread(cls._build, job, llm)
+        return cls._build(job, llm)
+
+    @classmethod
+    def _build(cls, job: Job, llm: Any) -> Self:
+        _refuse_what_vllm_lacks(job, llm)
+        prompt_ids = list(job.prompt_ids)
+        options = _sampling_options(job) if job.max_tokens else {"temperature": 0, "max_tokens": 1}
+        if job.grammar and job.max_tokens:
+            options["structured_outputs"] = _structured_outputs(job.grammar, llm)
+        if len(prompt_ids) == llm.model_config.max_model_len:
+            # vLLM needs room for one new token, so the prompt's last is forced as that token.
+            options["logit_bias"] = {prompt_ids.pop(): 1e9}
+            options["logprobs"] = job.sampling.prompt_logprobs
+        config = llm.vllm_config
+        try:
+            params = _Params(
+                **options,
+                prompt_logprobs=job.sampling.prompt_logprobs,
+                ignore_eos=True,
+                detokenize=False,
+                output_kind=RequestOutputKind.DELTA,
+                skip_clone=True,
+            )
+            SamplingParams.verify(
+                params,
+                config.model_config,
+                config.speculative_config,
+                config.structured_outputs_config,
+                llm.renderer.tokenizer,
+            )
+        except (VLLMValidationError, ValueError) as error:
+            param = getattr(error, "parameter", None) or (job.grammar and "response_format")
+            message = f"vLLM cannot run this request: {first_line(error)[:300]}"
+            raise UnsupportedError(message, param=param) from error
+        return cls(job, prompt_ids, params)
+
+    def step(self, output: Any, is_first: bool) -> Step:
+        sampling, choice = self.job.sampling, output.outputs[0]
+        if choice.finish_reason == "abort":
+            raise UnavailableError("The service is stopping.")
+        if choice.finish_reason not in (None, "stop", "length"):
+            logger.error("vLLM ended a request with %r.", choice.finish_reason)
+            raise TokenlineError("vLLM failed on this request.")
+        logprobs = None
+        if sampling.logprobs is not None and self.job.max_tokens:
+            places = zip(choice.token_ids, choice.logprobs, strict=True)
+            logprobs = [_logprobs(*place, sampling.logprobs) for place in places]
+        if not is_first:
+            return Step(choice.token_ids, choice.finish_reason, logprobs)
+        return Step(
+            choice.token_ids if self.job.max_tokens else [],
+            choice.finish_reason,
+            logprobs,
+            output.num_cached_tokens or 0,
+            self._prompt_logprobs(output),
+        )
+
+    def _prompt_logprobs(self, output: Any) -> list[Logprobs | None] | None:
+        if (count := self.job.sampling.prompt_logprobs) is None:
+            return None
+        scores = list(output.prompt_logprobs[1:])
+        if len(self.prompt_ids) < len(self.job.prompt_ids):
+            scores += output.outputs[0].logprobs
+        places = zip(self.job.prompt_ids[1:], scores, strict=True)
+        return [None, *(_logprobs(*place, count) for place in places)]
+
+
+def _refuse_what_vllm_lacks(job: Job, llm: Any) -> None:
+    for param, count, limit in (
+        ("logit_bias", len(job.sampling.logit_bias), MAX_BIASES),
+        ("stop_token_ids", len(job.end_ids), MAX_END_IDS),
+    ):
+        if count > limit:
+            message = f"On vLLM, {param} may hold {limit} tokens, not {count}."
+            raise UnsupportedError(message, param=param)
+    if not job.grammar:
+        return
+    if job.sampling.logprobs is not None:
+        raise UnsupportedError(
+            "On vLLM, logprobs cannot go with a JSON schema or a forced tool call: "
+            "it reports them only after the grammar has changed them.",
+            param="logprobs",
+        )
+    # Its grammars end with this id alone, and what followed it would be free text.
+    if llm.renderer.tokenizer and llm.renderer.tokenizer.eos_token_id not in job.end_ids:
+        raise UnsupportedError(
+            "On vLLM, ignore_eos cannot go with a JSON schema or a forced tool call.",
+            param="ignore_eos",
+        )
+
+
+def _sampling_options(job: Job) -> dict[str, Any]:
+    sampling = job.sampling
+    return {
+        "max_tokens": job.max_tokens,
+        "min_tokens": min(sampling.min_tokens, job.max_tokens),
+        "stop_token_ids": list(job.end_ids),
+        "temperature": _temperature(sampling),
+        "top_p": sampling.top_p,
+        "top_k": min(sampling.top_k, 2**31 - 1),
+        "min_p": sampling.min_p,
+        "repetition_penalty": sampling.repetition_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "logit_bias": dict(sampling.logit_bias) or None,
+        "seed": 2**63 - 1 if sampling.seed == -1 else sampling.seed,  # to vLLM, -1 is no seed
+        "logprobs": sampling.logprobs,
+    }
+
+
+def _structured_outputs(grammar: Grammar, llm: Any) -> Any:
+    # This also replaces any options of the client's, which could loosen the checks.
+    schema = json.dumps({**grammar.schema, "x-guidance": JSON_STYLE})
+    if llm.vllm_config.structured_outputs_config.backend != "guidance":
+        return StructuredOutputsParams(json=schema)
+    # As on the PyTorch runner, the model picks its own tokens for text that the schema fixes.
+    lark = f'%llguidance {{"no_forcing": true}}\nstart: %json {schema}'
+    return StructuredOutputsParams(grammar=lark)
+
+
+def _temperature(sampling: Sampling) -> float:
+    """The nearest that vLLM has."""
+    if sampling.temperature < LOWEST_TEMPERATURE / 2:
+        return 0.0
+    return max(sampling.temperature, LOWEST_TEMPERATURE)
+
+
+def _logprobs(token_id: int, scores: Mapping[int, Any], count: int) -> Logprobs:
+    """`scores` holds the likeliest `count` tokens and, if it is not among them, this one."""
+    best = sorted(((other, score.logprob) for other, score in scores.items()), key=lambda x: -x[1])
+    return Logprobs(scores[token_id].logprob, best[:count])

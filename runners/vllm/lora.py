@@ -1,0 +1,125 @@
+"""Adapters for vLLM, which reads them from folders.
+
+An adapter that fails to load during a step kills the engine, and one that vLLM can use only in
+part gives wrong output in silence. So each is checked, written to a folder that only we change,
+and loaded once before any job names it. A restarted engine reads it again on first use.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import vllm
+from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
+
+from tokenline.contract import Adapter, Lora
+from tokenline.errors import AdapterError, TokenlineError, first_line
+
+from .arguments import Plan
+from .engine import Engine
+from .worker import tensor_name
+
+
+class LoraStore:
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self._folder = folder
+        self._plan = plan
+        self._ids = itertools.count(1)
+        self._requests: dict[str | None, Any] = {None: None}  # by digest; None is the base model
+        self._usable_layers: set[str] = set()
+
+    async def survey(self, engine: Engine) -> None:
+        """Learn where the engine applies LoRA, and shield the base model if it needs that."""
+        if self._plan.why_no_lora:
+            return
+        shapes = self._plan.linear_shapes
+        probe = engine.llm.collective_rpc("layers_with_lora", args=(list(shapes),))
+        self._usable_layers = set().union(*await engine.call(probe))  # over pipeline stages
+
+        # Before 0.35, on a CPU, a row with no adapter is given the one in the last slot.
+        if current_platform.is_cpu() and vllm.__version_tuple__ < (0, 35) and self._usable_layers:
+            layer = min(self._usable_layers)
+            num_out, num_in = shapes[layer]
+            zeros = Lora(torch.zeros(1, num_in), torch.zeros(num_out, 1))
+            blank = Adapter(digest="blank", loras={layer: zeros})
+            self._requests[None] = await self._load(blank, engine)
+
+    def request(self, digest: str | None) -> Any:
+        if digest not in self._requests:
+            raise TokenlineError("The request's adapter is not loaded.")
+        return self._requests[digest]
+
+    async def add(self, adapter: Adapter, engine: Engine) -> int:
+        """Returns the bytes that vLLM holds for it."""
+        if adapter.digest not in self._requests:
+            self._check(adapter)
+            self._requests[adapter.digest] = await self._load(adapter, engine)
+        count = sum(lora.a.numel() + lora.b.numel() for lora in adapter.loras.values())
+        return count * _dtype(engine).itemsize
+
+    async def remove(self, digest: str, engine: Engine | None) -> None:
+        if (request := self._requests.pop(digest, None)) is None:
+            return
+        if engine:
+            with contextlib.suppress(Exception):  # only an engine that is going away refuses
+                await engine.call(engine.llm.remove_lora(request.lora_int_id))
+        await asyncio.to_thread(shutil.rmtree, request.lora_path, ignore_errors=True)
+
+    def _check(self, adapter: Adapter) -> None:
+        if self._plan.why_no_lora:
+            raise AdapterError(self._plan.why_no_lora)
+        if adapter.is_blend:
+            raise AdapterError("a blend of adapters needs the pytorch backend", param="adapter")
+        if adapter.extras:
+            raise AdapterError(f"it has {adapter.extras}, which only the pytorch backend applies")
+        adapter.check_fit(self._plan.linear_shapes)
+        if skipped := sorted(adapter.loras.keys() - self._usable_layers):
+            raise AdapterError(f"vLLM would skip its LoRA on {skipped[0]}")
+        if adapter.rank > self._plan.max_lora_rank:
+            raise AdapterError(
+                f"its rank is {adapter.rank}, and TOKENLINE_MAX_LORA_RANK is "
+                f"{self._plan.max_lora_rank}"
+            )
+
+    async def _load(self, adapter: Adapter, engine: Engine) -> Any:
+        # vLLM's prefix cache keys on the name, and its weights on the number.
+        number = next(self._ids)
+        folder = self._folder / f"{adapter.digest}-{number}"
+        request = LoRARequest(adapter.digest, number, str(folder))
+        try:
+            await asyncio.to_thread(_write, adapter, folder, _dtype(engine))
+            await engine.call(engine.llm.add_lora(request))
+        except Exception as error:
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+            if isinstance(error, TokenlineError):
+                raise
+            reason = first_line(error).replace(str(folder), "the adapter")
+            raise AdapterError(f"vLLM could not load it: {reason}") from error
+        return request
+
+
+def _dtype(engine: Engine) -> torch.dtype:
+    dtype: torch.dtype = engine.llm.vllm_config.lora_config.lora_dtype
+    return dtype
+
+
+def _write(adapter: Adapter, folder: Path, dtype: torch.dtype) -> None:
+    tensors = {}
+    for layer, lora in adapter.loras.items():
+        for factor, tensor in (("A", lora.a), ("B", lora.b)):
+            # A copy, as safetensors refuses tensors that share memory.
+            tensors[tensor_name(layer, factor)] = cast = tensor.to(dtype, copy=True)
+            if not cast.isfinite().all():
+                raise AdapterError(f"its weights for {layer} are too large for {dtype}")
+    # The scale is in B already, so vLLM's own must be 1.
+    config = {"r": adapter.rank, "lora_alpha": adapter.rank, "target_modules": list(adapter.loras)}
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")
