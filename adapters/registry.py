@@ -152,6 +152,7 @@ class AdapterRegistry:
             return self._cache.pin(blend.blend_digest(digests))
 
         async def load() -> Held:
+            parts.update((name, self._added[name]) for name in weights if name in self._added)
             if held := pin():
                 return held
             # A runner keeps tensors in a form of its own, so the parts are read again.
@@ -193,6 +194,7 @@ class AdapterRegistry:
         return held
 
     async def _refresh(self, name: str, source: _Source) -> Held:
+        source = self._added.get(name, source)  # it may have been replaced during the wait
         if not source.is_watched:
             return self._cache.pin(source.digest) or await self._cache.load(
                 await self._read_again(source)
