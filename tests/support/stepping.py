@@ -46,3 +46,12 @@ def run_together(model, sequences, chunks, adapters=None, prompt_length=0):
     for index in range(len(sequences)):
         model.release(index)
     return [torch.cat(parts) for parts in rows]
+
+
+def plain_logprobs(reference, ids):
+    """[len(ids), vocab] from one forward pass of a causal transformers or peft model."""
+    return reference(input_ids=torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1)
+
+
+def assert_close(actual, expected, tolerance=1e-3):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)

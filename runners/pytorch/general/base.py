@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ class GeneralModel:
         self.info = info
         self.device = device
         self.description = ""
-        self._network = network
+        self._network: Any = network  # its arguments and methods vary with the architecture
         self._arguments = inspect.signature(network.forward).parameters
         self._lora = LoraLayers(network)
         self._vocab_sizes: dict[str | None, int] = {None: info.vocab_size}

@@ -25,7 +25,7 @@ from ..checkpoint import load_error
 
 def load_network(config: RunnerConfig, architecture: PreTrainedConfig) -> PreTrainedModel:
     """`config.device` is a real device by now, not "auto"."""
-    loader = AutoModelForSeq2SeqLM if architecture.is_encoder_decoder else AutoModelForCausalLM
+    loader: Any = AutoModelForSeq2SeqLM if architecture.is_encoder_decoder else AutoModelForCausalLM
     device_map = config.device_map or {"": config.device}
     options: dict[str, Any] = {
         "dtype": torch.float32
@@ -49,7 +49,7 @@ def load_network(config: RunnerConfig, architecture: PreTrainedConfig) -> PreTra
                     output_loading_info=True,
                     **options,
                 )
-            if isinstance(config.device_map, Mapping):  # or a misspelt name would go unnoticed
+            if isinstance(config.device_map, Mapping):  # or a module left out would go unnoticed
                 check_device_map(network, config.device_map)
         except Exception as error:
             raise load_error(config, error) from error

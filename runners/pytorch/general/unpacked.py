@@ -142,5 +142,5 @@ def _estimate_token_bytes(network: PreTrainedModel) -> int:
     layers = stated_size(text, "num_hidden_layers") or 1
     heads = stated_size(text, "num_attention_heads") or 1
     kv_heads = stated_size(text, "num_key_value_heads") or heads
-    width = network.get_input_embeddings().weight.shape[1] * kv_heads // heads
-    return int(2 * layers * width * network.dtype.itemsize)
+    width = (stated_size(text, "hidden_size", "d_model") or 1) * kv_heads // heads
+    return 2 * layers * width * network.dtype.itemsize
