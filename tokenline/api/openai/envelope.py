@@ -1,0 +1,95 @@
+"""What completions and chats share: some fields, and all of a reply around its choices."""
+
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from tokenline.api.dialect import SSE_DONE, VLLM_NO_OPS, DialectBody, sse
+from tokenline.api.fields import SamplingFields
+from tokenline.events import Delta, Event, Start, Usage
+
+Json = dict[str, Any]
+
+
+class StreamOptions(DialectBody):
+    ignored = ("include_obfuscation",)
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = Field(False, description="Put the usage in every chunk.")
+
+
+class OpenAIFields(SamplingFields, DialectBody):
+    ignored = (
+        "user",
+        "metadata",
+        "store",
+        "safety_identifier",
+        "service_tier",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+    )
+    no_ops = VLLM_NO_OPS
+
+    model: str | None = Field(None, description="The base model, by default, or an adapter.")
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    prompt_logprobs: int | None = Field(
+        None, ge=0, description="How many alternatives for each token of the prompt, as in vLLM."
+    )
+
+    @model_validator(mode="after")
+    def _check_prompt_logprobs(self) -> Self:
+        if self.stream and self.prompt_logprobs is not None:
+            raise ValueError("prompt_logprobs cannot be streamed")
+        return self
+
+
+def head(start: Start, kind: str) -> Json:
+    model = start.adapter or start.model
+    return {"id": start.id, "object": kind, "created": int(time.time()), "model": model}
+
+
+def usage(counts: Usage) -> Json:
+    return {
+        "prompt_tokens": counts.prompt_tokens,
+        "completion_tokens": counts.completion_tokens,
+        "total_tokens": counts.prompt_tokens + counts.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
+    }
+
+
+async def chunks(
+    events: AsyncGenerator[Event, None],
+    kind: str,
+    options: StreamOptions,
+    render: Callable[[Delta], Json],
+    openers: Iterable[Json] = (),
+) -> AsyncGenerator[str, None]:
+    """A chunk for each of `openers`, then for each delta, with one choice in it."""
+    fields: Json = {}
+    prompt_tokens = completion_tokens = 0
+
+    def chunk(choice: Json) -> str:
+        if options.include_usage and options.continuous_usage_stats:
+            fields["usage"] = usage(Usage(prompt_tokens, 0, completion_tokens))
+            del fields["usage"]["prompt_tokens_details"]  # known only at the end
+        return sse(fields | {"choices": [choice]})
+
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Delta):
+                completion_tokens += len(event.token_ids)
+                yield chunk(render(event))
+            elif isinstance(event, Start):
+                fields = head(event, kind) | ({"usage": None} if options.include_usage else {})
+                prompt_tokens = len(event.prompt_ids)
+                yield "".join(map(chunk, openers))
+            elif options.include_usage:
+                yield sse(fields | {"choices": [], "usage": usage(event.usage)}) + SSE_DONE
+            else:
+                yield SSE_DONE

@@ -1,0 +1,43 @@
+"""`GET /v1/models`: the base model, then its adapters."""
+
+import time
+
+from fastapi import APIRouter
+
+from tokenline.api.openai.envelope import Json
+from tokenline.api.replies import CurrentEngine, Engine
+from tokenline.errors import NotFoundError, shown
+
+_STARTED = int(time.time())
+router = APIRouter()
+
+
+@router.get("/v1/models")
+async def list_models(engine: CurrentEngine) -> Json:
+    """The names that `model` may take."""
+    return {"object": "list", "data": await _models(engine)}
+
+
+@router.get("/v1/models/{model:path}")
+async def retrieve_model(model: str, engine: CurrentEngine) -> Json:
+    """One entry of the list."""
+    for entry in await _models(engine):
+        if entry["id"] == model:
+            return entry
+    raise NotFoundError(f"no model or adapter is named {shown(model)}", param="model")
+
+
+async def _models(engine: Engine) -> list[Json]:
+    base = engine.model_name
+    names = [entry.name for entry in await engine.adapters.entries() if entry.name != base]
+    return [
+        {
+            "id": name,
+            "object": "model",
+            "created": _STARTED,
+            "owned_by": "tokenline",
+            "parent": None if name == base else base,
+            "max_model_len": engine.info.context_length,
+        }
+        for name in (base, *names)
+    ]

@@ -1,0 +1,193 @@
+"""The routes of OpenLLM 0.4, for `openllm-client`."""
+
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import PlainTextResponse
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from tokenline.api.chat_fields import Messages
+from tokenline.api.dialect import (
+    SSE,
+    SSE_DONE,
+    VLLM_NO_OPS,
+    DialectBody,
+    finish_reason,
+    json_reply,
+    sse,
+    sse_reply,
+)
+from tokenline.api.fields import Body, SamplingFields, StopString, expecting
+from tokenline.api.replies import CurrentEngine, dump, finite
+from tokenline.errors import BadRequestError
+from tokenline.events import Delta, Event, Start, TokenLogprob, collect
+from tokenline.jobs import check_limits
+from tokenline.layout import choose_backend
+from tokenline.request import Request
+
+ADVISED_TIMEOUT_SECONDS = 3600  # the metadata must name one; the service cuts no reply short
+
+router = APIRouter(tags=["OpenLLM"])
+
+
+class LlmConfig(SamplingFields, DialectBody):
+    ignored = ("use_cache", "pad_token_id", "renormalize_logits", "remove_invalid_values")
+    no_ops = {
+        **VLLM_NO_OPS,
+        **{f"output_{name}": [False] for name in ("attentions", "hidden_states", "scores")},
+        **{name: [1] for name in ("num_beams", "num_beam_groups", "num_return_sequences")},
+        **{name: [1] for name in ("typical_p", "encoder_repetition_penalty")},
+        **{name: [0] for name in ("min_length", "epsilon_cutoff", "eta_cutoff")},
+        **{name: [0] for name in ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size")},
+        "diversity_penalty": [0],
+    }
+
+    max_new_tokens: int | None = Field(None, ge=1, description="Wins over max_tokens.")
+    min_new_tokens: int = Field(0, ge=0)
+    logprobs: int = Field(0, ge=0, description="How many alternatives; 0 is off.")
+    prompt_logprobs: int = Field(0, ge=0, description="The same, for the prompt's tokens.")
+
+
+def _flatten(config: Any) -> Any:
+    """OpenLLM also took its options grouped as it prints them."""
+    for group in ("generation_config", "sampling_config"):
+        if isinstance(config, dict) and isinstance(config.get(group), dict):
+            config = {k: v for k, v in config.items() if k != group} | config[group]
+    return config
+
+
+class GenerationBody(Body):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [{"prompt": "Once upon a time", "llm_config": {"max_new_tokens": 16}}]
+        }
+    )
+
+    prompt: str
+    llm_config: Annotated[LlmConfig, BeforeValidator(_flatten)] = LlmConfig()
+    stop: Annotated[
+        StopString | Annotated[list[StopString], Field(fail_fast=True)],
+        expecting("one or more strings, none empty"),
+    ] = []
+    adapter_name: str | None = None
+
+    def to_request(self) -> Request:
+        config = self.llm_config
+        own_names = {
+            "max_tokens": config.max_new_tokens,
+            "min_tokens": config.min_new_tokens,
+            "stop": self.stop,
+        }
+        config = config.model_copy(update={name: v for name, v in own_names.items() if v})
+        return config.build_request(
+            prompt=self.prompt,
+            adapter=self.adapter_name,
+            logprobs=config.logprobs,  # even 0 gives what `cumulative_logprob` sums
+            prompt_logprobs=config.prompt_logprobs or None,
+        )
+
+
+class MessagesBody(Body):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}]}]}
+    )
+
+    messages: Messages
+    add_generation_prompt: bool = False
+
+
+@router.post("/v1/generate")
+async def generate(body: GenerationBody, engine: CurrentEngine) -> Response:
+    """Continue a prompt."""
+    whole = await collect(engine.stream(body.to_request()))
+    return await json_reply(lambda: _Outputs(body, whole.start).render(whole.choices))
+
+
+@router.post(
+    "/v1/generate_stream", response_class=Response, responses={200: {"content": {SSE: {}}}}
+)
+async def generate_stream(body: GenerationBody, engine: CurrentEngine) -> Response:
+    """Continue a prompt, with one server-sent event for each step."""
+    request = body.to_request()
+    if request.max_tokens == 0:  # the client reads the first id of every event
+        raise BadRequestError("max_tokens must be at least 1 in a stream", param="max_tokens")
+    return sse_reply(_chunks(engine.stream(request), body))
+
+
+@router.post("/v1/metadata")
+async def metadata(engine: CurrentEngine) -> dict[str, Any]:
+    """The model's name, and the default options, which the client sends back in `llm_config`."""
+    defaults = LlmConfig().model_dump(include={"max_new_tokens", "temperature", "top_p", "top_k"})
+    backend = choose_backend(engine.settings)
+    return {
+        "model_id": engine.model_name,
+        "model_name": engine.model_name,
+        "timeout": ADVISED_TIMEOUT_SECONDS,
+        "backend": "pt" if backend == "pytorch" else backend,
+        "configuration": dump({"generation_config": defaults}),
+    }
+
+
+@router.post("/v1/helpers/messages", response_class=PlainTextResponse)
+async def render_messages(body: MessagesBody, engine: CurrentEngine) -> str:
+    """The text that the model's chat template makes of the messages."""
+    request = Request(
+        messages=[message.normalised() for message in body.messages],
+        chat_template_kwargs={"add_generation_prompt": body.add_generation_prompt},
+    )
+    check_limits(request, engine.settings)
+    return await run_in_threadpool(engine.codec.render, request)
+
+
+async def _chunks(
+    events: AsyncGenerator[Event, None], body: GenerationBody
+) -> AsyncGenerator[str, None]:
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Start):
+                outputs = _Outputs(body, event)
+                yield ""
+            else:
+                yield sse(outputs.render([event])) if isinstance(event, Delta) else SSE_DONE
+
+
+class _Outputs:
+    """Renders one request's deltas, and keeps the sums that run across them."""
+
+    def __init__(self, body: GenerationBody, start: Start) -> None:
+        self._body = body
+        self._start = start
+        self._num_open = body.llm_config.n
+        self._sums: dict[int, float] = defaultdict(float)
+
+    def render(self, deltas: Sequence[Delta]) -> dict[str, Any]:
+        self._num_open -= sum(delta.finish_reason is not None for delta in deltas)
+        scored = deltas[0].prompt_logprobs
+        return {
+            "prompt": self._body.prompt,
+            "finished": not self._num_open,
+            "outputs": [*map(self._output, deltas)],
+            "prompt_token_ids": list(self._start.prompt_ids),
+            "prompt_logprobs": [None, *map(_by_id, scored[1:])] if scored else None,
+            "request_id": self._start.id,
+        }
+
+    def _output(self, delta: Delta) -> dict[str, Any]:
+        entries = delta.logprobs or ()
+        self._sums[delta.index] += sum(finite(entry.logprob) for entry in entries)
+        return {
+            "index": delta.index,
+            "text": delta.text,
+            "token_ids": list(delta.token_ids),
+            "cumulative_logprob": self._sums[delta.index],
+            "logprobs": [*map(_by_id, entries)] if self._body.llm_config.logprobs else None,
+            "finish_reason": finish_reason(delta),
+        }
+
+
+def _by_id(entry: TokenLogprob) -> dict[int, float]:
+    return {token.token_id: finite(token.logprob) for token in (entry, *entry.top)}
