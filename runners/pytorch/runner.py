@@ -223,6 +223,8 @@ class PyTorchRunner:
 
 
 def _policy(model: Model, config: RunnerConfig) -> Policy:
+    if config.speculative_tokens and not model.paged:
+        logger.warning("TOKENLINE_SPECULATIVE_TOKENS is off: this model cannot take a token back.")
     policy = Policy(
         max_running=config.max_num_seqs,
         paged=model.paged,

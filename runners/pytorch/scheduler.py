@@ -128,7 +128,7 @@ class Scheduler:
             self._start(task, shared)
             reserved += self._pages_wanted(task) - len(task.pages)
             work -= self._read(task, work)
-        return work
+        return max(work, 0)
 
     def _pages_wanted(self, task: Task) -> int:
         return pages_for(len(task.token_ids) + min(task.tokens_left, self.policy.headroom_tokens))

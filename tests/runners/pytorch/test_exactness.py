@@ -16,14 +16,21 @@ from tokenline.contract import Job, RunnerConfig, Sampling
 
 GREEDY = Sampling(temperature=0, logprobs=0)
 NUM_TOKENS = 40
+# A family and a dtype for each kind of `Model`. On a float32 checkpoint, all three sum in float32.
+KINDS = {
+    "compiled": ("llama", "auto"),
+    "packed": ("llama", "float32"),
+    "unpacked": ("bloom", "float32"),
+}
 
 
-@pytest.fixture(scope="module", params=["llama", "gpt2", "bloom"])
+@pytest.fixture(scope="module", params=KINDS)
 def tiny(request, tmp_path_factory):
-    """Each family runs on another kind of `Model`: BLOOM's is not paged."""
+    family, dtype = KINDS[request.param]
     root = tmp_path_factory.mktemp(request.param)
-    folder = models.save_tiny_model(root / "base", request.param)
-    model = load_model(RunnerConfig(model=str(folder), dtype="float32", device="cpu"))
+    folder = models.save_tiny_model(root / "base", family)
+    model = load_model(RunnerConfig(model=str(folder), dtype=dtype, device="cpu"))
+    assert model.description.startswith(request.param)
     references = {None: models.load_reference(folder)}
     for seed in range(2):
         saved = models.save_adapter(folder, root / str(seed), seed=seed)
