@@ -28,6 +28,11 @@ _BETWEEN_STRINGS = re.compile(r"[\s\w.,:+-]*")
 _NOT_JSON = object()
 
 
+def new_call_id() -> str:
+    """Nine letters and digits: Mistral's templates take no other id back."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
 class CallReader:
     def __init__(
         self, reader: Reader, tools: Mapping[str, Any], *, held_chars: int, only_one: bool
@@ -201,11 +206,7 @@ class CallReader:
 
     def _send(self, name: str, arguments: str) -> None:
         if self._streaming is None:
-            # Mistral's templates take back only ids of nine letters and digits.
-            call_id = "".join(
-                secrets.choice(string.ascii_letters + string.digits) for _ in range(9)
-            )
-            self._streaming = ToolCallDelta(self._num_begun, call_id, name, "")
+            self._streaming = ToolCallDelta(self._num_begun, new_call_id(), name, "")
             self._num_begun += 1
         self.deltas.append(replace(self._streaming, arguments=arguments))
         self._reader.release()

@@ -12,6 +12,7 @@ from typing import Any
 from tokenline.errors import AdapterError, BadRequestError, StartupError
 from tokenline.request import NamedTool, Request
 from tokenline.text import detokenizer, files, tools
+from tokenline.text.calls import OPENERS
 from tokenline.text.encoder import Encoder
 from tokenline.text.failure import failing_as, tokenizer_error
 from tokenline.text.parser import THINK_TAGS, Expected
@@ -64,26 +65,28 @@ class Codec:
 
     def _use_template(self, source: Source | None, *, check: bool = False) -> None:
         self._template = None if source is None else ChatTemplate(self._tokenizer, source)
-        self._think_tag = None
-        if self._template:
+        self._think_tag = self._response_template = None
+        if template := self._template:
             if check:
-                self._template.check()
+                template.check()
             added = {token.content for token in self._tokenizer.added_tokens_decoder.values()}
-            known = (t for t in THINK_TAGS if t in added or self._template.mentions(t))
-            self._think_tag = next(known, None)
+            tags = (tag for tag in THINK_TAGS if tag in added or template.mentions(tag))
+            self._think_tag = next(tags, None)
+            if template.takes_tools and not any(map(template.mentions, OPENERS)):
+                self._response_template = getattr(self._tokenizer, "response_template", None)
 
     @property
     def has_chat_template(self) -> bool:
         return self._template is not None
 
-    def render(self, request: Request, *, add_generation_prompt: bool = True) -> str:
+    def render(self, request: Request) -> str:
         """The text of a chat's prompt."""
         if self._template is None:
             message = (
                 "this model has no chat template: send a prompt, or set TOKENLINE_CHAT_TEMPLATE"
             )
             raise BadRequestError(message, param="messages", code="no_chat_template")
-        return self._template.render(request, add_generation_prompt=add_generation_prompt)
+        return self._template.render(request)
 
     def encode(
         self,
@@ -91,7 +94,6 @@ class Codec:
         max_tokens: int,
         *,
         add_special_tokens: bool | None = None,
-        add_generation_prompt: bool = True,
     ) -> Prompt:
         """Blocks. Special tokens are added to a raw prompt, and not to a chat, unless told."""
         param = "prompt" if request.messages is None else "messages"
@@ -109,7 +111,7 @@ class Codec:
                     is_json=schema is not None,
                     must_call=tools.must_call(request),
                 )
-                ids, expected = self._chat_ids(request, expected, max_tokens, add_generation_prompt)
+                ids, expected = self._chat_ids(request, expected, max_tokens)
                 ids = self._encoder.framed(ids) if add_special_tokens else ids
             elif isinstance(request.prompt, str):
                 _check_data(request.prompt, param)
@@ -124,9 +126,9 @@ class Codec:
         return Prompt(ids, schema, StopStrings(request.stop), expected)
 
     def _chat_ids(
-        self, request: Request, expected: Expected, max_tokens: int, add_generation_prompt: bool
+        self, request: Request, expected: Expected, max_tokens: int
     ) -> tuple[list[int], Expected]:
-        text = self.render(request, add_generation_prompt=add_generation_prompt)
+        text = self.render(request)
         self._refuse_if_huge(text, max_tokens, "messages")
         hidden = {
             name: _mapped(getattr(request, name), self._encoder.hide) for name in _CHAT_FIELDS
@@ -135,14 +137,14 @@ class Codec:
         if any(hidden[name] != _mapped(getattr(request, name), str) for name in _CHAT_FIELDS):
             if isinstance(request.tool_choice, NamedTool):
                 hidden["tool_choice"] = NamedTool(self._encoder.hide(request.tool_choice.name))
-            text = self.render(
-                replace(request, **hidden), add_generation_prompt=add_generation_prompt
-            )
+            text = self.render(replace(request, **hidden))
             encode = self._encoder.encode_hidden
         tag = self._think_tag
         is_thinking = tag is not None and text.rstrip().endswith(tag)
         if not expected.is_json:
             expected = replace(expected, think_tag=tag, is_thinking=is_thinking)
+            if declared := self._response_template:
+                expected = replace(expected, response_template=declared, prompt_text=text)
         elif tag and is_thinking:  # a grammar holds from the first token, and leaves no room
             text += f"{THINK_TAGS[tag]}\n\n"
         return encode(text), expected

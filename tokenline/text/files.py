@@ -43,9 +43,15 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
     # mistral-common's own back end runs no Jinja and reads no special spellings.
-    tokenizer = AutoTokenizer.from_pretrained(
-        folder, trust_remote_code=trust_remote_code, mistral_format=False
-    )
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trust_remote_code, mistral_format=False
+        )
+    except ValueError as error:
+        if not trust_remote_code and "trust_remote_code" in str(error):
+            message = "it has code of its own; set TOKENLINE_TRUST_REMOTE_CODE=true to run that"
+            raise ValueError(message) from error
+        raise
     # Given a config and no vocabulary, transformers makes a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise ValueError("it has no tokenizer files")

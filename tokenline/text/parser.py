@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenline.events import ToolCallDelta
 from tokenline.text.calls import HELD_CHARS, OPENERS, CallReader
-from tokenline.text.reader import SPACE, Parse, Reader
+from tokenline.text.reader import MARKS, SPACE, Parse, Reader
 
 THINK_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 
@@ -26,13 +26,15 @@ class Expected:
     only_one_call: bool = False
     is_json: bool = False  # a grammar makes the whole reply one JSON value
     must_call: bool = False  # and that value is calls
+    response_template: Mapping[str, Any] | None = None  # the model's own format, if not one of ours
+    prompt_text: str = ""  # tells that format where the reply starts
 
 
 class ReplyParser:
     def __init__(self, expected: Expected) -> None:
         self._expected = expected
         self._reader = Reader()
-        self.calls = CallReader(
+        self._calls = CallReader(
             self._reader,
             expected.tools,
             held_chars=0 if expected.must_call else HELD_CHARS,
@@ -42,20 +44,33 @@ class ReplyParser:
         self._reasoning: list[str] = []
         self._parsing = self._reply()
 
-    def feed(self, text: str, *, is_last: bool = False) -> None:
+    @property
+    def num_calls(self) -> int:
+        """Those that are whole."""
+        return self._calls.num_whole
+
+    def mark(self, spelling: str) -> str:
+        """What to feed for a special token."""
+        return MARKS.get(spelling, "")
+
+    def feed(self, text: str) -> None:
         self._reader.feed(text)
-        self._reader.closed = is_last
         next(self._parsing, None)
+
+    def finish(self, *, is_cut: bool = False) -> None:
+        """These formats show by themselves whether a call is whole, so `is_cut` adds nothing."""
+        self._reader.closed = True
+        self.feed("")
 
     def drain(self) -> tuple[str, str, list[ToolCallDelta]]:
         """The text, reasoning and calls that are new since the last time."""
         calls = []
-        for _, group in groupby(self.calls.deltas, key=lambda delta: delta.index):
+        for _, group in groupby(self._calls.deltas, key=lambda delta: delta.index):
             parts = list(group)
             if arguments := "".join(part.arguments for part in parts):
                 calls.append(replace(parts[0], arguments=arguments))
         drained = "".join(self._text), "".join(self._reasoning), calls
-        for sent in (self._text, self._reasoning, self.calls.deltas):
+        for sent in (self._text, self._reasoning, self._calls.deltas):
             sent.clear()
         return drained
 
@@ -70,8 +85,8 @@ class ReplyParser:
         if expected.think_tag:
             yield from self._thinking(expected.think_tag)
         openers = OPENERS if expected.tools and not expected.is_json else ()
-        found = bool(expected.tools) and (yield from self.calls.untagged())
-        while not self.calls.is_full:
+        found = bool(expected.tools) and (yield from self._calls.untagged())
+        while not self._calls.is_full:
             if found:
                 yield from reader.take_all(SPACE)
                 reader.release()
@@ -83,7 +98,7 @@ class ReplyParser:
             # White space alone waits: it goes with the call, or with the text if there is none.
             if not reader.holds_only_space():
                 self._pass_text()
-            found = yield from self.calls.tagged()
+            found = yield from self._calls.tagged()
 
     def _thinking(self, tag: str) -> Parse[None]:
         reader = self._reader

@@ -5,10 +5,10 @@ from collections.abc import Collection, Sequence
 
 from tokenline.contract import Logprobs, Step
 from tokenline.events import Delta, FinishReason, TokenLogprob
+from tokenline.text.declared import DeclaredParser
 from tokenline.text.detokenizer import Detokenizer
 from tokenline.text.parser import ReplyParser
 from tokenline.text.prompt import Prompt
-from tokenline.text.reader import MARKS
 from tokenline.text.stops import StopFilter
 from tokenline.text.vocabulary import Vocabulary
 
@@ -30,7 +30,11 @@ class Reply:
         self._detokenizer = detokenizer
         self._prompt_ids = prompt.ids
         self._stops = StopFilter(prompt.stop_strings)
-        self._parser = ReplyParser(prompt.expected)
+        declared = prompt.expected.response_template
+        self._parser = (
+            DeclaredParser(declared, prompt.expected) if declared else ReplyParser(prompt.expected)
+        )
+        self._only_one_call = prompt.expected.only_one_call
         self._index = index
         self._end_ids = end_ids
         self._min_tokens = min_tokens
@@ -59,7 +63,7 @@ class Reply:
         return self._delta([], "cancelled")
 
     def _is_over(self) -> bool:
-        return self._stops.stopped or self._parser.calls.is_full
+        return self._stops.stopped or (self._only_one_call and self._parser.num_calls > 0)
 
     def _read(self, token_id: int) -> None:
         self._num_tokens += 1
@@ -67,7 +71,7 @@ class Reply:
             return
         if token_id not in self._vocabulary.special_ids:
             self._parser.feed(self._filtered(self._detokenizer.push(token_id)))
-        elif mark := MARKS.get(self._vocabulary.piece(token_id).decode()):
+        elif mark := self._parser.mark(self._vocabulary.piece(token_id).decode()):
             self._parser.feed(self._stops.pass_through(mark))
 
     def _filtered(self, text: str) -> str:
@@ -75,10 +79,11 @@ class Reply:
 
     def _finish(self, reason: FinishReason) -> FinishReason:
         rest = "" if self._is_over() else self._filtered(self._detokenizer.flush())
-        self._parser.feed(rest + self._stops.flush(), is_last=True)
+        self._parser.feed(rest + self._stops.flush())
+        self._parser.finish(is_cut=reason != "stop" or self._stops.stopped)
         if reason != "cancelled" and self._is_over():
             reason = "stop"
-        return "tool_calls" if reason == "stop" and self._parser.calls.num_whole else reason
+        return "tool_calls" if reason == "stop" and self._parser.num_calls else reason
 
     def _delta(
         self,

@@ -55,7 +55,7 @@ class ChatTemplate:
         self.source = source
         system = {"role": "system", "content": "sample_system"}
         self._takes_system = self._keeps(["sample_system"], [system, _QUESTION])
-        self._takes_tools = self._keeps(["sample_description"], [_QUESTION], [_TOOL])
+        self.takes_tools = self._keeps(["sample_description"], [_QUESTION], [_TOOL])
         self._takes_tools_in_message = self._keeps(
             ["sample_description"], [{**system, "tools": [_TOOL]}, _QUESTION]
         )
@@ -87,7 +87,7 @@ class ChatTemplate:
             if _QUESTION["content"] not in text.lower():
                 raise ValueError("it leaves out the user's message")
 
-    def render(self, request: Request, *, add_generation_prompt: bool) -> str:
+    def render(self, request: Request) -> str:
         if reserved := _RESERVED & request.chat_template_kwargs.keys():
             message = f"chat_template_kwargs cannot set {shown(min(reserved))}"
             raise BadRequestError(message, param="chat_template_kwargs")
@@ -99,7 +99,7 @@ class ChatTemplate:
                 {**m, "role": "system"} if m["role"] == "developer" else m for m in messages
             ]
         tools = request.tools
-        if tools and not self._takes_tools:
+        if tools and not self.takes_tools:
             if self._takes_tools_in_message:
                 messages = [{"role": "system", "content": "", "tools": tools}, *messages]
             else:
@@ -108,8 +108,7 @@ class ChatTemplate:
                 messages = tool_text.with_instructions(messages, description, role=role)
             tools = ()
         options = dict(request.chat_template_kwargs)
-        is_new_turn = add_generation_prompt and not options.get("continue_final_message")
-        options.setdefault("add_generation_prompt", is_new_turn)
+        options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
         try:
             return self._apply(messages, tools, options)
         except Exception as error:  # a template is a program, and may fail in any way

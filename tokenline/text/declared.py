@@ -1,0 +1,99 @@
+"""Parses the reply of a model that declares its own format, in a `response_template`.
+
+transformers does the parsing. It raises on a malformed call, so the text that it has not yet
+given back is kept here, and is sent as text if that happens.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from transformers.utils.chat_parsing import ResponseParser
+
+from tokenline.events import ToolCallDelta
+from tokenline.text.calls import new_call_id
+from tokenline.text.parser import Expected
+from tokenline.text.reader import without_marks
+
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+
+class DeclaredParser:
+    """Has the methods of `ReplyParser`."""
+
+    def __init__(self, template: Mapping[str, Any], expected: Expected) -> None:
+        self._expected = expected
+        tools = [{"name": name, "parameters": schema} for name, schema in expected.tools.items()]
+        self._parser: Any = ResponseParser(dict(template), expected.prompt_text, tools=[*tools])
+        self._special: set[str] = set()
+        self._unsent = ""
+        self._call_length = 0  # how much of `_unsent` is known to be the open call
+        self._is_in_call = False
+        self._text = self._reasoning = ""
+        self._calls: list[ToolCallDelta] = []
+        self.num_calls = 0
+
+    def mark(self, spelling: str) -> str:
+        self._special.add(spelling)
+        return spelling
+
+    def feed(self, text: str) -> None:
+        self._unsent += text
+        try:
+            if self._parser:
+                self._read(self._parser.feed(text))
+        except Exception:
+            self._parser = None
+        if not self._parser:
+            self._text += self._take(len(self._unsent))
+
+    def finish(self, *, is_cut: bool) -> None:
+        try:
+            # Half a call may well parse, and must not be taken for a call.
+            if self._parser and not (is_cut and self._is_in_call):
+                self._read(self._parser.finalize()[1])
+                return
+        except Exception:
+            pass
+        self._text += self._take(len(self._unsent))
+
+    def drain(self) -> tuple[str, str, list[ToolCallDelta]]:
+        drained = self._text, self._reasoning, self._calls
+        self._text, self._reasoning, self._calls = "", "", []
+        return drained
+
+    def _read(self, events: list[dict[str, Any]]) -> None:
+        for event in events:
+            kind, is_call = event["type"], event["field"] == "tool_calls"
+            self._is_in_call = is_call and kind != "region_close"
+            if kind == "region_chunk":
+                start = self._unsent.find(event["text"], self._call_length)
+                if is_call:
+                    self._call_length = start + len(event["text"])
+                    continue
+                self._take(start)  # delimiters
+                if event["field"] in _REASONING_FIELDS:
+                    self._reasoning += self._take(len(event["text"]))
+                else:
+                    self._text += self._take(len(event["text"]))
+            elif kind == "region_close" and is_call:
+                self._add_calls(event["value"])
+                self._take(self._call_length)
+
+    def _add_calls(self, value: Any) -> None:
+        for call in value if isinstance(value, list) else [value]:
+            name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
+            if name not in self._expected.tools or not isinstance(arguments, dict):
+                raise ValueError("not a call of a tool on offer")
+            if not (self._expected.only_one_call and self.num_calls):
+                text = without_marks(json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+                self._calls.append(ToolCallDelta(self.num_calls, new_call_id(), name, text))
+                self.num_calls += 1
+
+    def _take(self, length: int) -> str:
+        """The start of what is unsent, without special tokens."""
+        length = max(length, 0)
+        text, self._unsent, self._call_length = self._unsent[:length], self._unsent[length:], 0
+        for spelling in self._special:
+            text = text.replace(spelling, "")
+        return text
