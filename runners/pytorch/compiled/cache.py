@@ -86,10 +86,11 @@ def _warn_once(folder: Path, reason: str) -> None:
 
 
 @functools.cache
-def compiled(function: Callable[..., None]) -> Any:
+def compiled(function: Callable[..., None], keeps_order: bool = False) -> Any:
     """A C function, with `.address` and `.ctypes`. Variants of a closure need their own names."""
     signature = (numba.int64,) * function.__code__.co_argcount, numba.void
-    native: Any = CFunc(function, signature, locals={}, options=dict(OPTIONS))
+    options = {**OPTIONS, "fastmath": False} if keeps_order else OPTIONS
+    native: Any = CFunc(function, signature, locals={}, options=dict(options))
     native._cache = _CacheFile(cache_folder() / f"{function.__qualname__}-{_FINGERPRINT}.bin")
     native.compile()
     return native

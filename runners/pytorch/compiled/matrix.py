@@ -33,7 +33,7 @@ NO_MATRIX = Matrix(0, 0, 0, 0, 0)
 def multiply(x: Buffer, rows: int, w: Matrix, y: Buffer, add: int, ahead: int) -> None:
     """y = x @ w.T, or y += that; prefetches what lies `ahead` bytes past the weights in use."""
     left, right = (x.address, x.row_bytes, rows), (w.address, w.panel_bytes, w.panels, w.depth)
-    call(w.product, left + right + (y.address, y.row_bytes, add, ahead))  # noqa: RUF005
+    call(w.product, left + right + (y.address, y.row_bytes, add, ahead))
 
 
 class Arena:

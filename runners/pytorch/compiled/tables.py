@@ -164,9 +164,10 @@ class Tables:
 def _extend(table: list[AdapterRows], new: AdapterRows, boundary: int) -> None:
     """Append rows in blocks, joined to the last entry if it has the same adapter."""
     row, rows, updates = new
-    if table and table[-1].updates == updates and row != boundary:
-        last = table.pop()
-        row, rows = last.row, last.rows + rows
+    if table and row != boundary:
+        last = table[-1]
+        if last.updates == updates and last.row + last.rows == row:
+            row, rows = last.row, table.pop().rows + rows
     for done in range(0, rows, BLOCK_ROWS):
         table.append(AdapterRows(row + done, min(BLOCK_ROWS, rows - done), updates))
 
@@ -178,7 +179,7 @@ def _checked_pages(span: Span, limits: Limits) -> Sequence[int]:
         raise ValueError(f"a span of {count} tokens cannot give {span.num_logits} rows of logits")
     if span.start < 0 or end > limits.context_length:
         raise ValueError(
-            f"positions {span.start} to {end - 1} are outside the context of {limits.context_length}"
+            f"positions {span.start}:{end} are outside the context of {limits.context_length}"
         )
     if min(span.token_ids) < 0 or max(span.token_ids) >= limits.vocab_size:
         raise ValueError(f"a token id is outside the vocabulary of {limits.vocab_size}")

@@ -218,4 +218,4 @@ def product_address(tile: Tile, form: Format) -> int:
             panels, w, y = panels - width, w + width * w_bytes, y + width * output_bytes
 
     product.__qualname__ = f"product_{form.value}_{tile.rows}x{tile.columns}"
-    return int(compiled(product).address)
+    return int(compiled(product, keeps_order=True).address)
