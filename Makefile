@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet
 
 export BENTOML_DO_NOT_TRACK := true
 
-.PHONY: install install-vllm serve test test-vllm test-clients lint bench
+.PHONY: install install-vllm serve test test-vllm test-clients lint bench soak demo
 
 install: .venv/.installed
 
@@ -29,6 +29,11 @@ install-vllm: install
 serve: install
 	$(BIN)/bentoml serve . --host 127.0.0.1 --port 3000
 
+demo: install
+	test -f examples/adapters/butler/adapter_config.json -a -f examples/adapters/pirate/adapter_config.json \
+	  || $(BIN)/python examples/train_adapters.py
+	TOKENLINE_ADAPTER_DIR=examples/adapters $(MAKE) serve
+
 test: install
 	$(BIN)/pytest
 
@@ -40,6 +45,9 @@ test-clients: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: install
+	$(BIN)/python -m tests.service.soak $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

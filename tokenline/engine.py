@@ -63,10 +63,8 @@ class Engine:
         )
         self.info = await self._runner.start()
         try:
-            self.adapters = layout.make_registry(settings, self._runner)
+            self.adapters = layout.make_registry(settings, self._runner, self._adapter_codec)
             await self.adapters.start()
-            for name in settings.adapters:
-                await self._check_tokenizer(name)
         except BaseException:
             await self._runner.stop()
             raise
@@ -177,12 +175,6 @@ class Engine:
                 codecs.popitem(last=False)
         codecs.move_to_end(digest)
         return await asyncio.shield(codecs[digest])
-
-    async def _check_tokenizer(self, adapter: str) -> None:
-        try:
-            await self.codec_for(adapter)
-        except TokenlineError as error:
-            raise StartupError(f"TOKENLINE_ADAPTERS: {shown(adapter)}: {error.message}") from error
 
 
 def _log(request: Request, generation: Generation, outcome: str) -> None:

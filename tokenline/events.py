@@ -91,10 +91,10 @@ async def collect(events: AsyncGenerator[Event, None]) -> Completion:
                 deltas.setdefault(event.index, []).append(event)
             else:
                 usage = event.usage
-    return Completion(start, [_join(deltas[index]) for index in sorted(deltas)], usage)
+    return Completion(start, [join_deltas(deltas[index]) for index in sorted(deltas)], usage)
 
 
-def _join(deltas: Sequence[Delta]) -> Delta:
+def join_deltas(deltas: Sequence[Delta]) -> Delta:
     calls: dict[int, list[ToolCallDelta]] = {}
     for delta in deltas:
         for part in delta.tool_calls:

@@ -1,5 +1,9 @@
 """Turns the `MODEL` setting into a folder on this machine."""
 
+import atexit
+import json
+import shutil
+import tempfile
 from pathlib import Path
 
 from huggingface_hub import HfApi, snapshot_download
@@ -29,7 +33,29 @@ def model_folder(source: str) -> Path:
     if not (folder / "config.json").is_file():
         hint = ": it is an adapter" if (folder / "adapter_config.json").is_file() else ""
         raise StartupError(f"TOKENLINE_MODEL={shown(source, 200)} has no config.json{hint}")
-    return folder.resolve()
+    return _without_byte_order_marks(folder.resolve())
+
+
+def _without_byte_order_marks(folder: Path) -> Path:
+    """transformers cannot read JSON that Notepad saved, so such a folder gets a clean stand-in."""
+    marked = {path for path in folder.glob("*.json") if path.is_file() and _has_mark(path)}
+    if not marked:
+        return folder
+    clean = Path(tempfile.mkdtemp(prefix="tokenline-model-"))
+    atexit.register(shutil.rmtree, clean, ignore_errors=True)
+    for path in folder.iterdir():
+        if path in marked:
+            data = path.read_bytes()
+            text = data.decode(json.detect_encoding(data), errors="replace")
+            (clean / path.name).write_text(text, encoding="utf-8")
+        else:
+            (clean / path.name).symlink_to(path)
+    return clean
+
+
+def _has_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        return json.detect_encoding(file.read(4)) != "utf-8"
 
 
 def _download(name: str) -> Path:

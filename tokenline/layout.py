@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -42,9 +43,17 @@ def make_runner(settings: Settings, config: RunnerConfig) -> Runner:
     return runner
 
 
-def make_registry(settings: Settings, runner: Runner) -> "AdapterRegistry":
+def make_registry(
+    settings: Settings,
+    runner: Runner,
+    check_tokenizer: Callable[[str, Mapping[str, bytes]], Awaitable[object]],
+) -> "AdapterRegistry":
     registry: AdapterRegistry = _module("adapters.registry").AdapterRegistry(
-        runner, settings.adapters, settings.adapter_dir, settings.adapter_cache_bytes
+        runner,
+        settings.adapters,
+        settings.adapter_dir,
+        settings.adapter_cache_bytes,
+        check_tokenizer,
     )
     return registry
 

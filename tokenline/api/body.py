@@ -28,11 +28,11 @@ async def read_body(request: Request, settings: Settings) -> bytes:
         clean = body.decode(json.detect_encoding(body)).encode()
     except UnicodeDecodeError as error:
         raise _invalid(f"the body is not UTF-8: see byte {error.start}") from None
-    _check_json(clean, settings.max_json_depth)
+    check_json(clean, settings.max_json_depth)
     return clean
 
 
-def _check_json(body: bytes, max_depth: int) -> None:
+def check_json(body: bytes, max_depth: int) -> None:
     too_deep = f"the body is nested over {max_depth} deep (TOKENLINE_MAX_JSON_DEPTH)"
     try:
         # Unlike `json.loads`, this refuses NaN and lone surrogates, and cannot overflow the stack.

@@ -20,6 +20,8 @@ from tokenline.errors import TokenlineError
 if TYPE_CHECKING:
     from tokenline.engine import Engine
 
+BODY = "tokenline.body"  # the key in a request's scope
+
 
 class Guards:
     """`engine` is asked for on the first request, as middleware is built before it exists."""
@@ -54,6 +56,7 @@ class Guards:
         scope["headers"] = [*headers, (b"content-type", b"application/json")]
         if not body and request.method in ("POST", "PUT"):
             body = b"{}"
+        scope[BODY] = body
         return await self._run_until_hangup(scope, body, receive, send)
 
     async def _run_until_hangup(

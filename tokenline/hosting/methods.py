@@ -9,6 +9,7 @@ import bentoml
 from pydantic import create_model
 
 from tokenline.api.errors import counted, error_response
+from tokenline.api.guards import BODY
 from tokenline.api.native import StreamBody, wire_completion, wire_error, wire_event
 from tokenline.engine import Engine
 from tokenline.errors import TokenlineError, UnsupportedError
@@ -21,7 +22,7 @@ NativeFields = create_model("NativeFields", __base__=bentoml.IODescriptor, **_UN
 
 async def whole_reply(engine: Engine, ctx: bentoml.Context) -> Any:
     try:
-        return wire_completion(await collect(await _events(engine, ctx)))
+        return wire_completion(await collect(_events(engine, ctx)))
     except TokenlineError as error:
         ctx.response.status_code = error.status  # BentoML writes this over the response's own
         return error_response(ctx.request.scope, error)
@@ -32,7 +33,7 @@ async def reply_lines(engine: Engine, ctx: bentoml.Context) -> AsyncGenerator[st
     scope = ctx.request.scope
     seq = 0
     try:
-        async with aclosing(await _events(engine, ctx)) as events:
+        async with aclosing(_events(engine, ctx)) as events:
             async for event in events:
                 yield _line(wire_event(event, seq))
                 seq += 1
@@ -40,8 +41,8 @@ async def reply_lines(engine: Engine, ctx: bentoml.Context) -> AsyncGenerator[st
         yield _line(wire_error(counted(scope, error), seq))
 
 
-async def _events(engine: Engine, ctx: bentoml.Context) -> AsyncGenerator[Event, None]:
-    body = StreamBody.parse(json.loads(await ctx.request.body()))
+def _events(engine: Engine, ctx: bentoml.Context) -> AsyncGenerator[Event, None]:
+    body = StreamBody.parse(json.loads(ctx.request.scope[BODY]))
     if body.resumable:
         raise UnsupportedError("resumable works on /v1/stream only", param="resumable")
     return engine.stream(body.to_request())
