@@ -1,0 +1,26 @@
+"""The `tokenline` command. What is slow to import is imported by the command that needs it."""
+
+import io
+import sys
+
+import typer
+
+from tokenline.cli import adapters, bench, serve, talk
+
+app = typer.Typer(
+    help="Serve a language model and its LoRA adapters as an exact, fast stream.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich's help is slow to import, and cuts long flags short
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (serve.serve, talk.query, talk.chat, bench.bench):
+    app.command()(command)
+app.add_typer(adapters.app, name="adapters")
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot
+        sys.stdout.reconfigure(errors="backslashreplace")
+    app(prog_name="tokenline")

@@ -1,0 +1,75 @@
+"""What the commands that call a server share."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+from typer import Option
+
+from tokenline.client.url import base_url
+from tokenline.errors import TokenlineError
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from tokenline.client.http import Client
+
+DEFAULT_TIMEOUT = 300.0
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+
+
+def _checked_endpoint(endpoint: str) -> str:
+    try:
+        return base_url(endpoint)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def _checked_key(key: str | None) -> str | None:
+    key = key and key.strip()
+    if key and not (key.isascii() and key.isprintable()):
+        raise typer.BadParameter("a key is printable ASCII")
+    return key
+
+
+Endpoint = Annotated[str, Option(help="The server's URL.", callback=_checked_endpoint)]
+Timeout = Annotated[float, Option(min=0.001, max=1e6, help="Seconds of silence to wait out.")]
+ApiKey = Annotated[
+    str | None, Option(envvar=["TOKENLINE_API_KEY", "TOKENLINE_ADMIN_KEY"], callback=_checked_key)
+]
+AdminKey = Annotated[str | None, Option(envvar="TOKENLINE_ADMIN_KEY", callback=_checked_key)]
+
+
+@contextmanager
+def connect(endpoint: str, key: str | None, timeout: float) -> Iterator["Client"]:
+    """A failed request ends the command with one line."""
+    from tokenline.client.http import Client
+
+    try:
+        with Client(endpoint, api_key=key, timeout=timeout) as client:
+            yield client
+    except TokenlineError as error:
+        fail(error.message)
+
+
+def complain(message: str) -> None:
+    typer.echo(f"tokenline: {harmless(' '.join(message.splitlines()))}", err=True)
+
+
+def fail(message: str) -> NoReturn:
+    complain(message)
+    raise typer.Exit(1)
+
+
+def harmless(text: str) -> str:
+    """With the characters that would command a terminal spelled out."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def console() -> "Console":
+    """Names come from the server, so nothing printed is read as markup."""
+    from rich.console import Console
+
+    return Console(markup=False, emoji=False, highlight=False)

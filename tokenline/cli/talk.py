@@ -1,0 +1,137 @@
+"""`tokenline query` and `tokenline chat`. Standard output gets only the model's text."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Generator
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tokenline.cli.common import (
+    DEFAULT_TIMEOUT,
+    ApiKey,
+    Endpoint,
+    Timeout,
+    complain,
+    connect,
+    fail,
+    harmless,
+)
+from tokenline.client.shapes import Event, Fields
+from tokenline.client.url import DEFAULT_ENDPOINT
+from tokenline.errors import BadRequestError
+from tokenline.events import Delta
+
+Adapter = Annotated[str | None, Option(help="An adapter's name.", show_default="the base model")]
+System = Annotated[str | None, Option(help="A system message.")]
+MaxTokens = Annotated[int | None, Option(show_default="the rest of the context")]
+Temperature = Annotated[float, Option(help="0 is greedy.")]
+Seed = Annotated[int | None, Option(help="Makes a sample repeatable.")]
+
+
+def query(
+    prompt: Annotated[str, Argument(help="Piped text is added after it.", show_default=False)] = "",
+    endpoint: Endpoint = DEFAULT_ENDPOINT,
+    adapter: Adapter = None,
+    system: System = None,
+    raw: Annotated[bool, Option("--raw", help="Use no chat template.")] = False,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = 1.0,
+    seed: Seed = None,
+    api_key: ApiKey = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Ask once, and print the answer as it streams."""
+    text = _paragraphs(None if prompt == "-" else prompt, _piped_text())
+    if not text:
+        fail("give a prompt, as an argument or through a pipe")
+    fields = Fields(adapter=adapter, max_tokens=max_tokens, temperature=temperature, seed=seed)
+    with connect(endpoint, api_key, timeout) as client:
+        if not raw:
+            try:
+                messages = [*_opening(system), {"role": "user", "content": text}]
+                _show(client.stream(**(fields | Fields(messages=messages))), [])
+                return
+            except BadRequestError as error:
+                if error.code != "no_chat_template":
+                    raise
+        _show(client.stream(_paragraphs(system, text), **fields), [])
+
+
+def chat(
+    endpoint: Endpoint = DEFAULT_ENDPOINT,
+    adapter: Adapter = None,
+    system: System = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = 1.0,
+    seed: Seed = None,
+    api_key: ApiKey = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Hold a conversation. Ctrl-C stops an answer, /clear forgets, /exit or Ctrl-D leaves."""
+    fields = Fields(adapter=adapter, max_tokens=max_tokens, temperature=temperature, seed=seed)
+    history = _opening(system)
+    with connect(endpoint, api_key, timeout) as client:
+        client.list_adapters()  # find a wrong address or key before anything is typed
+        while (line := _next_line()) != "/exit":
+            if line == "/clear":
+                history = _opening(system)
+            elif line:
+                messages = [*history, {"role": "user", "content": line}]
+                pieces: list[str] = []
+                try:
+                    with contextlib.suppress(KeyboardInterrupt):
+                        _show(client.stream(**(fields | Fields(messages=messages))), pieces)
+                    history = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+                except BadRequestError as error:
+                    if error.code != "context_length_exceeded":
+                        raise
+                    complain(f"{error.message}; /clear starts anew")
+
+
+def _show(events: Generator[Event, None, None], pieces: list[str]) -> None:
+    """Print the text as it comes, and keep it in `pieces`, which outlives an interruption."""
+    try:
+        with contextlib.closing(events):
+            for delta in (event for event in events if isinstance(event, Delta)):
+                if delta.reasoning:
+                    typer.secho(harmless(delta.reasoning), dim=True, nl=False, err=True)
+                if delta.text:
+                    pieces.append(delta.text)
+                    sys.stdout.write(harmless(delta.text) if sys.stdout.isatty() else delta.text)
+                    sys.stdout.flush()
+    finally:
+        if pieces and not pieces[-1].endswith("\n"):
+            print(flush=True)
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [{"role": "system", "content": system}] if system else []
+
+
+def _paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _piped_text() -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+    except UnicodeDecodeError as error:
+        fail(f"the piped text is not UTF-8 at byte {error.start}")
+
+
+def _next_line() -> str:
+    is_typed = sys.stdin.isatty()
+    if is_typed:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # gives `input` its editing and history
+    try:
+        return input(">>> " if is_typed else "").removeprefix("\ufeff").strip()
+    except EOFError:
+        return "/exit"
+    except UnicodeDecodeError:
+        fail("the input is not UTF-8")

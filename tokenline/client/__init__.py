@@ -1,0 +1,1 @@
+"""The Python client of the native stream. Its public names are in `tokenline`."""

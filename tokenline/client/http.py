@@ -1,0 +1,210 @@
+"""The sync and the async client. They only move bytes; `Call` decides and `StreamReader` checks."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from os import PathLike, fspath
+from typing import Any, Self, TypeVar, Unpack
+from urllib.parse import quote
+
+import httpx
+from pydantic import TypeAdapter, ValidationError
+
+from tokenline.client.call import Call
+from tokenline.client.reader import BrokenStreamError, TransportError, http_error
+from tokenline.client.shapes import AdapterEntry, Event, Fields, Prompt, Reply
+from tokenline.client.url import DEFAULT_ENDPOINT, base_url
+from tokenline.errors import TokenlineError, first_line, shown
+
+T = TypeVar("T")
+
+
+class Client:
+    """Calls a tokenline server. Threads may share it.
+
+    `timeout` is in seconds of silence. `retries` is how often in a row a resumable stream may fail
+    to connect or to bring a whole line.
+    """
+
+    def __init__(
+        self,
+        endpoint: str = DEFAULT_ENDPOINT,
+        *,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float | None = 300,
+        retries: int = 8,
+    ) -> None:
+        self._http = httpx.Client(**_options(endpoint, api_key, headers, timeout))
+        self._retries = retries
+
+    def generate(self, prompt: Prompt = None, **fields: Unpack[Fields]) -> Reply:
+        return Reply.from_events(self.stream(prompt, **fields))
+
+    def stream(
+        self, prompt: Prompt = None, **fields: Unpack[Fields]
+    ) -> Generator[Event, None, None]:
+        """The request is sent when the first event is asked for. Closing cancels the work."""
+        call = Call(prompt, fields, self._retries)
+        try:
+            while True:
+                failure = None
+                try:
+                    with _reaching(self._http), self._http.stream(**call.next_request()) as reply:
+                        if not reply.is_success:
+                            raise http_error(reply.status_code, reply.read())
+                        for data in reply.iter_bytes():
+                            yield from call.reader.feed(data)
+                except TokenlineError as error:
+                    failure = error
+                if (seconds := call.seconds_until_retry(failure)) is None:
+                    return
+                time.sleep(seconds)
+        finally:
+            if (request := call.cancel_request()) and not self._http.is_closed:
+                with suppress(TokenlineError):
+                    self._send(**request)
+
+    def list_adapters(self) -> list[AdapterEntry]:
+        return _parsed(self._send("GET", "v1/adapters"), _Listing).data
+
+    def add_adapter(self, name: str, source: str | PathLike[str]) -> AdapterEntry:
+        """`source` is a hub id or a folder on the server. The key must be the admin key."""
+        reply = self._send("PUT", _adapter_url(name), json={"source": fspath(source)})
+        return _parsed(reply, AdapterEntry)
+
+    def remove_adapter(self, name: str) -> None:
+        self._send("DELETE", _adapter_url(name))
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _send(self, method: str, url: str, **options: Any) -> bytes:
+        with _reaching(self._http):
+            return _content(self._http.request(method, url, **options))
+
+
+class AsyncClient:
+    """`Client` for asyncio."""
+
+    def __init__(
+        self,
+        endpoint: str = DEFAULT_ENDPOINT,
+        *,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float | None = 300,
+        retries: int = 8,
+    ) -> None:
+        self._http = httpx.AsyncClient(**_options(endpoint, api_key, headers, timeout))
+        self._retries = retries
+
+    async def generate(self, prompt: Prompt = None, **fields: Unpack[Fields]) -> Reply:
+        return Reply.from_events([event async for event in self.stream(prompt, **fields)])
+
+    async def stream(
+        self, prompt: Prompt = None, **fields: Unpack[Fields]
+    ) -> AsyncGenerator[Event, None]:
+        """The request is sent when the first event is asked for. Closing cancels the work."""
+        call = Call(prompt, fields, self._retries)
+        try:
+            while True:
+                failure = None
+                try:
+                    with _reaching(self._http):
+                        async with self._http.stream(**call.next_request()) as reply:
+                            if not reply.is_success:
+                                raise http_error(reply.status_code, await reply.aread())
+                            async for data in reply.aiter_bytes():
+                                for event in call.reader.feed(data):
+                                    yield event
+                except TokenlineError as error:
+                    failure = error
+                if (seconds := call.seconds_until_retry(failure)) is None:
+                    return
+                await asyncio.sleep(seconds)
+        finally:
+            if (request := call.cancel_request()) and not self._http.is_closed:
+                with suppress(TokenlineError):
+                    await self._send(**request)
+
+    async def list_adapters(self) -> list[AdapterEntry]:
+        return _parsed(await self._send("GET", "v1/adapters"), _Listing).data
+
+    async def add_adapter(self, name: str, source: str | PathLike[str]) -> AdapterEntry:
+        """`source` is a hub id or a folder on the server. The key must be the admin key."""
+        reply = await self._send("PUT", _adapter_url(name), json={"source": fspath(source)})
+        return _parsed(reply, AdapterEntry)
+
+    async def remove_adapter(self, name: str) -> None:
+        await self._send("DELETE", _adapter_url(name))
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def _send(self, method: str, url: str, **options: Any) -> bytes:
+        with _reaching(self._http):
+            return _content(await self._http.request(method, url, **options))
+
+
+@dataclass
+class _Listing:
+    data: list[AdapterEntry]
+
+
+def _options(
+    endpoint: str, api_key: str | None, headers: Mapping[str, str] | None, timeout: float | None
+) -> dict[str, Any]:
+    sent = httpx.Headers(headers)
+    if key := (api_key or "").strip():
+        # A gateway may need the first header for a key of its own.
+        name, value = (
+            ("X-API-Key", key) if "Authorization" in sent else ("Authorization", f"Bearer {key}")
+        )
+        sent[name] = value
+    limits = httpx.Limits(max_connections=None)  # a stream holds its connection for long
+    return {"base_url": base_url(endpoint), "headers": sent, "timeout": timeout, "limits": limits}
+
+
+@contextmanager
+def _reaching(http: httpx.Client | httpx.AsyncClient) -> Iterator[None]:
+    try:
+        yield
+    except httpx.RequestError as error:
+        server = http.base_url.netloc.decode()
+        if isinstance(error, httpx.TimeoutException):
+            raise TransportError(f"{server} was silent for {http.timeout.read:g} s") from error
+        what = "cannot reach" if isinstance(error, httpx.ConnectError) else "lost the connection to"
+        raise TransportError(f"{what} {server}: {first_line(error)}") from error
+
+
+def _adapter_url(name: str) -> str:
+    return f"v1/adapters/{quote(name, safe='')}"
+
+
+def _content(reply: httpx.Response) -> bytes:
+    if not reply.is_success:
+        raise http_error(reply.status_code, reply.content)
+    return reply.content
+
+
+def _parsed(content: bytes, shape: type[T]) -> T:
+    try:
+        return TypeAdapter(shape).validate_json(content)
+    except ValidationError:
+        text = content[:100].decode(errors="replace")
+        raise BrokenStreamError(f"the reply is not tokenline's: {shown(text)}") from None

@@ -1,0 +1,99 @@
+"""What a program gives to `Client` and `LLM`, and what it gets back from both."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypedDict
+
+from tokenline.events import Delta, Done, Usage, join_deltas
+
+Prompt = str | Sequence[int] | None
+
+
+class Fields(TypedDict, total=False):
+    """The fields of `POST /v1/stream` other than `prompt`. `None` leaves one unset."""
+
+    messages: Sequence[Mapping[str, Any]] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    adapter: str | Mapping[str, float] | None
+    max_tokens: int | None
+    min_tokens: int | None
+    n: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    logprobs: int | None
+    response_format: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    resumable: bool | None
+
+
+def encode_body(prompt: Prompt, fields: Fields) -> bytes:
+    """ASCII, so that even text with a lone surrogate reaches the check that names it."""
+    return json.dumps({"prompt": prompt, **fields}, default=_plain).encode()
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
+        return list(value)
+    raise TypeError(f"a field holds a {type(value).__name__}, which is not JSON")
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    id: str
+    model: str
+    adapter: str | dict[str, float] | None
+    prompt_tokens: int
+
+
+Event = Start | Delta | Done
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A whole stream. Each choice is its deltas joined into one, with whole tool calls."""
+
+    id: str
+    model: str
+    choices: Sequence[Delta]
+    usage: Usage
+
+    @property
+    def text(self) -> str:
+        """Of the first choice."""
+        return self.choices[0].text
+
+    @classmethod
+    def from_events(cls, events: Iterable[Event]) -> Self:
+        deltas: dict[int, list[Delta]] = {}
+        for event in events:
+            if isinstance(event, Start):
+                start = event
+            elif isinstance(event, Delta):
+                deltas.setdefault(event.index, []).append(event)
+            else:
+                usage = event.usage
+        choices = [join_deltas(deltas[index]) for index in sorted(deltas)]
+        return cls(start.id, start.model, choices, usage)
+
+
+@dataclass(frozen=True)
+class AdapterEntry:
+    name: str
+    digest: str | None  # this and the rank are unknown until the adapter has been read
+    rank: int | None
+    loaded: bool

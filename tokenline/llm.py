@@ -1,0 +1,171 @@
+"""The service's generation in this process, with no server.
+
+The engine lives on an event loop in a thread of its own. So the blocking methods also work where
+a loop is already running, as in a notebook, and the async ones work from any loop.
+"""
+
+import asyncio
+import concurrent.futures.thread  # noqa: F401 (its exit hook must be registered before ours)
+import json
+import os
+import queue
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import aclosing, contextmanager, suppress
+from typing import Any, Self, Unpack
+
+from tokenline import events
+from tokenline.api.body import check_json
+from tokenline.api.native import StreamBody
+from tokenline.client.shapes import Event, Fields, Prompt, Reply, Start, encode_body
+from tokenline.engine import Engine
+from tokenline.errors import UnavailableError
+from tokenline.request import Request
+from tokenline.settings import read_settings
+
+Deliver = Callable[[Event | None], object]  # None follows the last event
+
+
+class LLM:
+    """Loads a model, or raises `StartupError`. Calls from many threads and tasks share batches.
+
+    `settings` are the service's, in lower case; those not given come from `TOKENLINE_*`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        given = {k: _plain(v) for k, v in (settings | {"model": model}).items() if v is not None}
+        self._host = _Host(Engine(read_settings(**given)))
+        # The collector may run on one of the engine's own threads, so it must not wait for them.
+        weakref.finalize(self, self._host.ask_to_stop)
+
+    def generate(self, prompt: Prompt = None, **fields: Unpack[Fields]) -> Reply:
+        return Reply.from_events(self.stream(prompt, **fields))
+
+    def stream(
+        self, prompt: Prompt = None, **fields: Unpack[Fields]
+    ) -> Generator[Event, None, None]:
+        """The work begins when the first event is asked for. Closing cancels it."""
+        inbox: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        with self._host.running(self._request(prompt, fields), inbox.put):
+            while event := inbox.get():
+                yield event
+
+    async def agenerate(self, prompt: Prompt = None, **fields: Unpack[Fields]) -> Reply:
+        return Reply.from_events([event async for event in self.astream(prompt, **fields)])
+
+    async def astream(
+        self, prompt: Prompt = None, **fields: Unpack[Fields]
+    ) -> AsyncGenerator[Event, None]:
+        inbox: asyncio.Queue[Event | None] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def deliver(event: Event | None) -> None:
+            with suppress(RuntimeError):  # the reader's loop has been closed
+                loop.call_soon_threadsafe(inbox.put_nowait, event)
+
+        with self._host.running(self._request(prompt, fields), deliver):
+            while event := await inbox.get():
+                yield event
+
+    def close(self) -> None:
+        """End open streams with an error, and free the model."""
+        self._host.stop()
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def _request(self, prompt: Prompt, fields: Fields) -> Request:
+        """By way of JSON, so that it is checked exactly as one that came over HTTP."""
+        body = encode_body(prompt, fields)
+        check_json(body, self._host.settings.max_json_depth)
+        return StreamBody.parse(json.loads(body)).to_request()
+
+
+class _Host:
+    """A thread that starts an engine, runs its requests and stops it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.settings = engine.settings
+        self._serving: tuple[Engine, asyncio.AbstractEventLoop] | None = None
+        self._stopping: Future[None] = Future()
+        self._lock = threading.RLock()  # no request is handed to a loop that has been told to stop
+        started: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(self._serve(engine, started)), name="tokenline"
+        )
+        # An `atexit` hook would come too late: by then asyncio can no longer use threads.
+        threading._register_atexit(self.stop)  # type: ignore[attr-defined]
+        self._thread.start()
+        try:
+            started.result()
+        except BaseException:
+            self.ask_to_stop()
+            raise
+
+    @contextmanager
+    def running(self, request: Request, deliver: Deliver) -> Iterator[None]:
+        """Leaving early cancels the request; leaving after the last event raises its error."""
+        with self._lock:
+            if self._serving is None or self._stopping.done():
+                raise UnavailableError("the LLM is closed")
+            engine, loop = self._serving
+            work = asyncio.run_coroutine_threadsafe(_pump(engine, request, deliver), loop)
+        work.add_done_callback(lambda _: deliver(None))
+        try:
+            yield
+        finally:
+            work.cancel()
+        if work.cancelled():
+            raise UnavailableError("the LLM is closed")
+        work.result()
+
+    def ask_to_stop(self) -> None:
+        with self._lock:
+            if not self._stopping.done():
+                self._stopping.set_result(None)
+
+    def stop(self) -> None:
+        self.ask_to_stop()
+        self._thread.join()
+
+    async def _serve(self, engine: Engine, started: Future[None]) -> None:
+        try:
+            await engine.start()
+        except BaseException as error:
+            started.set_exception(error)
+            return
+        self._serving = engine, asyncio.get_running_loop()
+        started.set_result(None)
+        await asyncio.wrap_future(self._stopping)
+        self._serving = None
+        await engine.stop()
+
+
+async def _pump(engine: Engine, request: Request, deliver: Deliver) -> None:
+    async with aclosing(engine.stream(request)) as stream:
+        async for event in stream:
+            if isinstance(event, events.Start):
+                deliver(Start(event.id, event.model, event.adapter, len(event.prompt_ids)))
+            else:
+                deliver(event)
+
+
+def _plain(setting: Any) -> Any:
+    """Models and adapters are named by text, which may be a path."""
+    if isinstance(setting, Mapping):
+        return {key: _plain(value) for key, value in setting.items()}
+    return os.fspath(setting) if isinstance(setting, os.PathLike) else setting
