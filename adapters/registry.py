@@ -189,7 +189,7 @@ class AdapterRegistry:
 
     async def _add(self, name: str, source: _Source) -> Held:
         old = self._added.get(name)
-        held = await self._load(source, old and old.digest)
+        held = await self._load(source, old.digest if old else None)
         self._added[name] = source
         return held
 

@@ -44,7 +44,8 @@ def _parse_safetensors(name: str, data: bytes) -> dict[str, Array]:
 def _widen(key: str, tensor: dict[str, Any]) -> Array:
     dtype, data = tensor["dtype"], tensor["data"]
     if dtype == "BF16":  # the upper half of a float32
-        return np.left_shift(np.frombuffer(data, "<u2"), 16, dtype=np.uint32).view(np.float32)
+        bits: NDArray[np.uint32] = np.left_shift(np.frombuffer(data, "<u2"), 16, dtype=np.uint32)
+        return bits.view(np.float32)
     if dtype not in _FLOATS:
         raise _not_float(key, dtype)
     return np.frombuffer(data, _FLOATS[dtype]).astype(np.float32, copy=False)

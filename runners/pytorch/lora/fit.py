@@ -42,13 +42,6 @@ def _out_and_in(network: Network, module: str, weight: Tensor) -> tuple[int, int
     return (columns, rows) if is_flipped else (rows, columns)
 
 
-def _vocabulary_modules(network: Network) -> list[str]:
-    tied = (name.rpartition(".")[0] for name in network.tied_to(f"{network.embedding}.weight"))
-    return [
-        x for x in dict.fromkeys([network.embedding, network.head, *tied]) if x in network.shapes
-    ]
-
-
 def _replaced_tensors(adapter: Adapter, network: Network) -> dict[str, dict[str, Tensor]]:
     """{module: {name: tensor}}, without what equals the base model's, as saved embeddings may."""
     parameters = dict(adapter.parameters)
@@ -64,7 +57,7 @@ def _replaced_tensors(adapter: Adapter, network: Network) -> dict[str, dict[str,
             raise AdapterError(
                 f"its tensor {shown(full_name, 160)} matches no parameter of the base model"
             )
-        may_resize = tensor.ndim == base.ndim and module in _vocabulary_modules(network)
+        may_resize = tensor.ndim == base.ndim and module in network.vocabulary_modules
         if tensor.shape[may_resize:] != base.shape[may_resize:] or not tensor.numel():
             raise AdapterError(
                 f"it was made for another base model: its {full_name} has the shape "
@@ -99,16 +92,17 @@ def _resize(
     network: Network, replaced: dict[str, dict[str, Tensor]], token_rows: dict[str, TokenRows]
 ) -> int:
     """Check that the embedding and the head agree on a vocabulary, and return its size."""
-    vocabulary_modules = _vocabulary_modules(network)
     sizes = {}
-    for module in {*vocabulary_modules, *token_rows}:
+    for module in {*network.vocabulary_modules, *token_rows}:
         tensors = replaced.get(module, {})
         base_size = network.shapes[module][1 if network.is_embedding(module) else 0]
         size = len(tensors["weight"]) if "weight" in tensors else base_size
         trained = token_rows[module].token_ids if module in token_rows else ()
         # Trained rows may stand for added tokens, if they leave no gap.
         added = {token_id for token_id in trained if token_id >= size}
-        if added and (module not in vocabulary_modules or max(added) != size + len(added) - 1):
+        if added and (
+            module not in network.vocabulary_modules or max(added) != size + len(added) - 1
+        ):
             raise AdapterError(
                 f"it trains token {max(added)}, but {module} has only {size} rows; "
                 "save it with save_embedding_layers=True"
@@ -121,8 +115,10 @@ def _resize(
             sizes[module] = size
     if not sizes:
         return network.vocab_size
+    if network.tensor("", "final_logits_bias") is not None:  # added outside the head, as in BART
+        raise AdapterError("it changes the size of the vocabulary, which this model fixes")
     size = max(sizes.values())
-    for module in vocabulary_modules:
+    for module in network.vocabulary_modules:
         if sizes.get(module) != size:
             raise AdapterError(
                 f"it changes the vocabulary to {size} tokens, but has no such weights for "

@@ -26,6 +26,13 @@ class Network:
         }
         self.vocab_size = self.shapes[self.head][0] if self.head in self.shapes else 0
         self._tied = {**model.all_tied_weights_keys}  # {parameter: the parameter that it shares}
+        # The layers with a row for each token. Some models have a second table, as Gemma 3n does.
+        tied = [name.rpartition(".")[0] for name in self.tied_to(f"{self.embedding}.weight")]
+        self.vocabulary_modules = [
+            name
+            for name in self.shapes
+            if name in (self.embedding, self.head, *tied) or name.startswith(f"{self.embedding}_")
+        ]
 
     def is_embedding(self, module: str) -> bool:
         return isinstance(self.modules[module], nn.Embedding)

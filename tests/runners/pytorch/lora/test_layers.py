@@ -12,7 +12,7 @@ from adapters.folder import read_adapter, read_folder
 from runners.pytorch.batch import Span
 from runners.pytorch.general.choose import load_general
 from runners.pytorch.lora import LoraLayers
-from tests.support.models import load_reference, save_adapter, save_tiny_model
+from tests.support.models import TINY_SIZES, load_reference, save_adapter, save_tiny_model
 from tests.support.stepping import attach_dirty_pool, random_ids
 from tokenline.contract import RunnerConfig
 from tokenline.errors import AdapterError
@@ -327,3 +327,30 @@ def test_replacing_the_weights_of_a_router_is_refused(tmp_path):
     save_adapter(base, tmp_path / "adapter", target_modules=QV, modules_to_save=["gate"])
     with pytest.raises(AdapterError, match=r"replaces weights of model\.layers\.0\.mlp\.gate"):
         LoraLayers(load_reference(base)).load(read_adapter(tmp_path / "adapter"))
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "cause"),
+    [
+        (
+            "gemma4_text",
+            {"vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 16},
+            "no such weights for model.embed_tokens_per_layer",
+        ),
+        (
+            "bart",
+            {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8},
+            "which this model fixes",
+        ),
+    ],
+)
+def test_added_tokens_are_refused_where_more_than_the_ends_depend_on_the_vocabulary(
+    tmp_path, family, config, cause
+):
+    made = transformers.AutoConfig.for_model(family, **TINY_SIZES, **config)
+    loader = "AutoModelForSeq2SeqLM" if made.is_encoder_decoder else "AutoModelForCausalLM"
+    getattr(transformers, loader).from_config(made).save_pretrained(tmp_path / "base")
+    train(tmp_path / "base", tmp_path / "adapter", 0, vocab_size=516, target_modules=["q_proj"])
+    layers = LoraLayers(load_reference(tmp_path / "base"))
+    with pytest.raises(AdapterError, match=cause):
+        layers.load(read_adapter(tmp_path / "adapter"))
