@@ -15,10 +15,15 @@ _DOCS = {"/", "/docs", "/docs.json", "/openapi.json", "/schema.json"}
 STATIC_PREFIXES = ("/assets/", "/static_content/")  # the files of BentoML's page at `/`
 
 
+def is_listed_origin(headers: Headers, settings: Settings) -> bool:
+    origin = headers.get("origin")
+    return origin is not None and not {"*", origin.lower()}.isdisjoint(settings.allowed_origins)
+
+
 def check_origin(headers: Headers, settings: Settings) -> None:
     """Any body is read as JSON, so a browser would post here from any page without asking."""
     origin = headers.get("origin")
-    if origin is None or {"*", origin.lower()} & set(settings.allowed_origins):
+    if origin is None or is_listed_origin(headers, settings):
         return
     hosts = [headers.get("host", ""), *headers.get("x-forwarded-host", "").split(",")]
     scheme = origin.partition("://")[0]

@@ -8,11 +8,12 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenline.api.access import check_key, check_origin
+from tokenline.api.access import check_key, check_origin, is_listed_origin
 from tokenline.api.body import read_body
 from tokenline.api.errors import METRICS, error_response
 from tokenline.errors import TokenlineError
@@ -29,16 +30,19 @@ class Guards:
     def __init__(self, app: ASGIApp, engine: Callable[[], "Engine"]) -> None:
         self._app = app
         self._engine = engine
+        self._guard_with_cors = CORSMiddleware(  # only listed origins are sent through it
+            self._guard,
+            allow_origin_regex=".*",
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        guarded: ASGIApp = self._guard
-        if origins := self._engine().settings.allowed_origins:
-            guarded = CORSMiddleware(
-                guarded, origins, ["*"], ["*"], expose_headers=["Retry-After"], max_age=3600
-            )
-        return await guarded(scope, receive, send)
+        is_listed = is_listed_origin(Headers(scope=scope), self._engine().settings)
+        return await (self._guard_with_cors if is_listed else self._guard)(scope, receive, send)
 
     async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
         engine = self._engine()
