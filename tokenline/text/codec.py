@@ -56,7 +56,8 @@ class Codec:
             if tokenizer is self._tokenizer:
                 codec = copy.copy(self)
             else:
-                codec = Codec(tokenizer, self._facts, self._template and self._template.source)
+                source = self._template.source if self._template else None
+                codec = Codec(tokenizer, self._facts, source)
                 codec.end_ids |= self.end_ids
         if template is not None:
             with failing_as(lambda why: AdapterError(f"the adapter's chat template fails: {why}")):

@@ -144,4 +144,5 @@ def _twin_of(backend: Tokenizer, vocabulary: Vocabulary) -> tuple[Tokenizer, dic
         for token_id, token in backend.get_added_tokens_decoder().items()
     }
     twin.add_tokens(list(added.values()))
-    return twin, {twin.token_to_id(token.content): [i] for i, token in added.items()}
+    twin_ids = {token.content: i for i, token in twin.get_added_tokens_decoder().items()}
+    return twin, {twin_ids[token.content]: [i] for i, token in added.items()}
