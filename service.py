@@ -12,8 +12,8 @@ import bentoml
 
 from tokenline.api.app import create_app
 from tokenline.engine import Engine
-from tokenline.hosting import methods, process
-from tokenline.hosting.asgi import ACCESS_LOG, GuardedService
+from tokenline.hosting import bento, methods, process
+from tokenline.hosting.asgi import GuardedService
 from tokenline.settings import read_settings
 
 app = create_app()
@@ -21,9 +21,10 @@ app = create_app()
 
 @bentoml.service(
     name="tokenline",
+    image=bento.image(),
     workers=1,
     traffic={"timeout": 3600},  # for BentoCloud's gateway; the service itself cuts nothing
-    logging={"access": ACCESS_LOG},
+    logging={"access": {"enabled": False}},  # the engine logs each request itself
     service_class=GuardedService,
 )
 @bentoml.asgi_app(app)

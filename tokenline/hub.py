@@ -36,6 +36,16 @@ def model_folder(source: str) -> Path:
     return _without_byte_order_marks(folder.resolve())
 
 
+def model_files(folder: Path) -> list[str]:
+    """The files that serving reads, relative to `folder`: no optimizer state, no other format."""
+    weights = [*folder.glob("*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
+    if not weights:
+        raise StartupError("the model has no *.safetensors or pytorch_model*.bin")
+    patterns = [*_SMALL_FILES, "additional_chat_templates/*.jinja"]
+    found = {*weights, *(path for pattern in patterns for path in folder.glob(pattern))}
+    return [path.relative_to(folder).as_posix() for path in found if path.is_file()]
+
+
 def _without_byte_order_marks(folder: Path) -> Path:
     """transformers cannot read JSON that Notepad saved, so such a folder gets a clean stand-in."""
     marked = {path for path in folder.glob("*.json") if path.is_file() and _has_mark(path)}

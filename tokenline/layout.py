@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _PREFIX = "tokenline." if (Path(__file__).parent / "runners").is_dir() else ""
 SERVICE = f"{_PREFIX}service:Tokenline"
+PROJECT = Path(__file__).parents[0 if _PREFIX else 1]  # holds pyproject.toml and bentofile.yaml
 
 
 def choose_backend(settings: Settings) -> str:
@@ -37,9 +38,9 @@ def choose_backend(settings: Settings) -> str:
 def make_runner(settings: Settings, config: RunnerConfig) -> Runner:
     runner: Runner
     if choose_backend(settings) == "vllm":
-        runner = _module("runners.vllm").VllmRunner(config)
+        runner = import_part("runners.vllm").VllmRunner(config)
     else:
-        runner = _module("runners.pytorch.runner").PyTorchRunner(config)
+        runner = import_part("runners.pytorch.runner").PyTorchRunner(config)
     return runner
 
 
@@ -48,7 +49,7 @@ def make_registry(
     runner: Runner,
     check_tokenizer: Callable[[str, Mapping[str, bytes]], Awaitable[object]],
 ) -> "AdapterRegistry":
-    registry: AdapterRegistry = _module("adapters.registry").AdapterRegistry(
+    registry: AdapterRegistry = import_part("adapters.registry").AdapterRegistry(
         runner,
         settings.adapters,
         settings.adapter_dir,
@@ -58,5 +59,5 @@ def make_registry(
     return registry
 
 
-def _module(name: str) -> ModuleType:
+def import_part(name: str) -> ModuleType:
     return importlib.import_module(_PREFIX + name)

@@ -56,7 +56,7 @@ def test_probes_and_docs_are_open_and_all_else_needs_the_key(locked):
     assert {path: status for path, status in statuses.items() if status != 401} == dict.fromkeys(
         ["/health", "/readyz", "/livez", "/metrics"], 200
     )
-    for page in ("/", "/docs", "/docs.json", "/schema.json"):
+    for page in ("/docs", "/docs.json", "/schema.json"):
         assert httpx.get(locked.url + page).status_code == 200
 
 
@@ -97,7 +97,7 @@ def test_the_dashboard_asks_for_metrics_that_exist(locked):
 
 async def test_a_thousand_clients_each_get_an_answer_or_429_while_probes_answer(locked):
     body = {"prompt": "Hello", "max_tokens": 8, "ignore_eos": True}
-    connector = aiohttp.TCPConnector(limit=0)
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(locked.url, connector=connector, headers=KEY) as http:
 
         async def ask():
@@ -137,15 +137,15 @@ def refuses_connections(url):
 def test_sigterm_lets_open_streams_finish_and_refuses_new_ones(locked):
     """It stops the module's server, so it comes last."""
     family = psutil.Process(locked.process.pid).children(recursive=True)
-    body = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}
+    body = {"prompt": "a", "n": 16, "max_tokens": 200, "ignore_eos": True}
     url = f"{locked.url}/v1/stream"
     with httpx.stream("POST", url, json=body, headers=KEY, timeout=300) as reply:
         locked.process.terminate()
         eventually(lambda: refuses_connections(locked.url))
         assert locked.process.poll() is None
         events = parse_lines(reply.iter_raw())
-    assert_whole(events)
-    assert events[-1]["usage"]["completion_tokens"] == 1000
+    assert_whole(events, choices=16)
+    assert events[-1]["usage"]["completion_tokens"] == 3200
     assert locked.process.wait(120) == 0
     assert psutil.wait_procs(family, timeout=60)[1] == []
     assert "Traceback" not in locked.log

@@ -12,7 +12,6 @@ from tokenline.settings import Settings
 
 _PROBES = {"/readyz", "/livez", "/health", "/healthz", "/metrics"}
 _DOCS = {"/", "/docs", "/docs.json", "/openapi.json", "/schema.json"}
-STATIC_PREFIXES = ("/assets/", "/static_content/")  # the files of BentoML's page at `/`
 
 
 def is_listed_origin(headers: Headers, settings: Settings) -> bool:
@@ -36,7 +35,7 @@ def check_origin(headers: Headers, settings: Settings) -> None:
 
 
 def check_key(method: str, path: str, headers: Headers, settings: Settings) -> None:
-    if path in _PROBES or path in _DOCS or path.startswith(STATIC_PREFIXES):
+    if path in _PROBES or path in _DOCS:
         return
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]

@@ -10,14 +10,7 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenline.api.access import STATIC_PREFIXES
 from tokenline.api.guards import Guards
-
-# Each request is logged by the engine. BentoML also makes no metric label of a skipped path.
-ACCESS_LOG = {
-    "enabled": False,
-    "skip_paths": ["/metrics", "/health", "/livez", "/readyz", *STATIC_PREFIXES],
-}
 
 
 class GuardedService(Service[Any]):
@@ -34,6 +27,7 @@ class GuardedService(Service[Any]):
                 middleware.kwargs["exclude_spans"] = ["receive", "send"]  # else one per token
         paths = {route.path for route in app.routes if isinstance(route, Route)}
         paths.update(api.openapi()["paths"])
+        paths.discard("/")  # BentoML's own page there loads a tracker from another site
         app.add_middleware(_BoundedLabels, api=api, paths=paths)
         app.add_middleware(Guards, engine=lambda: api.state.engine)
         _document_bento_methods(api, self)
@@ -50,7 +44,7 @@ class _BoundedLabels:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path")
-        is_fixed = path is None or path in self._paths or path.startswith(STATIC_PREFIXES)
+        is_fixed = path is None or path in self._paths
         await (self._app if is_fixed else self._api)(scope, receive, send)
 
 

@@ -1,7 +1,8 @@
 """The two processes of `bentoml serve`: a supervisor, and the worker that holds the model.
 
 BentoML restarts a worker that fails to start for ever, leaves a worker running when the
-supervisor is killed, and lets new connections wait while it drains. This module mends all three.
+supervisor is killed, lets new connections wait while it drains, and keeps a container running
+after its worker has died. This module mends all four.
 """
 
 import asyncio
@@ -21,18 +22,24 @@ from typing import NoReturn
 import psutil
 
 from tokenline.errors import StartupError
+from tokenline.hosting.bento import export_defaults
 from tokenline.hub import model_folder
 from tokenline.layout import choose_backend
 from tokenline.settings import PREFIX, Settings, read_settings, warn_of_unknown_variables
 
 _SUPERVISOR = "_TOKENLINE_SUPERVISOR_PID"
+_WORKER_MODULE = "_bentoml_impl.worker.service"
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR2}
 logger = logging.getLogger("tokenline")
 
 
 def prepare_supervisor() -> None:
     """Check what is quick to check, and download the model where Ctrl-C can stop it."""
     warn_of_unknown_variables()
+    if os.getpid() == 1:  # a container's first process gets only the signals that it handles
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     try:
+        export_defaults()
         settings = read_settings()
         if settings.backend == "vllm":
             choose_backend(settings)
@@ -45,6 +52,8 @@ def prepare_supervisor() -> None:
     os.environ[f"{PREFIX}SERVED_MODEL_NAME"] = settings.model_name
     os.environ[_SUPERVISOR] = str(os.getpid())
     signal.signal(signal.SIGUSR2, _stop_with_failure)
+    if "BENTOML_CONTAINERIZED" in os.environ and "--reload" not in sys.argv:
+        _stop_when_worker_dies()
 
 
 def prepare_worker(settings: Settings) -> None:
@@ -86,6 +95,33 @@ def _supervisor() -> int | None:
 def _stop_with_failure(signum: int, frame: FrameType | None) -> None:
     atexit.register(os._exit, 1)  # BentoML's orderly stop would exit with 0
     signal.raise_signal(signal.SIGTERM)
+
+
+def _stop_when_worker_dies() -> None:
+    """In a container BentoML starts no second worker, so exit and let the platform restart us."""
+    # BentoML will replace our signal handlers, but Python still notes each signal in this pipe.
+    noted, note = os.pipe()
+    os.set_blocking(note, False)
+    signal.set_wakeup_fd(note, warn_on_full_buffer=False)
+
+    def has_worker() -> bool:
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if _WORKER_MODULE in child.cmdline():
+                    return True
+        return False
+
+    def watch() -> None:
+        while not has_worker():
+            time.sleep(0.2)
+        while has_worker():
+            time.sleep(1)
+        os.write(note, b"\0")  # so that the read cannot block
+        if _STOP_SIGNALS.isdisjoint(os.read(noted, 1 << 16)):
+            print("tokenline stops: its worker has died", file=sys.stderr, flush=True)
+            os.kill(os.getpid(), signal.SIGUSR2)
+
+    threading.Thread(target=watch, name="watch", daemon=True).start()
 
 
 def _follow(supervisor: int) -> None:
