@@ -1,3 +1,4 @@
+# The image is described in tokenline/hosting/bento.py, from pyproject.toml's dependencies.
 service: "service:Tokenline"
 # Named one by one: BentoML's default would also pack `.env`.
 include:
@@ -9,6 +10,6 @@ include:
   - /adapters/*.py
 exclude:
   - __pycache__/
-python:
-  # Dependencies come from pyproject.toml. A lock made here would pin this machine's torch.
-  lock_packages: false
+  - .*
+envs:
+  - { name: BENTOML_DO_NOT_TRACK, value: "true" }
