@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..batch import PAGE_TOKENS
 from .matrix import Matrix, multiply
-from .native import Buffer, cell, corner, exp_negative, f32, floats, helper, read, words
+from .native import Buffer, cell, corner, exp_negative, f32, floats, helper, larger, read, words
 from .rowwise import normalise
 from .tables import CHUNK_TOKENS, QUERY_TOKENS, Batch, Queries, Split, Token
 
@@ -143,7 +143,7 @@ def _soften(row: int, start: int, end: int, size: int, totals: int) -> None:
         for i in range(end, stop):
             scores[i] = HIDDEN
         for i in range(stop):
-            top = max(top, scores[i])
+            top = larger(top, scores[i])
         for i in range(stop):
             weight = exp_negative(scores[i] - top)
             scores[i] = weight
@@ -156,7 +156,7 @@ def _soften(row: int, start: int, end: int, size: int, totals: int) -> None:
 def attend(operands: int, first: int, last: int, scratch: int) -> None:
     """An item is one KV head for one entry of the table of queries.
 
-    Items go head by head, so sequences that share a prefix find its pages in the CPU's cache.
+    Items go head by head, so the blocks of a long prompt find its pages in the CPU's cache.
     """
     op = read(Attend, operands, 0)
     batch, heads = read(Batch, op.batch, 0), op.heads
@@ -216,24 +216,21 @@ def attend(operands: int, first: int, last: int, scratch: int) -> None:
             if job.partial_row < 0:
                 _finish(cell(states, r, 0), heads, cell(op.y, job.row + token, query_head * dim))
             else:
-                kept = floats(cell(op.partials, job.partial_row + token, query_head * state_cells))
+                row = job.partial_row + token * job.partial_step
+                kept = floats(cell(op.partials, row, query_head * state_cells))
                 for i in range(width + 2):
                     kept[i] = floats(cell(states, r, 0))[i]
 
 
 def merge(operands: int, first: int, last: int, scratch: int) -> None:
-    """An item is one query head for tokens whose chunks were attended to one by one."""
+    """An item is a row whose chunks were attended to one by one."""
     op = read(Attend, operands, 0)
     heads = op.heads
-    query_heads = heads.kv_heads * heads.group
     for item in range(first, last):
-        split, head = (
-            read(Split, read(Batch, op.batch, 0).splits, item // query_heads),
-            item % query_heads,
-        )
-        partials = corner(op.partials, split.partial_row, head * (heads.width + STATE_EXTRA))
-        for token in range(split.rows):
+        split = read(Split, read(Batch, op.batch, 0).splits, item)
+        for head in range(heads.kv_heads * heads.group):
+            partials = corner(op.partials, split.partial_row, head * (heads.width + STATE_EXTRA))
             _clear(scratch, heads.width)
             for chunk in range(split.chunks):
-                _fold(scratch, cell(partials, chunk * split.rows + token, 0), heads.width)
-            _finish(scratch, heads, cell(op.y, split.row + token, head * heads.dim))
+                _fold(scratch, cell(partials, chunk, 0), heads.width)
+            _finish(scratch, heads, cell(op.y, split.row, head * heads.dim))

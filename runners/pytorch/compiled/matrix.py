@@ -1,6 +1,6 @@
 """Weights, packed into the panels that tiles read, and the memory that holds them."""
 
-import contextlib
+import ctypes
 import mmap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from .native import Buffer, address_of, call, helper, round_up
 from .tile import LINE_BYTES, Format, Tile, product_address
 
 PACK_ROWS = 2048  # packed at a time, which bounds the temporary copies; whole panels
+_LIBC = ctypes.CDLL(None)
 
 
 class Matrix(NamedTuple):
@@ -36,6 +37,14 @@ def multiply(x: Buffer, rows: int, w: Matrix, y: Buffer, add: int, ahead: int) -
     call(w.product, left + right + (y.address, y.row_bytes, add, ahead))
 
 
+def prefer_huge_pages(memory: NDArray[np.uint8]) -> None:
+    """Streaming through small pages stalls on the TLB. This is a hint, and only Linux takes it."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        start = round_up(address_of(memory), mmap.PAGESIZE)
+        size = ctypes.c_size_t(max(0, address_of(memory) + memory.nbytes - start))
+        _LIBC.madvise(ctypes.c_void_p(start), size, mmap.MADV_HUGEPAGE)
+
+
 class Arena:
     """Zeroed memory that lasts as long as this object. Neighbours in time are neighbours in it."""
 
@@ -48,9 +57,8 @@ class Arena:
         size = count * np.dtype(dtype).itemsize
         if size > len(self._free):
             slab = mmap.mmap(-1, max(size, self._slab_bytes), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages
-                slab.madvise(mmap.MADV_HUGEPAGE)
             self._free = np.frombuffer(slab, np.uint8)
+            prefer_huge_pages(self._free)
             self._slabs.append(self._free)
         taken, self._free = self._free[:size], self._free[round_up(size, LINE_BYTES) :]
         return taken.view(dtype)
@@ -107,6 +115,18 @@ def pack(parts: Sequence[Tensor], tile: Tile, form: Format, arena: Arena) -> Mat
             _fill(panels[filled : filled + count], piece.reshape(count, tile.columns, -1), form)
             filled += count
     return Matrix(product_address(tile, form), address_of(memory), panel_bytes, filled, depth)
+
+
+def pack_small(weight: NDArray[np.float32], tile: Tile, arena: Arena) -> Matrix:
+    """As `pack` does in float32, without the cost of torch calls: an adapter has hundreds."""
+    (outputs, inputs), columns = weight.shape, tile.columns
+    whole, rest = divmod(outputs, columns)
+    memory = arena.take(round_up(outputs, columns) * inputs, np.float32)
+    panels = memory.reshape(-1, inputs, columns)
+    panels[:whole] = weight[: whole * columns].reshape(whole, columns, inputs).transpose(0, 2, 1)
+    panels[whole:, :, :rest] = weight[whole * columns :].T
+    product = product_address(tile, Format.FLOAT32)
+    return Matrix(product, address_of(memory), 4 * inputs * columns, len(panels), inputs)
 
 
 def _fill(panels: Tensor, weights: Tensor, form: Format) -> None:

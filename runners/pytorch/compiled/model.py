@@ -10,6 +10,8 @@ from tokenline.contract import Adapter, LoadedAdapter, ModelInfo
 from tokenline.errors import AdapterError
 
 from ..batch import Span
+from .decoder import NO_WINDOW
+from .matrix import prefer_huge_pages
 from .program import Program, heads_of, scratch_bytes
 from .tables import Limits, Tables
 from .team import Team
@@ -36,7 +38,8 @@ class CompiledModel:
             f"{threads} thread{'s' * (threads > 1)}"
         )
         self._team = Team(threads, scratch_bytes(decoder, tile))
-        self._tables = Tables(PIECES_PER_THREAD * threads / decoder.kv_heads if threads > 1 else 1)
+        fan_out = PIECES_PER_THREAD * threads / decoder.kv_heads if threads > 1 else 1
+        self._tables = Tables(fan_out, shares=min(decoder.windows) == NO_WINDOW)
         self._adapters: dict[str, PackedAdapter] = {}
         self._pool = np.empty((0, self.page_bytes), np.uint8)
         self._program: Program | None = None
@@ -49,6 +52,7 @@ class CompiledModel:
             or pages.strides[1] != 1
         ):
             raise ValueError(f"the pool must be uint8 [num_pages, {self.page_bytes}]")
+        prefer_huge_pages(pages)
         self._pool = pages
         self._program = Program(self.weights, self._tables, pages, FIRST_ROWS, FIRST_LOGIT_ROWS)
 

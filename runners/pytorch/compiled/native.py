@@ -102,6 +102,18 @@ def call(_: Any, function: Any, arguments: Any) -> Any:
     return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), generate
 
 
+@primitive
+def larger(_: Any, first: Any, second: Any) -> Any:
+    """Of two float32s. A loop that seeks its largest value with `max` does not vectorise."""
+
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        kind = ir.FunctionType(args[0].type, [args[0].type] * 2)
+        maximum = cgutils.get_or_insert_function(builder.module, kind, "llvm.maxnum.f32")
+        return builder.call(maximum, args, fastmath=("nnan", "nsz"))
+
+    return types.float32(types.float32, types.float32), generate
+
+
 class Buffer(NamedTuple):
     """Rows of 4-byte cells."""
 
@@ -127,7 +139,7 @@ def corner(buffer: Buffer, row: int, column: int) -> Buffer:
 @helper
 def exp_negative(x: np.float32) -> np.float32:
     """exp(x) for x <= 0, in a form that vectorises. It gives 0 long before any denormal."""
-    power = max(x, f32(-60)) * f32(1.4426950408889634)
+    power = larger(x, f32(-60)) * f32(1.4426950408889634)
     whole = np.int32(power - f32(0.5))
     r = (power - f32(whole)) * f32(0.6931471805599453)
     series = f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720))

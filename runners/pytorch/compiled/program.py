@@ -90,7 +90,7 @@ class Program:
         )
         self.phases += [
             Phase(attend, operands, self._count("num_queries"), heads.kv_heads, is_uneven=True),
-            Phase(merge, operands, self._count("num_splits"), heads.kv_heads * heads.group),
+            Phase(merge, operands, self._count("num_splits")),
         ]
         self._add_linear(self._mixed, block.linears["out"], self._x, add=True)
 

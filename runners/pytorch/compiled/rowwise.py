@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .matrix import Matrix, multiply
-from .native import Buffer, cell, exp_negative, f32, floats, helper, read, shorts, words
+from .native import Buffer, cell, exp_negative, f32, floats, helper, larger, read, shorts, words
 from .tables import Batch, Token
 
 
@@ -107,7 +107,7 @@ def quantize(operands: int, first: int, last: int, _scratch: int) -> None:
         x, y = floats(cell(op.x, row, 0)), shorts(cell(op.y, row, 0))
         largest, total = f32(1e-20), f32(0)
         for i in range(op.width):
-            largest, total = max(largest, abs(x[i])), total + abs(x[i])
+            largest, total = larger(largest, abs(x[i])), total + abs(x[i])
         # The second bound keeps a dot product with weights up to 127 inside an int32.
         scale = max(largest / f32(32700), total / f32(2**24 - op.width))
         inverse = f32(1) / scale

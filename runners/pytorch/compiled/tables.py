@@ -1,10 +1,11 @@
 """Check a step's spans, and turn them into the tables that kernels read.
 
 Rows that want logits come first, so the last layer can stop after them. Within either part, rows
-are grouped by adapter. Every id, position and page is checked here, as no kernel checks any.
+are grouped by adapter and then by prefix. Every id, position and page is checked here, as no
+kernel checks any.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -16,7 +17,8 @@ from .native import address_of
 
 BLOCK_ROWS = 96  # the most rows that meet a panel of weights at once; they stay in the L2 cache
 QUERY_TOKENS = 16  # the most tokens that attend to a page at once
-CHUNK_TOKENS = 8 * PAGE_TOKENS  # keys under one softmax; chunks are then merged
+CHUNK_PAGES = 8  # of keys under one softmax; chunks are then merged
+CHUNK_TOKENS = CHUNK_PAGES * PAGE_TOKENS
 PARTIAL_ROWS = 1024  # room for the results of chunks that were shared among threads
 
 
@@ -27,22 +29,25 @@ class Token(NamedTuple):
 
 
 class Queries(NamedTuple):
-    """Neighbouring tokens of one sequence, and the chunks of keys that they attend to."""
+    """Neighbouring rows that read the same pages, and the chunks of keys that they attend to.
+
+    They are tokens of one sequence, or of several that all lie past the chunks that they share.
+    """
 
     row: int
     rows: int
     position: int
-    page_list: int  # where the sequence's pages start in `Batch.pages`
+    page_list: int  # where the pages start in `Batch.pages`
     first_chunk: int
     end_chunk: int
-    partial_row: int  # where the result goes if other chunks remain; else -1
+    partial_row: int = -1  # where the first row's result goes, if other chunks remain
+    partial_step: int = 0  # from there to the next row's
 
 
 class Split(NamedTuple):
-    """Tokens whose chunks were attended to one by one."""
+    """A row whose chunks were attended to one by one."""
 
     row: int
-    rows: int
     partial_row: int
     chunks: int
 
@@ -82,6 +87,7 @@ class _Run(NamedTuple):
 
     wants_no_logits: bool
     updates: int
+    first_page: int
     span: int
     first: int
     end: int
@@ -90,9 +96,12 @@ class _Run(NamedTuple):
 class Tables:
     """Two batches at fixed addresses: all rows of the step, and those that want logits."""
 
-    def __init__(self, fan_out: float) -> None:
-        """`fan_out`: into how many pieces one KV head's attention should fall, at least."""
-        self._fan_out = fan_out
+    def __init__(self, fan_out: float, shares: bool) -> None:
+        """`fan_out`: into how many pieces one KV head's attention should fall, at least.
+
+        `shares`: sequences may read a prefix together, as no window hides part of it from some.
+        """
+        self._fan_out, self._shares = fan_out, shares
         self._batches = np.zeros((2, len(Batch._fields)), np.int64)
         self.all_rows, self.logit_rows = map(address_of, self._batches)
 
@@ -109,10 +118,11 @@ class Tables:
             pages += _checked_pages(span, limits)
             updates = 0 if span.adapter is None else adapters[span.adapter]
             cut, end = len(span.token_ids) - span.num_logits, len(span.token_ids)
-            runs += [_Run(True, updates, index, 0, cut), _Run(False, updates, index, cut, end)]
+            place = updates, span.pages[0], index
+            runs += [_Run(True, *place, 0, cut), _Run(False, *place, cut, end)]
 
         tokens: list[tuple[int, int, int]] = []
-        blocks: list[tuple[int, int, int, int]] = []
+        blocks: list[Queries] = []
         adapter_rows: list[AdapterRows] = []
         logit_rows = [range(0)] * len(spans)
         num_logits = sum(span.num_logits for span in spans)
@@ -122,12 +132,14 @@ class Tables:
             for position, token_id in enumerate(span.token_ids[run.first : run.end], start):
                 tokens.append((token_id, position, pages[page_list + position // PAGE_TOKENS]))
             for done in range(0, rows, QUERY_TOKENS):
-                blocks.append((row + done, min(QUERY_TOKENS, rows - done), start + done, page_list))
+                size = min(QUERY_TOKENS, rows - done)
+                chunks = -(-(start + done + size) // CHUNK_TOKENS)
+                blocks.append(Queries(row + done, size, start + done, page_list, 0, chunks))
             if not run.wants_no_logits:
                 logit_rows[run.span] = range(row, row + rows)
             if run.updates:
                 _extend(adapter_rows, AdapterRows(row, rows, run.updates), num_logits)
-        queries, splits = self._share_out(blocks)
+        queries, splits = self._share_out(blocks, pages, num_logits)
 
         lists = [tokens, [pages], queries, splits, adapter_rows, logit_rows]
         flat = [list(chain.from_iterable(table)) for table in lists]  # type: ignore[arg-type]
@@ -143,22 +155,57 @@ class Tables:
             batch[:] = rows, num_blocks, -(-rows // max(1, num_blocks)), *counts, *addresses
 
     def _share_out(
-        self, blocks: Sequence[tuple[int, int, int, int]]
+        self, blocks: Sequence[Queries], pages: Sequence[int], boundary: int
     ) -> tuple[list[Queries], list[Split]]:
-        """Cut into chunks the blocks whose attention would keep other threads waiting."""
+        """Cut into chunks the blocks that share keys, or would keep other threads waiting."""
         queries, splits, used = [], [], 0
-        fair_cost = sum(rows * (start + rows) for _, rows, start, _ in blocks) / self._fan_out
-        for block in blocks:
-            row, rows, start, _ = block
-            chunks = -(-(start + rows) // CHUNK_TOKENS)
-            is_long = chunks > 1 and rows * (start + rows) > fair_cost
-            if is_long and used + chunks * rows <= PARTIAL_ROWS:
-                queries += [Queries(*block, c, c + 1, used + c * rows) for c in range(chunks)]
-                splits.append(Split(row, rows, used, chunks))
-                used += chunks * rows
-            else:
-                queries.append(Queries(*block, 0, chunks, -1))
+        fair_cost = sum(block.rows * block.end_chunk for block in blocks) / self._fan_out
+        for group, shared in _by_prefix(blocks, pages, boundary if self._shares else None):
+            leader, rows = group[0], sum(block.rows for block in group)
+            step = max(block.end_chunk for block in group)
+            is_long = step > 1 and rows * step > fair_cost
+            if not (shared or is_long) or used + rows * step > PARTIAL_ROWS:
+                queries += group
+                continue
+            start = leader.row, rows, leader.position, leader.page_list
+            queries += [Queries(*start, c, c + 1, used + c, step) for c in range(shared)]
+            for block in group:
+                own = range(shared, block.end_chunk)
+                queries += [Queries(*block[:4], c, c + 1, used + c, step) for c in own]
+                for row in range(block.row, block.row + block.rows):
+                    splits.append(Split(row, used, block.end_chunk))
+                    used += step
         return queries, splits
+
+
+def _by_prefix(
+    blocks: Sequence[Queries], pages: Sequence[int], boundary: int | None
+) -> Iterator[tuple[list[Queries], int]]:
+    """Groups of small neighbouring blocks, and how many whole chunks of keys each one shares."""
+
+    def chunk(block: Queries, index: int) -> Sequence[int]:
+        start = block.page_list + index * CHUNK_PAGES
+        return pages[start : start + CHUNK_PAGES]
+
+    group: list[Queries] = []
+    shared = 0
+    for block in blocks:
+        common = 0
+        if group and boundary not in (None, block.row):
+            leader = group[0]
+            if block.row + block.rows - leader.row <= QUERY_TOKENS:
+                most = min(leader.position, block.position) // CHUNK_TOKENS
+                while common < most and chunk(leader, common) == chunk(block, common):
+                    common += 1
+        if common:
+            shared = min(shared or common, common)
+            group.append(block)
+            continue
+        if group:
+            yield group, shared
+        group, shared = [block], 0
+    if group:
+        yield group, shared
 
 
 def _extend(table: list[AdapterRows], new: AdapterRows, boundary: int) -> None:

@@ -75,15 +75,22 @@ class _Emitter:
         starts = [self.offset(w, w_bytes, panel) for panel in range(panels)]
 
         with cgutils.for_range(b, depth) as loop:
-            weights = []
-            for start in starts:
-                coming = self.offset(b.add(start, ahead), loop.index, pace)
-                for line in range(0, step_bytes, LINE_BYTES):
-                    self.prefetch(b.add(coming, WORD(line)))
-                weights += self.widen(self.offset(start, loop.index, step_bytes))
-            values = [self.splat(self.offset(row, loop.index, 4), zero.type) for row in inputs]
-            for (row, vector), total in sums.items():
-                b.store(self.add_product(b.load(total), values[row], weights[vector]), total)
+            for start, line in itertools.product(starts, range(0, step_bytes, LINE_BYTES)):
+                self.prefetch(self.offset(b.add(start, b.add(ahead, WORD(line))), loop.index, pace))
+
+            @functools.cache
+            def value(row: int) -> Any:
+                return self.splat(self.offset(inputs[row], loop.index, 4), zero.type)
+
+            @functools.cache
+            def weight(vector: int) -> Any:
+                step = self.offset(starts[vector // 2], loop.index, step_bytes)
+                return self.widen(step, vector % 2)
+
+            # The shorter side of the tile stays in registers, and the longer one streams past.
+            for row, vector in sorted(places, key=lambda place: place[rows < 2 * panels]):
+                total = sums[row, vector]
+                b.store(self.add_product(b.load(total), value(row), weight(vector)), total)
 
         results = {place: b.load(total) for place, total in sums.items()}
         if is_int8:
@@ -98,25 +105,22 @@ class _Emitter:
                 with branch:
                     for (row, vector), result in results.items():
                         out = b.add(self.offset(y, y_bytes, row), WORD(4 * lanes * vector))
-                        value = b.fadd(result, self.load(out, self.floats)) if adds else result
-                        b.store(value, b.inttoptr(out, self.floats.as_pointer()), align=4)
+                        final = b.fadd(result, self.load(out, self.floats)) if adds else result
+                        b.store(final, b.inttoptr(out, self.floats.as_pointer()), align=4)
 
-    def widen(self, step: Any) -> list[Any]:
-        """One step's two vectors, ready to multiply."""
+    def widen(self, step: Any, half: int) -> Any:
+        """One of a step's two vectors, ready to multiply."""
         b, lanes = self.b, self.tile.lanes
         if self.form is Format.BFLOAT16:
             both = self.load(step, self.ints)
-            low, high = b.shl(both, self.ints(16)), b.and_(both, self.ints(-1 << 16))
-            return [b.bitcast(low, self.floats), b.bitcast(high, self.floats)]
-        halves = [step, b.add(step, WORD(self.tile.step_bytes(self.form) // 2))]
+            bits = b.and_(both, self.ints(-1 << 16)) if half else b.shl(both, self.ints(16))
+            return b.bitcast(bits, self.floats)
+        address = b.add(step, WORD(half * self.tile.step_bytes(self.form) // 2))
         if self.form is Format.INT8:
-            pairs = ir.VectorType(I8, 2 * lanes)
-            return [b.sext(self.load(half, pairs), self.shorts) for half in halves]
+            return b.sext(self.load(address, ir.VectorType(I8, 2 * lanes)), self.shorts)
         if self.form is Format.FLOAT16:
-            return [
-                self.from_float16(self.load(half, ir.VectorType(I16, lanes))) for half in halves
-            ]
-        return [self.load(half, self.floats) for half in halves]
+            return self.from_float16(self.load(address, ir.VectorType(I16, lanes)))
+        return self.load(address, self.floats)
 
     def from_float16(self, bits: Any) -> Any:
         b = self.b
@@ -164,9 +168,16 @@ class _Emitter:
         return self.b.call(cgutils.get_or_insert_function(self.b.module, kind, name), args)
 
 
+def _rows_for_two_panels(tile: Tile, form: Format) -> int:
+    """Up to this many rows take two panels at once, as fewer sums would wait on each other."""
+    spare = form in (Format.BFLOAT16, Format.INT8)  # these need a register to work in
+    return (tile.rows - spare) // 2
+
+
 def _any_tile(tile: Tile, form: Format) -> Callable[..., None]:
     """A primitive that jumps to the tile of the height and width asked for."""
-    shapes = [(rows, panels) for panels in (1, 2) for rows in range(1, tile.rows // panels + 1)]
+    shapes = [(rows + 1, 1) for rows in range(tile.rows)]
+    shapes += [(rows + 1, 2) for rows in range(_rows_for_two_panels(tile, form))]
 
     def run_tile(_: Any, rows: Any, panels: Any, arguments: Any) -> Any:
         def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
@@ -191,7 +202,7 @@ def _any_tile(tile: Tile, form: Format) -> Callable[..., None]:
 @functools.cache
 def product_address(tile: Tile, form: Format) -> int:
     """The function behind `matrix.multiply`, for weights in this format."""
-    run_tile, height = _any_tile(tile, form), tile.rows
+    run_tile, height, few = _any_tile(tile, form), tile.rows, _rows_for_two_panels(tile, form)
     step_bytes, output_bytes = tile.step_bytes(form), 4 * tile.columns
 
     def product(
@@ -205,8 +216,7 @@ def product_address(tile: Tile, form: Format) -> int:
             passes = (rows + height - 1) // height
             pace = (step_bytes + passes - 1) // passes
         while panels > 0:
-            # Few rows take two panels at once: fewer sums would wait on each other.
-            width = 2 if 2 * rows <= height and panels > 1 else 1
+            width = 2 if rows <= few and panels > 1 else 1
             row, coming = 0, ahead
             while row < rows:
                 left = rows - row

@@ -11,7 +11,7 @@ from tokenline.errors import AdapterError
 
 from .decoder import EMBEDDING, FUSED, HEAD_NORMS, LAST_NORM, NORMS, Checkpoint, Decoder, in_layer
 from .linear import MAX_RANK, Update
-from .matrix import NO_MATRIX, Arena, Matrix, exact_format, pack, packed_bytes
+from .matrix import NO_MATRIX, Arena, Matrix, exact_format, pack, pack_small, packed_bytes
 from .native import address_of, round_up, to_words
 from .tile import Format, Tile
 
@@ -111,7 +111,7 @@ class Weights:
                 continue
             if lora.a.ndim != 2 or lora.b.shape[1:] != (lora.rank,):
                 raise AdapterError(f"the two tensors of its {name} differ in rank")
-            a, b = (pack([t], self.tile, Format.FLOAT32, arena) for t in (lora.a, lora.b))
+            a, b = (pack_small(t.numpy(), self.tile, arena) for t in (lora.a, lora.b))
             updates.append(Update(a, b, self.columns[module]))
         table = arena.take(table_words, "int64")
         table[:] = to_words(*updates)

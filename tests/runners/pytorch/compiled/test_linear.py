@@ -1,0 +1,115 @@
+"""Tiles, packing and the linear kernels, against plain PyTorch on odd sizes.
+
+Every tile shape runs on any CPU, as LLVM splits vectors that are too wide for it.
+"""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from runners.pytorch.compiled.linear import Adapt, Linear, Update, adapt, linear
+from runners.pytorch.compiled.matrix import NO_MATRIX, Arena, exact_format, pack, to_int8
+from runners.pytorch.compiled.native import address_of, to_words
+from runners.pytorch.compiled.rowwise import Quantize, quantize
+from runners.pytorch.compiled.tile import AVX2, AVX512, Format, best_tile
+
+from .kit import buffer, noise, run, span_of, tables_of
+
+
+def multiply(x, weight, tile, form, bias=None, onto=None):
+    """The kernel's output, after a check that it wrote nothing around it."""
+    arena, (rows, inputs), outputs = Arena(), x.shape, len(weight)
+    matrix, tables = pack([weight], tile, form, arena), tables_of(span_of([0] * rows))
+    padded = matrix.panels * tile.columns
+    y = torch.full((rows + 1, padded + 1), 7.0)
+    if onto is not None:
+        y[:rows, :outputs] = onto
+    if form is Format.INT8:
+        whole = torch.full((rows, inputs // 2 + 2), torch.nan)
+        run(quantize, Quantize(buffer(x), buffer(whole), inputs), rows)
+        x = whole
+    shift = 0 if bias is None else arena.vector(torch.cat([bias, torch.zeros(padded - outputs)]))
+    sizes = tile.columns, tile.rows
+    operands = Linear(
+        tables.all_rows, buffer(x), matrix, *sizes, shift, buffer(y), onto is not None
+    )
+    run(linear, operands, -(-rows // 96) * ((matrix.panels + 1) // 2))
+    assert (y[-1] == 7).all() and (y[:, -1] == 7).all()
+    return y[:rows, :outputs]
+
+
+def check_every_height(tile, form):
+    weight = noise(75, 37)
+    weight[0, :3] = torch.tensor([2e-7, -3e-6, 0])  # subnormal in float16
+    is_int8 = form is Format.INT8
+    weight = torch.mul(*to_int8(weight)) if is_int8 else weight.to(getattr(torch, form.value))
+    x = noise(203, 37, seed=1)
+    whole = multiply(x, weight, tile, form)
+    torch.testing.assert_close(whole, x @ weight.float().T, atol=2e-3 if is_int8 else 2e-5, rtol=0)
+    for rows in range(1, 2 * tile.rows + 2):
+        assert torch.equal(multiply(x[-rows:], weight, tile, form), whole[-rows:])
+    if not is_int8:
+        assert torch.equal(multiply(torch.eye(37), weight, tile, form), weight.float().T)
+
+
+@pytest.mark.parametrize("form", Format)
+@pytest.mark.parametrize("tile", [AVX2, AVX512], ids=["avx2", "avx512"])
+def test_a_row_gets_pytorchs_product_and_the_same_bits_in_any_batch(tile, form):
+    check_every_height(tile, form)
+
+
+def test_the_portable_tile_runs_on_a_generic_cpu():
+    script = f"""
+from runners.pytorch.compiled.tile import PORTABLE, Format, best_tile
+from {__name__} import check_every_height
+assert best_tile() == PORTABLE
+for form in Format:
+    check_every_height(PORTABLE, form)
+"""
+    environment = {**os.environ, "NUMBA_CPU_NAME": "generic", "PYTHONPATH": ":".join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+def test_a_bias_and_the_residual_are_added():
+    x, weight, bias, residual = noise(7, 5), noise(101, 5), noise(101), noise(7, 101, seed=1)
+    y = multiply(x, weight, best_tile(), Format.FLOAT32, bias, residual)
+    torch.testing.assert_close(y, residual + x @ weight.T + bias)
+
+
+def test_int8_sums_do_not_overflow_when_every_term_is_at_its_largest():
+    x, weight = torch.ones(2, 20_001), torch.ones(3, 20_001)
+    x[1] = 0
+    y = multiply(x, weight, best_tile(), Format.INT8)
+    torch.testing.assert_close(y, x @ weight.T, atol=0, rtol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_float32_weights_are_narrowed_only_without_loss(dtype):
+    parts = [noise(3, 9).bfloat16().float().round(), noise(5, 9).to(getattr(torch, dtype)).float()]
+    assert exact_format(parts) is Format(dtype)
+
+
+def test_each_row_gets_its_own_adapters_update():
+    tile, arena = best_tile(), Arena()
+    loras = {name: (noise(rank, 21), noise(45, rank)) for name, rank in (("a", 3), ("b", 35))}
+    updates = {
+        name: to_words(
+            Update(NO_MATRIX, NO_MATRIX, 0),
+            Update(*(pack([half], tile, Format.FLOAT32, arena) for half in lora), 32),
+        )
+        for name, lora in loras.items()
+    }
+    spans = [span_of([0] * rows, adapter=name) for name, rows in ((None, 2), ("a", 99), ("b", 1))]
+    order = sorted(updates, key=lambda name: address_of(updates[name]))
+    tables = tables_of(*spans, adapters={name: address_of(updates[name]) for name in order})
+    x, y = noise(102, 21), noise(102, 96, seed=1)
+    expected, row = y.clone(), 2
+    for name in order:
+        (a, b), rows = loras[name], 99 if name == "a" else 1
+        expected[row : row + rows, 32:77] += x[row : row + rows] @ a.T @ b.T
+        row += rows
+    run(adapt, Adapt(tables.all_rows, buffer(x), 0, 2, buffer(y)), 3 * 2)
+    torch.testing.assert_close(y, expected, atol=1e-4, rtol=1e-5)

@@ -1,0 +1,268 @@
+"""The whole compiled model, against transformers and peft."""
+
+import dataclasses
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from adapters.folder import read_adapter
+from runners.pytorch.batch import Span
+from runners.pytorch.compiled import compile_model, model, tile, weights
+from runners.pytorch.load import load_model
+from tests.support import models
+from tests.support.stepping import attach_dirty_pool, random_ids, run_together
+from tokenline.contract import RunnerConfig
+from tokenline.errors import AdapterError
+
+ODD = {
+    "vocab_size": 515,
+    "hidden_size": 54,
+    "intermediate_size": 77,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "head_dim": 22,
+}
+ROPE = {"rope_theta": 1000.0, "factor": 4.0}
+SCALED = {**ROPE, "original_max_position_embeddings": 128}
+LLAMA3 = {**SCALED, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SEQUENCES = [random_ids(length, seed) for seed, length in enumerate([290, 37, 3, 20])]
+CHUNKS = [[130, 157], [31, 4], [], [20]]
+
+
+def save_model(folder, family="llama", **config):
+    """With its norms and biases moved: fresh ones would hide a kernel that ignored them."""
+    file = models.save_tiny_model(folder, family, **{**ODD, **config}) / "model.safetensors"
+    tensors = load_file(file)
+    moved = {name: t + 0.2 * torch.randn_like(t) for name, t in tensors.items() if t.ndim == 1}
+    save_file(tensors | moved, file, {"format": "pt"})
+    return folder
+
+
+def no_general():
+    pytest.fail("the general model was loaded")
+
+
+def compile_folder(folder, **settings):
+    return compile_model(
+        RunnerConfig(model=str(folder), **{"device": "cpu", **settings}), no_general
+    )
+
+
+def expected_logprobs(folder, ids, adapter=None):
+    return models.load_reference(folder, adapter)(torch.tensor([ids])).logits[0].log_softmax(-1)
+
+
+def assert_equals_reference(compiled, folder, adapters=(None,) * 4):
+    digests = [adapter and read_adapter(adapter).digest for adapter in adapters]
+    results = run_together(compiled, SEQUENCES, CHUNKS, digests)
+    for ids, adapter, actual in zip(SEQUENCES, adapters, results, strict=True):
+        expected = expected_logprobs(folder, ids, adapter)
+        torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("llama"), dtype=torch.bfloat16)
+
+
+@pytest.fixture(scope="module")
+def adapters(folder, tmp_path_factory):
+    kinds = {
+        "all": {"r": 5, "rank_pattern": {"up_proj": 37}, "use_rslora": True},
+        "some": {"target_modules": ["v_proj", "down_proj"], "layers_to_transform": [1]},
+        "dora": {"use_dora": True},
+        "head": {"target_modules": ["q_proj", "lm_head"]},
+    }
+    root = tmp_path_factory.mktemp("adapters")
+    return {name: models.save_adapter(folder, root / name, **kinds[name]) for name in kinds}
+
+
+@pytest.fixture(scope="module")
+def compiled(folder, adapters):
+    loaded = compile_folder(folder)
+    for name in ("all", "some"):
+        loaded.load_adapter(read_adapter(adapters[name]))
+    yield loaded
+    loaded.close()
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3}),
+        ("llama", {"tie_word_embeddings": True, "dtype": torch.float16}),
+        ("llama", {"rope_parameters": {**ROPE, "rope_type": "dynamic"}}),
+        ("mistral", {"sliding_window": 19, "rope_parameters": {**ROPE, "rope_type": "linear"}}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
+        ("qwen3", {"num_key_value_heads": 3, "rope_parameters": {**SCALED, "rope_type": "yarn"}}),
+    ],
+)
+def test_each_family_gives_transformers_logprobs(tmp_path, family, config):
+    assert_equals_reference(compile_folder(save_model(tmp_path, family, **config)), tmp_path)
+
+
+def test_the_widest_tile_runs_a_whole_model_with_adapters(folder, adapters, monkeypatch):
+    monkeypatch.setattr(tile, "best_tile", lambda: tile.AVX512)
+    wide = compile_folder(folder)
+    wide.load_adapter(read_adapter(adapters["all"]))
+    assert "AVX-512" in wide.description
+    assert_equals_reference(wide, folder, [adapters["all"], None, None, None])
+
+
+def test_plain_adapters_give_pefts_logprobs_side_by_side(compiled, folder, adapters):
+    chosen = [adapters["all"], None, adapters["some"], adapters["all"]]
+    assert_equals_reference(compiled, folder, chosen)
+    base = expected_logprobs(folder, SEQUENCES[2])
+    assert (expected_logprobs(folder, SEQUENCES[2], adapters["some"]) - base).abs().max() > 0.01
+
+
+def test_other_adapters_run_on_the_general_model_in_the_same_steps(folder, adapters):
+    routed = load_model(RunnerConfig(model=str(folder), device="cpu"))
+    assert routed.description.startswith("compiled")
+    attach_dirty_pool(routed, 1)
+    for name in ("all", "dora", "head"):
+        routed.load_adapter(read_adapter(adapters[name]))
+    assert_equals_reference(
+        routed, folder, [adapters["dora"], None, adapters["head"], adapters["all"]]
+    )
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_sequence_has_the_same_bits_alone_and_among_others(folder, adapters, quantization):
+    loaded, adapter = (
+        compile_folder(folder, quantization=quantization),
+        read_adapter(adapters["all"]),
+    )
+    loaded.load_adapter(adapter)
+    digests = [None, adapter.digest, adapter.digest, None]
+    together = run_together(loaded, SEQUENCES, CHUNKS, digests)
+    for ids, digest, actual in zip(SEQUENCES, digests, together, strict=True):
+        assert torch.equal(run_together(loaded, [ids], [[]], [digest])[0], actual)
+
+
+def test_only_the_wanted_logits_come_back_in_span_order(folder, adapters, monkeypatch):
+    monkeypatch.setattr(model, "FIRST_ROWS", 8)  # so that the buffers must grow
+    monkeypatch.setattr(model, "FIRST_LOGIT_ROWS", 2)
+    loaded, adapter = compile_folder(folder), read_adapter(adapters["all"])
+    loaded.load_adapter(adapter)
+    attach_dirty_pool(loaded, 5)
+    first, second = SEQUENCES[0][:50], SEQUENCES[1]
+    spans = [
+        Span(0, second, 0, [3, 4], 3, adapter.digest),
+        Span(1, first[32:], 32, [0, 1], 1),  # reads the page that the next span fills
+        Span(2, first[:32], 0, [0], 0),
+        Span(3, second[:5], 0, [2], 0, adapter.digest),
+    ]
+    expected = [expected_logprobs(folder, second, adapters["all"])[-3:]]
+    expected.append(expected_logprobs(folder, first)[-1:])
+    actual = loaded.forward(spans).log_softmax(-1)
+    torch.testing.assert_close(actual, torch.cat(expected), atol=3e-4, rtol=0)
+    assert loaded.forward(spans[2:]).shape == (0, 515)
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_sequences_that_share_a_prefix_get_the_bits_that_they_get_alone(tmp_path, window):
+    save_model(tmp_path, "mistral", sliding_window=window, max_position_embeddings=1024)
+    loaded, prefix = compile_folder(tmp_path), random_ids(544)
+    attach_dirty_pool(loaded, 50)
+    loaded.forward([Span(0, prefix, 0, range(17), 0)])
+    # Pages shared, tokens of its own already run, tokens to run now, logits wanted.
+    cases = [(17, 3, 1, 1), (16, 0, 2, 2), (9, 40, 1, 1), (17, 230, 3, 1), (2, 1, 1, 1)]
+    spans, free = [], iter(range(17, 50))
+    for seed, (shared, done, count, wanted) in enumerate(cases * 2, 1):
+        own = random_ids(done + count, seed)
+        pages = [*range(shared), *(next(free) for _ in range(0, len(own), 32))]
+        if done:
+            loaded.forward([Span(seed, own[:done], 32 * shared, pages, 0)])
+        spans.append(Span(seed, own[done:], 32 * shared + done, pages, wanted))
+    together = loaded.forward(spans).clone()
+    assert together.isfinite().all()
+    assert torch.equal(together, torch.cat([loaded.forward([span]).clone() for span in spans]))
+
+
+def test_int8_stays_near_float32_and_names_what_it_cannot_run(folder, adapters):
+    loaded, adapter = compile_folder(folder, quantization="int8"), read_adapter(adapters["all"])
+    loaded.load_adapter(adapter)
+    (actual,) = run_together(loaded, SEQUENCES[1:2], [[30]], [adapter.digest])
+    error = (actual - expected_logprobs(folder, SEQUENCES[1], adapters["all"])).abs().mean()
+    assert 1e-3 < error < 0.05
+    with pytest.raises(AdapterError, match=r"DoRA.*QUANTIZATION=int8"):
+        loaded.load_adapter(read_adapter(adapters["dora"]))
+
+
+def test_an_adapter_for_another_model_is_refused(compiled, tmp_path):
+    other = models.save_adapter(save_model(tmp_path / "wide", hidden_size=60), tmp_path / "lora")
+    with pytest.raises(AdapterError, match="another base model"):
+        compiled.load_adapter(read_adapter(other))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"token_ids": [1, 515]}, "vocabulary of 515"),
+        ({"token_ids": [-1]}, "vocabulary of 515"),
+        ({"token_ids": []}, "0 tokens"),
+        ({"num_logits": 3}, "3 rows"),
+        ({"start": -1}, "context of 512"),
+        ({"start": 511, "pages": [0] * 17}, "context of 512"),
+        ({"start": 31}, "1 pages cannot hold 33"),
+        ({"pages": [2]}, "pool of 2"),
+        ({"pages": [-1]}, "pool of 2"),
+        ({"adapter": "gone"}, "gone"),
+    ],
+)
+def test_a_bad_index_never_reaches_a_kernel(compiled, change, words):
+    attach_dirty_pool(compiled, 2)
+    good = Span(0, [1, 2], 0, [1], 1)
+    with pytest.raises((ValueError, KeyError), match=words):
+        compiled.forward([good, dataclasses.replace(good, **change)])
+    assert compiled.forward([good]).isfinite().all()
+
+
+def test_a_sharded_checkpoint_is_read(folder, tmp_path):
+    models.load_reference(folder).save_pretrained(tmp_path, max_shard_size="100KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    sharded = compile_folder(tmp_path)
+    assert "bfloat16 weights" in sharded.description  # saved as float32, and no finer than before
+    assert_equals_reference(sharded, folder)
+
+
+@pytest.mark.parametrize("settings", [{"dtype": "float32"}, {"device": "cuda:0"}])
+def test_other_settings_take_the_general_path(folder, settings):
+    assert compile_folder(folder, **settings) is None
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model_type": "gemma"},
+        {"hidden_act": "gelu"},
+        {"intermediate_size": 78},
+        {"num_hidden_layers": 3},
+        {"attention_bias": True},
+        {"quantization_config": {"quant_method": "fp8"}},
+        {"rope_parameters": {**ROPE, "rope_type": "linear", "partial_rotary_factor": 0.5}},
+    ],
+)
+def test_other_models_take_the_general_path(folder, tmp_path, change):
+    file = shutil.copytree(folder, tmp_path / "model") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    assert compile_folder(file.parent) is None
+
+
+def test_the_self_check_stops_a_faulty_model(folder, monkeypatch, caplog):
+    pack = weights.pack
+    monkeypatch.setattr(weights, "pack", lambda parts, *rest: pack(parts[::-1], *rest))
+    assert compile_folder(folder) is None
+    assert "self-check" in caplog.text
+
+
+def test_smollm2_loses_nothing_in_16_bits():
+    folder, ids = models.hub_folder(), random_ids(40, vocab_size=49152)
+    loaded = compile_folder(folder)
+    assert "bfloat16 weights" in loaded.description
+    (actual,) = run_together(loaded, [ids], [[37]])
+    torch.testing.assert_close(actual, expected_logprobs(folder, ids), atol=5e-4, rtol=0)
