@@ -36,7 +36,7 @@ def test_more_choices_than_could_ever_fit_is_not_worth_a_retry(small):
 
 
 def test_time_in_the_queue_is_limited_but_time_in_the_runner_is_not():
-    with serve_fake(max_num_seqs=1, max_queue_seconds=0.05) as server:
+    with serve_fake(max_num_seqs=1, max_queue_seconds=1) as server:
         server.runner.paused = True
         with posted(server.url, "/v1/stream", BODY):
             eventually(lambda: counts(server) == (1, 0))

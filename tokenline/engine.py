@@ -43,7 +43,9 @@ class Engine:
         self.settings = settings
         self.model_name = settings.model_name
         self.metrics = Metrics()
-        self._admission = Admission(settings.max_num_seqs, settings.max_queue)
+        self._admission = Admission(
+            settings.max_num_seqs, settings.max_queue, settings.max_queue_seconds
+        )
         self._open: dict[str, tuple[Generation, asyncio.Task[None]]] = {}
         self._adapter_codecs: OrderedDict[str, asyncio.Future[Codec]] = OrderedDict()
         self._serving = False
@@ -135,17 +137,17 @@ class Engine:
         check_limits(request, self.settings)
         if not self.status().ready:
             raise UnavailableError("the model is not ready")
-        with self._admission.admit(request.n):
-            async with self._using(request.adapter) as (codec, info, digest):
-                prompt, jobs = await asyncio.to_thread(make_jobs, request, codec, info, digest)
-                await self._runner.check(jobs[0])
-                replies = [codec.reply(request, prompt, i, j.end_ids) for i, j in enumerate(jobs)]
-                adapter = request.adapter
-                named = dict(adapter) if isinstance(adapter, Mapping) else adapter
-                generation.outbox.put_nowait(
-                    Start(generation.id, self.model_name, named, prompt.ids)
-                )
-                await generation.run(jobs, replies, self.settings.max_queue_seconds)
+        async with (
+            self._admission.admit(request.n) as deadline,
+            self._using(request.adapter) as (codec, info, digest),
+        ):
+            prompt, jobs = await asyncio.to_thread(make_jobs, request, codec, info, digest)
+            await self._runner.check(jobs[0])
+            replies = [codec.reply(request, prompt, i, job.end_ids) for i, job in enumerate(jobs)]
+            adapter = request.adapter
+            named = dict(adapter) if isinstance(adapter, Mapping) else adapter
+            generation.outbox.put_nowait(Start(generation.id, self.model_name, named, prompt.ids))
+            await generation.run(jobs, replies, deadline)
 
     def _close(self, generation: Generation) -> None:
         _, task = self._open.pop(generation.id)

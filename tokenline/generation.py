@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from tokenline.admission import Admission
 from tokenline.contract import Job, Runner
-from tokenline.errors import BadRequestError, OverloadedError, TokenlineError
+from tokenline.errors import BadRequestError, TokenlineError
 from tokenline.events import Delta, Event, Usage
 from tokenline.metrics import Metrics
 
@@ -41,15 +41,14 @@ class Generation:
         return Usage(self._prompt_tokens, self._cached_tokens, self._completion_tokens)
 
     async def run(
-        self, jobs: Sequence[Job], replies: Sequence["Reply"], queue_seconds: float
+        self, jobs: Sequence[Job], replies: Sequence["Reply"], deadline: asyncio.Timeout
     ) -> None:
         """Return once each choice has had a finish reason. If one choice fails, all do."""
         self._prompt_tokens = len(jobs[0].prompt_ids)
         try:
             async with asyncio.TaskGroup() as group:
-                # Once the first choice has had its turn, the request has left the queue.
                 self._choices = [
-                    group.create_task(self._run_choice(i, job, reply, None if i else queue_seconds))
+                    group.create_task(self._run_choice(i, job, reply, deadline))
                     for i, (job, reply) in enumerate(zip(jobs, replies, strict=True))
                 ]
         except BaseExceptionGroup as failures:
@@ -66,24 +65,10 @@ class Generation:
             choice.cancel()
 
     async def _run_choice(
-        self, index: int, job: Job, reply: "Reply", queue_seconds: float | None
+        self, index: int, job: Job, reply: "Reply", deadline: asyncio.Timeout
     ) -> None:
-        try:
-            async with asyncio.timeout(queue_seconds) as deadline, self._admission.turn():
-                deadline.reschedule(None)
-                await self._read_steps(index, job, reply)
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            raise OverloadedError(
-                f"the request waited {queue_seconds:g} s for its turn "
-                "(TOKENLINE_MAX_QUEUE_SECONDS)",
-                code="queue_timeout",
-            ) from None
-
-    async def _read_steps(self, index: int, job: Job, reply: "Reply") -> None:
         last_step = None
-        async with aclosing(self._runner.generate(job)) as steps:
+        async with self._admission.turn(deadline), aclosing(self._runner.generate(job)) as steps:
             async for step in steps:
                 now = time.monotonic()
                 if last_step is not None:

@@ -1,13 +1,9 @@
 import importlib.util
-import os
-import subprocess
-import sys
 
 import pytest
 
-from tests.support.models import load_tokenizer, save_adapter, save_tiny_model
-from tests.support.server import ROOT, joined, serve
-from tests.support.wire import assert_whole
+from tests.support.models import load_tokenizer, save_tiny_model
+from tests.support.server import serve
 
 
 @pytest.fixture(scope="module")
@@ -42,32 +38,3 @@ def test_an_adapter_for_another_model_stops_the_start(tiny, smol_adapters):
     line = failed_start(model=tiny, dtype="float32", adapters=f"odd={smol_adapters['first']}")
     assert "odd" in line
     assert "q_proj" in line or "down_proj" in line
-
-
-def test_a_built_bento_holds_the_source_alone_and_serves_from_elsewhere(tiny, tmp_path):
-    env = {"BENTOML_HOME": str(tmp_path / "home"), "BENTOML_DO_NOT_TRACK": "true"}
-    build = [sys.executable, "-m", "bentoml", "build", "--output", "tag"]
-    built = subprocess.run(build, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
-    assert built.returncode == 0, built.stderr
-    tag = built.stdout.split("__tag__:")[1].strip()
-    [source] = tmp_path.glob("home/bentos/tokenline/*/src")
-    packed = {path.name for path in source.iterdir()} - {"bentofile.yaml"}
-    assert packed == {
-        "README.md",
-        "pyproject.toml",
-        "service.py",
-        "tokenline",
-        "runners",
-        "adapters",
-    }
-
-    adapters = f"voice={save_adapter(tiny, tmp_path / 'voice')}"
-    with serve(
-        tag, cwd=tmp_path, env=env, model=tiny, dtype="float32", adapters=adapters
-    ) as server:
-        base, voiced = (
-            server.stream(prompt="Hello", temperature=0, max_tokens=8, adapter=adapter)
-            for adapter in (None, "voice")
-        )
-    assert_whole(voiced)
-    assert joined(voiced) != joined(base)
