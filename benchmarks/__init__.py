@@ -1,1 +1,1 @@
-"""Benchmarks: tokenline beside its peers, as ratios from one run."""
+"""tokenline beside other servers on one machine. `docs/performance.md` gives the method."""

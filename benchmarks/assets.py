@@ -1,0 +1,124 @@
+"""The files that the servers load. Each is made on first use and kept under `build/bench`."""
+
+import functools
+import json
+import shutil
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+ROOT = Path(__file__).parents[1]
+CACHE = ROOT / "build" / "bench"
+ALL_LINEAR = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+@functools.cache
+def model_folder(model: str) -> Path:
+    patterns = ["*.json", "*.txt", "model.safetensors"]
+    return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
+def adapter_name(index: int) -> str:
+    return f"lora-{index}"
+
+
+@dataclass(frozen=True)
+class AdapterSet:
+    """Distinct LoRA adapters for a Llama model, with random float32 weights, in PEFT's layout."""
+
+    count: int
+    rank: int
+    modules: tuple[str, ...]
+
+    def root(self, model: str) -> Path:
+        def write_all(target: Path) -> None:
+            target.mkdir()
+            for index in range(self.count):
+                self.write(model_folder(model), target / adapter_name(index), seed=index)
+
+        return _kept(model, f"{self.count}-of-rank-{self.rank}", write_all)
+
+    def folders(self, model: str) -> list[Path]:
+        root = self.root(model)
+        return [root / adapter_name(index) for index in range(self.count)]
+
+    def bytes_each(self, model: str) -> int:
+        return 4 * sum(
+            rows * columns for rows, columns in self._shapes(model_folder(model)).values()
+        )
+
+    def write(self, base: Path, target: Path, seed: int) -> None:
+        rng = np.random.default_rng(seed)
+        tensors = {
+            key: (rng.random(shape, dtype=np.float32) - 0.5) * 0.04
+            for key, shape in self._shapes(base).items()
+        }
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "r": self.rank,
+            "lora_alpha": 2 * self.rank,
+            "target_modules": self.modules,
+        }
+        target.mkdir()
+        (target / "adapter_config.json").write_text(json.dumps(config))
+        save_file(tensors, target / "adapter_model.safetensors")
+
+    def _shapes(self, base: Path) -> dict[str, tuple[int, int]]:
+        shapes = {}
+        with safe_open(base / "model.safetensors", "numpy") as weights:
+            for key in sorted(weights.keys()):
+                module = key.removesuffix(".weight")
+                if module.endswith(self.modules):
+                    outputs, inputs = weights.get_slice(key).get_shape()
+                    shapes[f"base_model.model.{module}.lora_A.weight"] = (self.rank, inputs)
+                    shapes[f"base_model.model.{module}.lora_B.weight"] = (outputs, self.rank)
+        return shapes
+
+
+def gguf_model(model: str) -> Path:
+    def write(target: Path) -> None:
+        from benchmarks.to_gguf import write_model  # imports torch, which takes seconds
+
+        write_model(model_folder(model), target)
+
+    return _kept(model, "f16.gguf", write)
+
+
+def quantized_gguf_model(model: str, kind: str, llama_quantize: Path) -> Path:
+    source = gguf_model(model)
+
+    def write(target: Path) -> None:
+        command = [str(llama_quantize), str(source), str(target), kind]
+        subprocess.run(command, check=True, capture_output=True)
+
+    return _kept(model, f"{kind}.gguf", write)
+
+
+def gguf_adapter(model: str, adapter: Path) -> Path:
+    def write(target: Path) -> None:
+        from benchmarks.to_gguf import write_adapter
+
+        write_adapter(model_folder(model), adapter, target)
+
+    return _kept(model, f"{adapter.parent.name}-{adapter.name}.gguf", write)
+
+
+def _kept(model: str, name: str, write: Callable[[Path], None]) -> Path:
+    """A file or folder has its name only once it is whole."""
+    path = CACHE / Path(model).name / name
+    if not path.exists():
+        print(f"Making {path}", flush=True)
+        draft = path.parent / "draft"
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        write(draft / name)
+        (draft / name).rename(path)
+        draft.rmdir()
+    return path

@@ -1,0 +1,174 @@
+"""Every measurement by name: who takes part, with what settings, and the target."""
+
+from dataclasses import dataclass, replace
+
+from benchmarks.assets import ALL_LINEAR, AdapterSet
+from benchmarks.peers import (
+    LlamaCpp,
+    Setup,
+    Tokenline,
+    TokenlineOnVllm,
+    TokenlineWithRoom,
+    Transformers,
+    Vllm,
+)
+from benchmarks.results import Target
+from benchmarks.workloads import Copying, LongPrompt, Workload, Zipf
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+EIGHT = AdapterSet(8, rank=16, modules=ALL_LINEAR)
+THOUSAND = AdapterSet(1000, rank=8, modules=("q_proj", "v_proj"))
+
+SINGLE = Workload(clients=1)
+BATCH = Workload(clients=16)
+ADAPTERS = replace(BATCH, adapters=EIGHT.count)
+PREFIX = Workload(clients=8, prompt_tokens=32, output_tokens=32, shared_tokens=1024)
+LONG_SINGLE = Workload(clients=1, prompt_tokens=1920)
+LONG_BATCH = Workload(clients=4, prompt_tokens=1920)
+
+# The fastest of the candidates in docs/performance.md.
+LLAMA_FLAGS = {
+    SINGLE: "-np 1 -c 2304 -fa off",
+    BATCH: "-np 16 -c 8192 -fa off --cache-ram 0",
+    ADAPTERS: "-np 16 -c 8192 -fa off --cache-ram 0",
+    PREFIX: "-np 1 -c 2304 -fa off",
+    LONG_SINGLE: "-np 1 -c 2304 -fa off",
+    LONG_BATCH: "-np 4 -c 9216 -fa off --cache-ram 0",
+}
+VLLM_SIZES = "--dtype float32 --max-model-len 4096 --max-num-seqs 16"
+VLLM_FLAGS = f"{VLLM_SIZES} --kv-cache-memory-bytes {1 << 30}"
+ON_VLLM_FLAGS = (  # the same engine arguments, as our settings
+    f"{VLLM_SIZES} --kv-cache-bytes {1 << 30} --vllm-args '{{\"enforce_eager\":false}}'"
+)
+PEERS = ("llama.cpp", "vLLM")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    setup: Setup
+    workload: Workload
+
+
+@dataclass(frozen=True)
+class Case:
+    entries: list[Entry]  # the targets are about the first
+    targets: list[Target]
+    restarts: bool = False  # each round has a new server
+
+
+def ours(model: str, flags: str = "") -> Setup:
+    # One server does for every workload, as adapters in a folder cost nothing until they are used.
+    return Tokenline(model, flags, adapters=EIGHT)
+
+
+def against_peers(model: str, workload: Workload, bound: float) -> Case:
+    adapters = EIGHT if workload.adapters else None
+    entries = [
+        Entry("tokenline", ours(model), workload),
+        Entry("llama.cpp", LlamaCpp(model, LLAMA_FLAGS[workload], adapters), workload),
+        Entry("vLLM", Vllm(model, VLLM_FLAGS, adapters), workload),
+    ]
+    case = Case(entries, [Target(bound=bound, over=PEERS)])
+    if adapters:
+        return beside(case, Entry("tokenline, base model", ours(model), BATCH), 0.8)
+    return case
+
+
+def against_q8(workload: Workload, bound: float) -> Case:
+    llama = LlamaCpp(SMALL, LLAMA_FLAGS[workload], quantization="Q8_0")
+    case = alone("tokenline int8", ours(SMALL, "--quantization int8"), workload)
+    return beside(case, Entry("llama.cpp Q8_0", llama, workload), bound)
+
+
+def alone(name: str, setup: Setup, workload: Workload, **bounds: float) -> Case:
+    targets = [Target(bound=bound, metric=metric) for metric, bound in bounds.items()]
+    return Case([Entry(name, setup, workload)], targets)
+
+
+def beside(case: Case, entry: Entry, bound: float, **other_bounds: float) -> Case:
+    """Add an entry, with bounds on the first entry's ratio to it."""
+    over = (entry.name,)
+    targets = [Target(bound=bound, over=over)]
+    targets += [Target(bound=b, over=over, metric=metric) for metric, b in other_bounds.items()]
+    return Case([*case.entries, entry], [*case.targets, *targets])
+
+
+CASES = {
+    "single": beside(
+        against_peers(SMALL, SINGLE, 1.15), Entry("transformers", Transformers(SMALL), SINGLE), 2
+    ),
+    "batch": beside(
+        against_peers(SMALL, BATCH, 1.5), Entry("transformers", Transformers(SMALL), BATCH), 1.5
+    ),
+    "adapters": against_peers(SMALL, ADAPTERS, 3),
+    "prefix": against_peers(SMALL, PREFIX, 1.5),
+    "int8-single": beside(against_q8(SINGLE, 1.15), Entry("tokenline", ours(SMALL), SINGLE), 1.25),
+    "int8-batch": against_q8(BATCH, 1.5),
+    "speculation": beside(
+        alone("tokenline, guessing", ours(SMALL, "--speculative-tokens 8"), Copying(clients=1)),
+        Entry("tokenline", ours(SMALL), Copying(clients=1)),
+        1.5,
+    ),
+    "on-vllm": beside(
+        alone("tokenline on vLLM", TokenlineOnVllm(SMALL, ON_VLLM_FLAGS), BATCH),
+        Entry("vLLM", Vllm(SMALL, VLLM_FLAGS), BATCH),
+        0.95,
+    ),
+    "zipf": beside(
+        alone(
+            "tokenline, 1,000 adapters",
+            TokenlineWithRoom(SMALL, adapters=THOUSAND),
+            Zipf(clients=16, adapters=THOUSAND.count),
+            adapter_cache_share=1,
+        ),
+        Entry("tokenline, no adapters", Tokenline(SMALL), Zipf(clients=16)),
+        0.7,
+        ready_seconds=1.1,
+        resident_gb=1.1,
+    ),
+    "long-single": against_peers(SMALL, LONG_SINGLE, 1.15),
+    "long-batch": against_peers(SMALL, LONG_BATCH, 1.5),
+    "pause": alone(
+        "tokenline",
+        ours(SMALL),
+        LongPrompt(clients=2, prompt_tokens=4000, output_tokens=300),
+        pause_share=0.1,
+    ),
+    "clients": beside(
+        alone("tokenline, 160 clients", ours(SMALL), replace(BATCH, clients=160)),
+        Entry("tokenline, 16 clients", ours(SMALL), BATCH),
+        1,
+    ),
+    "360m-single": against_peers(LARGER, SINGLE, 1.15),
+    "360m-batch": against_peers(LARGER, BATCH, 1.5),
+    "360m-adapters": against_peers(LARGER, ADAPTERS, 3),
+    "360m-prefix": against_peers(LARGER, PREFIX, 1.5),
+    "startup": replace(
+        alone("tokenline", Tokenline(SMALL), BATCH, ready_seconds=15, resident_gb=1.5),
+        restarts=True,
+    ),
+}
+DEFAULT = ["single", "batch", "adapters", "prefix"]
+
+
+def select(words: list[str]) -> dict[str, Case]:
+    """A word is a case's name, the part of several names before the dash, or `all`."""
+    chosen: dict[str, Case] = {}
+    for word in words or DEFAULT:
+        names = [name for name in CASES if word in ("all", name, name.partition("-")[0])]
+        if not names:
+            raise ValueError(f"{word!r} is no case; there are: {', '.join(CASES)}")
+        chosen |= {name: CASES[name] for name in names}
+    return chosen
+
+
+def with_candidates(case: Case, kind: type[Setup], candidates: list[str]) -> Case:
+    """Each server of `kind` takes part once for each candidate's flags, in place of its own."""
+    entries = [
+        replace(entry, setup=replace(entry.setup, flags=flags))
+        for entry in case.entries
+        for flags in (candidates if type(entry.setup) is kind else []) or [entry.setup.flags]
+    ]
+    return replace(case, entries=entries)

@@ -1,0 +1,173 @@
+"""What the clients send, and the figures that one round of it gives."""
+
+import asyncio
+import difflib
+import random
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from benchmarks.peers import BASE_NAME
+from benchmarks.servers import Server
+from tokenline.loadgen import Endpoint, LoadError, Trace, random_words, request_body, summarize
+
+Sample = dict[str, float]
+Bodies = list[dict[str, Any]]
+
+SENTENCES = [
+    "The ferry leaves the north pier at seven and reaches the island a little before nine.",
+    "Visitors who bring bicycles should buy a second ticket at the window by the gate.",
+    "A gravel path climbs from the harbour to the lighthouse, which was built in 1874.",
+    "The keeper's cottage now holds a small museum with maps, lamps and old photographs.",
+    "Seals rest on the western rocks at low tide, and dogs must be kept on a lead there.",
+    "The only bakery opens on weekdays and usually sells its last loaf by noon.",
+    "Fresh water is scarce in summer, so campers are asked to carry their own.",
+    "In winter the crossing is often cancelled when the wind turns to the east.",
+    "About ninety people live here all year, and most of them fish or keep sheep.",
+    "The school has one teacher, eleven pupils and a garden full of potatoes.",
+    "Every August the village holds a rowing race around the outer buoy.",
+    "The last boat back to the mainland sails at half past five and waits for nobody.",
+]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Clients send random words, and get an exact number of greedy tokens back."""
+
+    clients: int
+    prompt_tokens: int = 128
+    output_tokens: int = 128
+    shared_tokens: int = 0  # before each prompt; the server has seen them in the warm-up
+    adapters: int = 0  # how many the requests are spread over
+
+    def __str__(self) -> str:
+        shared = f"{self.shared_tokens:,} shared + " if self.shared_tokens else ""
+        adapters = f", {self.adapters:,} adapters" if self.adapters else ""
+        sizes = f"{shared}{self.prompt_tokens:,} in, {self.output_tokens} out"
+        return f"{self.clients} × ({sizes}){adapters}"
+
+    def shrunk(self) -> Self:
+        """Too small to measure anything: it shows that the harness and the servers work."""
+        return replace(
+            self,
+            clients=min(self.clients, 2 + self.clients // 40),
+            prompt_tokens=self.prompt_tokens // 16,
+            output_tokens=self.output_tokens // 8,
+            shared_tokens=self.shared_tokens // 16,
+        )
+
+    async def warm_up(self, server: Server, rng: random.Random) -> None:
+        short = replace(self, prompt_tokens=8, output_tokens=4)
+        if self.shared_tokens:  # alone first, or each client would have the prefix read for it
+            await Endpoint(server.url).load(short._bodies(server, rng, 1), 1)
+        count = min(self.clients, 16)
+        await Endpoint(server.url).load(short._bodies(server, rng, count), count)
+
+    async def measure(self, server: Server, rng: random.Random) -> Sample:
+        return await self._load(server, self._bodies(server, rng, self.clients))
+
+    async def _load(self, server: Server, bodies: Bodies) -> Sample:
+        traces = await Endpoint(server.url).load(bodies, self.clients)
+        asked = self.shared_tokens + self.prompt_tokens
+        if others := {trace.prompt_tokens for trace in traces} - {asked}:
+            raise LoadError(f"it read a prompt of {asked} tokens as {others.pop()}")
+        return _figures(traces)
+
+    def _bodies(self, server: Server, rng: random.Random, count: int) -> Bodies:
+        shared = random_words(self.shared_tokens, random.Random(0))
+        prompts = [shared + random_words(self.prompt_tokens, rng) for _ in range(count)]
+        return [
+            request_body(BASE_NAME, prompt, self.output_tokens)
+            | server.setup.fields(self._adapter(index, rng) if self.adapters else None)
+            for index, prompt in enumerate(prompts)
+        ]
+
+    def _adapter(self, index: int, rng: random.Random) -> int:
+        return index % self.adapters
+
+
+class Zipf(Workload):
+    """Adapter k is picked in proportion to 1 / k. Each client sends two requests in a row."""
+
+    def __str__(self) -> str:
+        return f"2 × {super().__str__()}"
+
+    async def warm_up(self, server: Server, rng: random.Random) -> None:
+        # Enough draws to fill the adapter cache, so that a miss in a timed round also evicts.
+        short = replace(self, prompt_tokens=1, output_tokens=1)
+        await Endpoint(server.url).load(short._bodies(server, rng, 8 * self.clients), self.clients)
+
+    async def measure(self, server: Server, rng: random.Random) -> Sample:
+        sample = await self._load(server, self._bodies(server, rng, 2 * self.clients))
+        if budget := server.setup.adapter_budget_bytes:
+            lines = re.findall(r"^tokenline_(adapter_\w+) (.+)", server.get("/metrics")[1], re.M)
+            sample |= {name: float(value) for name, value in lines}
+            sample["adapter_cache_share"] = sample.pop("adapter_cache_bytes") / budget
+        return sample
+
+    def _adapter(self, index: int, rng: random.Random) -> int:
+        ranks = range(1, self.adapters + 1)
+        return rng.choices(ranks, weights=[1 / rank for rank in ranks])[0] - 1
+
+
+class Copying(Workload):
+    """A chat that asks for a text to be repeated. The text's sentences come in a fresh order."""
+
+    def __str__(self) -> str:
+        return f"{self.clients} × (a text to repeat, {self.output_tokens} out)"
+
+    async def measure(self, server: Server, rng: random.Random) -> Sample:
+        text = " ".join(rng.sample(SENTENCES, len(SENTENCES)))
+        prompt = f"Repeat this text word for word.\n\n{text}"
+        body = request_body(BASE_NAME, prompt, self.output_tokens, chat=True)
+        traces = await Endpoint(server.url).load([body] * self.clients, self.clients)
+        reply = traces[0].text.split()
+        runs = difflib.SequenceMatcher(None, text.split(), reply, False).get_matching_blocks()
+        copied = sum(run.size for run in runs if run.size >= 3) / max(len(reply), 1)
+        return _figures(traces) | {"copied_share": copied}
+
+
+class LongPrompt(Workload):
+    """Other clients are streaming while one long prompt is read in."""
+
+    def __str__(self) -> str:
+        return f"{self.clients} streams beside a prompt of {self.prompt_tokens:,}"
+
+    def shrunk(self) -> Self:
+        return replace(self, prompt_tokens=self.prompt_tokens // 16)  # the streams must outlast it
+
+    async def measure(self, server: Server, rng: random.Random) -> Sample:
+        endpoint = Endpoint(server.url)
+        others = replace(self, prompt_tokens=8)._bodies(server, rng, self.clients)
+        # An end token has no text, so a run of them would look like a pause.
+        others = [body | {"min_tokens": self.output_tokens} for body in others]
+        streaming = asyncio.create_task(endpoint.load(others, self.clients))
+        await asyncio.sleep(0.5)
+        [long] = await endpoint.load(replace(self, output_tokens=1)._bodies(server, rng, 1), 1)
+        return pause_figures(long, await streaming)
+
+
+def pause_figures(long: Trace, others: Sequence[Trace]) -> Sample:
+    began, ended = long.sent, long.arrivals[0]
+    if any(trace.arrivals[0] > began or trace.arrivals[-1] < ended for trace in others):
+        raise LoadError("the other streams did not run for the whole of the long prompt")
+    pause = max(
+        gap
+        for trace in others
+        for before, gap in zip(trace.arrivals, trace.gaps, strict=False)
+        if before < ended and before + gap > began
+    )
+    return {
+        "pause_share": pause / (ended - began),
+        "pause_seconds": pause,
+        "seconds": ended - began,
+    }
+
+
+def _figures(traces: Sequence[Trace]) -> Sample:
+    summary = summarize(traces)
+    firsts = [trace.seconds_to_first_token for trace in traces]
+    counts = {key: summary[key] for key in ("tokens_per_second", "seconds", "cached_tokens")}
+    return counts | {"first_token_seconds": statistics.median(firsts)}
