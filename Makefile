@@ -5,7 +5,8 @@ PIP := $(BIN)/python -m pip install --quiet
 
 export BENTOML_DO_NOT_TRACK := true
 
-.PHONY: install install-vllm serve test test-vllm test-clients lint bench soak demo
+.PHONY: install install-vllm serve test test-vllm test-clients test-browser test-shipping \
+	test-replicas test-image lint bench soak demo
 
 install: .venv/.installed
 
@@ -42,6 +43,12 @@ test-vllm: install-vllm
 
 test-clients: install
 	$(BIN)/pytest -m "heavy and not vllm"
+
+test-browser: install
+	$(BIN)/pytest tests/playground -m browser
+
+test-shipping test-replicas test-image: test-%: install
+	$(BIN)/pytest tests/shipping -m $*
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

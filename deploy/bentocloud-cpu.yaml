@@ -1,0 +1,26 @@
+# bentoml deploy -f deploy/bentocloud-cpu.yaml
+name: tokenline-cpu
+bento: tokenline:latest # from `tokenline build MODEL`
+access_authorization: true
+secrets:
+  - tokenline-keys # TOKENLINE_API_KEY and TOKENLINE_ADMIN_KEY
+  - huggingface # HF_TOKEN
+envs:
+  - { name: TOKENLINE_MAX_NUM_SEQS, value: "32" }
+services:
+  tokenline:
+    instance_type: cpu.8
+    deployment_strategy: RollingUpdate
+    scaling:
+      min_replicas: 1
+      max_replicas: 4
+      policy:
+        scale_up_stabilization_window: 30
+        scale_down_stabilization_window: 600 # a replica is slow to start, and holds warm prefixes
+    config_overrides:
+      traffic:
+        # A target for scaling, not a limit. It lies below MAX_NUM_SEQS, so a burst joins the
+        # running batch while the next replica starts.
+        concurrency: 16
+        external_queue: false # it would hold requests back from a batch that has room
+        timeout: 3600

@@ -1,0 +1,26 @@
+# bentoml deploy -f deploy/bentocloud-gpu.yaml
+name: tokenline-gpu
+bento: tokenline-gpu:latest # from `tokenline build MODEL --backend vllm --name tokenline-gpu`
+access_authorization: true
+secrets:
+  - tokenline-keys # TOKENLINE_API_KEY and TOKENLINE_ADMIN_KEY
+  - huggingface # HF_TOKEN
+envs:
+  - { name: TOKENLINE_MAX_NUM_SEQS, value: "128" }
+services:
+  tokenline:
+    instance_type: gpu.l4.1
+    deployment_strategy: RollingUpdate
+    scaling:
+      min_replicas: 1
+      max_replicas: 4
+      policy:
+        scale_up_stabilization_window: 30
+        scale_down_stabilization_window: 600 # a replica is slow to start, and holds warm prefixes
+    config_overrides:
+      traffic:
+        # A target for scaling, not a limit. It lies below MAX_NUM_SEQS, so a burst joins the
+        # running batch while the next replica starts.
+        concurrency: 64
+        external_queue: false # it would hold requests back from a batch that has room
+        timeout: 3600
