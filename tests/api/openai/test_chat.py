@@ -174,7 +174,7 @@ def test_what_cannot_be_honoured_gets_400_by_name(chat, fields):
 def test_an_unknown_model_gets_404(chat):
     with pytest.raises(openai.NotFoundError, match="gpt-4") as refusal:
         whole(chat, model="gpt-4", stream=True)
-    assert refusal.value.code == "model_not_found"
+    assert (refusal.value.param, refusal.value.code) == ("model", "model_not_found")
 
 
 def test_a_cancelled_reply_reads_as_cut_short(fake, chat):
@@ -182,6 +182,19 @@ def test_a_cancelled_reply_reads_as_cut_short(fake, chat):
     chunks = whole(chat, stream=True)
     httpx.delete(f"{fake.url}/v1/stream/{next(chunks).id}").raise_for_status()
     assert [chunk.choices[0].finish_reason for chunk in chunks] == ["length"]
+
+
+def test_a_stream_read_byte_by_byte_gives_the_same_chunks_as_all_at_once(fake, chat):
+    def deltas(cut):
+        stream = whole(chat, stream=True)
+        body = stream.response.read()
+        stream.response.iter_bytes = lambda: iter(cut(body))
+        return [chunk.choices[0].delta.content or "" for chunk in stream]
+
+    fake.says("東北\u2028🦩\r\n")
+    at_once = deltas(lambda body: [body])
+    assert deltas(lambda body: [bytes([byte]) for byte in body]) == at_once
+    assert "".join(at_once) == "東北\u2028🦩\r\n"
 
 
 def test_the_sdk_reads_through_the_heartbeats_of_a_long_wait(fake, chat, monkeypatch):

@@ -2,10 +2,12 @@
 
 import openai
 import pytest
+from transformers import AutoTokenizer, LlamaConfig
 
-from tests.support.fake import eventually
+from tests.support.fake import eventually, serve_fake
 from tests.support.models import SMOL, load_tokenizer
 from tests.support.sdk import sdk
+from tests.text.conftest import save_sentencepiece
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK, of this route
 
@@ -124,6 +126,21 @@ def test_offsets_count_code_points_from_the_start_of_the_prompt(fake, complete, 
     assert [offset for part in parts for offset in part.text_offset] == [*expected, end_token]
 
 
+def test_offsets_skip_the_begin_token_and_the_space_that_sentencepiece_adds(tmp_path):
+    save_sentencepiece(tmp_path)
+    LlamaConfig().save_pretrained(tmp_path)
+    text = "She opened the 뷁 door"
+    encoding = AutoTokenizer.from_pretrained(tmp_path)(text, return_offsets_mapping=True)
+    with serve_fake(model=str(tmp_path)) as served:
+        reply = sdk(served, strict=False).completions.create(
+            model=SMOL, prompt=text, echo=True, logprobs=0, max_tokens=0
+        )
+
+    logprobs = reply.choices[0].logprobs
+    assert logprobs.tokens[:2] == ["<s>", " She"]
+    assert logprobs.text_offset == [begin for begin, _ in encoding["offset_mapping"]]
+
+
 def test_half_characters_stay_distinct_among_the_alternatives(fake, complete):
     fake.says("뷁")
     logprobs = complete(logprobs=3, max_tokens=1).choices[0].logprobs
@@ -160,6 +177,7 @@ def test_fields_that_change_nothing_are_accepted(fake, complete):
         ({"use_beam_search": True}, "unsupported_value"),
         ({"temprature": 0}, "unknown_field"),
         ({"prompt": ["a", 1]}, "invalid_value"),
+        ({"prompt": []}, "invalid_value"),
         ({"prompt": None}, "missing_field"),
         ({"logprobs": 21}, "limit_exceeded"),
         ({"max_tokens": 5000}, "context_length_exceeded"),
@@ -178,8 +196,8 @@ def test_a_runner_that_fails_on_the_third_token_makes_the_sdk_raise(fake, comple
     texts = []
     with pytest.raises(openai.APIError, match="the server failed") as failure:
         for chunk in complete(prompt, stream=True):
-            texts += [choice.text for choice in chunk.choices if choice.index == 0]
-    assert "".join(texts) == " a b" or isinstance(prompt, list)
+            texts.append(chunk.choices[0].text)
+    assert set(texts) == {" a", " b"}
     assert "secret" not in str(failure.value.body)
     with pytest.raises(openai.InternalServerError):
         complete(prompt)

@@ -68,7 +68,7 @@ class ChatBody(OpenAIFields, TemplateFields):
 @router.post("/v1/chat/completions", responses=SSE_OR_JSON)
 async def create_chat_completion(body: ChatBody, engine: CurrentEngine) -> Response:
     """Write the assistant's next message."""
-    events = engine.stream(body.to_request(adapter_named(body.model, engine)))
+    events = envelope.generate(engine, body.to_request(adapter_named(body.model, engine)))
     if not body.stream:
         whole = await collect(events)
         return await json_reply(lambda: _whole(whole, body))

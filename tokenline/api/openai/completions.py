@@ -42,7 +42,9 @@ class CompletionBody(OpenAIFields):
 
     def prompts(self) -> list[str | list[int]]:
         prompt = self.prompt
-        is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+        if prompt == []:
+            raise BadRequestError("prompt is an empty list", param="prompt")
+        is_one = isinstance(prompt, str) or isinstance(prompt[0], int)
         return [prompt] if is_one else prompt  # type: ignore[list-item, return-value]
 
 
@@ -104,7 +106,7 @@ class _Choices:
             )
             for prompt in self._prompts
         ]
-        streams = [self._engine.stream(request) for request in requests]
+        streams = [envelope.generate(self._engine, request) for request in requests]
         events = merge(streams, body.n) if count > 1 else streams[0]
         return self._reading_prompts(events) if self._needs_texts else events
 

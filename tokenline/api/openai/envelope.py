@@ -9,7 +9,10 @@ from pydantic import Field, model_validator
 
 from tokenline.api.dialect import SSE_DONE, VLLM_NO_OPS, DialectBody, sse
 from tokenline.api.fields import SamplingFields
+from tokenline.api.replies import Engine
+from tokenline.errors import NotFoundError, shown
 from tokenline.events import Delta, Event, Start, Usage
+from tokenline.request import Request
 
 Json = dict[str, Any]
 
@@ -47,6 +50,21 @@ class OpenAIFields(SamplingFields, DialectBody):
         if self.stream and self.prompt_logprobs is not None:
             raise ValueError("prompt_logprobs cannot be streamed")
         return self
+
+
+async def generate(engine: Engine, request: Request) -> AsyncGenerator[Event, None]:
+    """The engine's stream. It takes an unknown name for an adapter's; here it is a `model`."""
+    try:
+        async with aclosing(engine.stream(request)) as events:
+            async for event in events:
+                yield event
+    except NotFoundError:
+        raise unknown_model(request.adapter, engine) from None
+
+
+def unknown_model(name: object, engine: Engine) -> NotFoundError:
+    message = f"model {shown(name)} is neither {shown(engine.model_name)} nor one of its adapters"
+    return NotFoundError(message, param="model")
 
 
 def head(start: Start, kind: str) -> Json:

@@ -4,9 +4,8 @@ import time
 
 from fastapi import APIRouter
 
-from tokenline.api.openai.envelope import Json
+from tokenline.api.openai.envelope import Json, unknown_model
 from tokenline.api.replies import CurrentEngine, Engine
-from tokenline.errors import NotFoundError, shown
 
 _STARTED = int(time.time())
 router = APIRouter()
@@ -24,7 +23,7 @@ async def retrieve_model(model: str, engine: CurrentEngine) -> Json:
     for entry in await _models(engine):
         if entry["id"] == model:
             return entry
-    raise NotFoundError(f"no model or adapter is named {shown(model)}", param="model")
+    raise unknown_model(model, engine)
 
 
 async def _models(engine: Engine) -> list[Json]:
