@@ -46,6 +46,7 @@ class Tokenline:
             await self.engine.start()
         except Exception as error:
             process.fail_start(error)
+        process.announce_playground()
 
     @bentoml.on_shutdown
     async def stop(self) -> None:

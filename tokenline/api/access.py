@@ -7,11 +7,12 @@ from urllib.parse import urlsplit
 from pydantic import SecretStr
 from starlette.datastructures import Headers
 
+from tokenline.api import playground
 from tokenline.errors import ForbiddenError, UnauthorizedError, shown
 from tokenline.settings import Settings
 
 _PROBES = {"/readyz", "/livez", "/health", "/healthz", "/metrics"}
-_DOCS = {"/", "/docs", "/docs.json", "/openapi.json", "/schema.json"}
+_DOCS = {"/docs", "/docs.json", "/openapi.json", "/schema.json"}
 
 
 def is_listed_origin(headers: Headers, settings: Settings) -> bool:
@@ -35,7 +36,7 @@ def check_origin(headers: Headers, settings: Settings) -> None:
 
 
 def check_key(method: str, path: str, headers: Headers, settings: Settings) -> None:
-    if path in _PROBES or path in _DOCS:
+    if path in _PROBES or path in _DOCS or path in playground.PATHS:
         return
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]

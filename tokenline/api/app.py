@@ -2,7 +2,7 @@
 
 from fastapi import FastAPI, Response
 
-from tokenline.api import adapters, native, openai, openllm, tokenize, vllm_demo
+from tokenline.api import adapters, native, openai, openllm, playground, tokenize, vllm_demo
 from tokenline.api.errors import ErrorReply, add_error_handlers
 from tokenline.api.replies import CurrentEngine
 from tokenline.api.resume import ResumableStreams
@@ -20,7 +20,7 @@ def create_app() -> FastAPI:
     )
     app.state.streams = ResumableStreams()
     add_error_handlers(app)
-    for routes in (native, adapters, openai, tokenize, openllm, vllm_demo):
+    for routes in (native, adapters, openai, tokenize, openllm, vllm_demo, playground):
         app.include_router(routes.router)
     app.add_api_route("/health", health, tags=["probes"])
     return app

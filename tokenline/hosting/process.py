@@ -62,14 +62,22 @@ def prepare_worker(settings: Settings) -> None:
     if (supervisor := _supervisor()) is None:
         return
     threading.Thread(target=_follow, args=[supervisor], name="follow", daemon=True).start()
-    for listener in psutil.Process().net_connections("tcp"):
-        if listener.status == psutil.CONN_LISTEN and listener.laddr:
-            _refuse_connections_while_draining(socket.socket(fileno=os.dup(listener.fd)))
-            if settings.api_key is None and not ipaddress.ip_address(listener.laddr.ip).is_loopback:
-                logger.warning(
-                    "Listening on %s with no TOKENLINE_API_KEY: anyone who reaches it can use it.",
-                    listener.laddr.ip,
-                )
+    for descriptor, address, _ in _listeners():
+        _refuse_connections_while_draining(socket.socket(fileno=os.dup(descriptor)))
+        if settings.api_key is None and not address.is_loopback:
+            logger.warning(
+                "Listening on %s with no TOKENLINE_API_KEY: anyone who reaches it can use it.",
+                address,
+            )
+
+
+def announce_playground() -> None:
+    if _supervisor() is None:
+        return
+    for _, address, port in _listeners()[:1]:
+        host = f"[{address}]" if address.version == 6 else str(address)
+        host = "localhost" if address.is_unspecified else host
+        logger.info("The playground is at http://%s:%d/chat", host, port)
 
 
 def fail_start(error: Exception) -> NoReturn:
@@ -82,6 +90,15 @@ def fail_start(error: Exception) -> NoReturn:
         logger.error("tokenline failed to start", exc_info=error)
     os.kill(supervisor, signal.SIGUSR2)
     os._exit(1)
+
+
+def _listeners() -> list[tuple[int, ipaddress.IPv4Address | ipaddress.IPv6Address, int]]:
+    """The file descriptor, address and port of each socket that this process listens on."""
+    return [
+        (listener.fd, ipaddress.ip_address(listener.laddr.ip), listener.laddr.port)
+        for listener in psutil.Process().net_connections("tcp")
+        if listener.status == psutil.CONN_LISTEN and listener.laddr
+    ]
 
 
 def _line(error: StartupError) -> str:
