@@ -49,4 +49,9 @@ mkdir "$packages/vllm-$version+cpu.dist-info"
 printf 'Metadata-Version: 2.1\nName: vllm\nVersion: %s+cpu\n' $version \
   >"$packages/vllm-$version+cpu.dist-info/METADATA"
 
+# Proves that it imports, and leaves bytecode: uv writes none, and compiling is most of a start.
+env -u PYTHONDONTWRITEBYTECODE VLLM_LOGGING_LEVEL=ERROR $venv/bin/python -c '
+import bentoml, openai, peft, pytest, transformers.models.llama.modeling_llama, _bentoml_impl.server
+import vllm.entrypoints.cli.serve, vllm.model_executor.models.llama, vllm.v1.worker.cpu_worker'
+
 echo "$stamp" >$venv/.installed

@@ -108,8 +108,6 @@ def _arguments(config: RunnerConfig) -> dict[str, Any]:
         "trust_remote_code": config.trust_remote_code,
         # The default, xgrammar, passes over some keywords that it cannot enforce.
         "structured_outputs_config": {"backend": "guidance"},
-        # `bentoml serve` sends its SIGTERM to the engine too, which must finish open streams.
-        "shutdown_timeout": 24 * 60 * 60,
         "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
     }
     if current_platform.is_cpu():

@@ -4,11 +4,14 @@ Once it has ended, nothing waits on it: vLLM itself leaves calls to a dead engin
 """
 
 import asyncio
+import atexit
 import contextlib
 import itertools
 import logging
 import multiprocessing
+import signal
 from collections.abc import AsyncGenerator, Awaitable
+from multiprocessing import resource_tracker
 from typing import Any, Self
 
 import psutil
@@ -58,8 +61,7 @@ class Engine:
 
     async def _spawn(self, config: Any, reaper: Reaper) -> None:
         others = set(multiprocessing.active_children())
-        options = {"stat_loggers": [_recorder(self._stats)], "disable_log_stats": True}
-        made = asyncio.create_task(asyncio.to_thread(AsyncLLM.from_vllm_config, config, **options))
+        made = asyncio.create_task(asyncio.to_thread(_make_llm, config, self._stats))
 
         async def follow() -> None:
             """vLLM names its processes only once the model has loaded, which can take minutes."""
@@ -77,16 +79,20 @@ class Engine:
         except asyncio.CancelledError:
             while not made.done():
                 await follow()
-                await asyncio.to_thread(kill_trees, self._processes)
+                await asyncio.to_thread(self._kill)
             if not made.exception():
-                await asyncio.to_thread(made.result().shutdown, EXIT_SECONDS)
+                await asyncio.to_thread(made.result().shutdown)
             raise
         if error := made.exception():
-            await asyncio.to_thread(kill_trees, self._processes)
+            await asyncio.to_thread(self._kill)
             if self._processes:  # the cause was raised, and logged, in another process
                 raise StartupError("vLLM's engine failed to start; its log says why") from error
             raise error
         self.llm = made.result()
+        atexit.register(self._kill)  # without `close`, Python would wait for it at exit
+
+    def _kill(self) -> None:
+        kill_trees(self._processes)
 
     @property
     def is_up(self) -> bool:
@@ -144,15 +150,34 @@ class Engine:
                     return "hangs"
             finally:
                 if not ping.cancel() and not ping.cancelled():
-                    ping.exception()  # a refusal, from an engine that drains, is an answer too
+                    ping.exception()  # a dead engine's, which asyncio would log as unseen
         return "died"
 
     async def close(self) -> None:
         if not self._ended.done():
             self._ended.set_result(None)
             self.llm.output_processor.propagate_error(EngineDeadError())
-        await asyncio.to_thread(self.llm.shutdown, EXIT_SECONDS)
-        await asyncio.to_thread(kill_trees, self._processes)
+        # One that still answers gets to free its workers' shared memory.
+        with contextlib.suppress(Exception):
+            async with asyncio.timeout(EXIT_SECONDS):
+                await self.llm.engine_core.call_utility_async("shutdown")
+        await asyncio.to_thread(self._kill)
+        await asyncio.to_thread(self.llm.shutdown)
+        atexit.unregister(self._kill)
+
+
+def _make_llm(config: Any, stats: dict[int, Any]) -> Any:
+    """Its processes inherit this thread's signal mask, and so outlast a request to stop.
+
+    `bentoml serve` sends SIGTERM to the worker's children too, while open streams still need them.
+    """
+    resource_tracker.ensure_running()  # its start would clear the mask
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
+    try:
+        recorders = [_recorder(stats)]
+        return AsyncLLM.from_vllm_config(config, stat_loggers=recorders, disable_log_stats=True)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _recorder(latest: dict[int, Any]) -> type:

@@ -4,14 +4,14 @@ import asyncio
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 from tokenline.contract import Grammar, Job, Logprobs, Sampling, Step
-from tokenline.errors import TokenlineError, UnavailableError, UnsupportedError, first_line
+from tokenline.errors import TokenlineError, UnsupportedError, first_line
 
 logger = logging.getLogger("tokenline")
 
@@ -38,6 +38,7 @@ class Submission:
     job: Job
     prompt_ids: list[int]
     params: Any
+    output_ids: list[int] = field(default_factory=list)
 
     @classmethod
     async def checked(cls, job: Job, llm: Any) -> Self:
@@ -79,13 +80,15 @@ class Submission:
             raise UnsupportedError(message, param=param) from error
         return cls(job, prompt_ids, params)
 
-    def step(self, output: Any, is_first: bool) -> Step:
+    def step(self, output: Any) -> Step:
         sampling, choice = self.job.sampling, output.outputs[0]
-        if choice.finish_reason == "abort":
-            raise UnavailableError("The service is stopping.")
         if choice.finish_reason not in (None, "stop", "length"):
             logger.error("vLLM ended a request with %r.", choice.finish_reason)
             raise TokenlineError("vLLM failed on this request.")
+        is_first = not self.output_ids
+        self.output_ids.extend(choice.token_ids)
+        if self.job.grammar and choice.finish_reason == "stop":
+            _require_whole_json(self.job.grammar, self.output_ids)
         logprobs = None
         if sampling.logprobs is not None and self.job.max_tokens:
             places = zip(choice.token_ids, choice.logprobs, strict=True)
@@ -161,6 +164,21 @@ def _structured_outputs(grammar: Grammar, llm: Any) -> Any:
     # As on the PyTorch runner, the model picks its own tokens for text that the schema fixes.
     lark = f'%llguidance {{"no_forcing": true}}\nstart: %json {schema}'
     return StructuredOutputsParams(grammar=lark)
+
+
+def _require_whole_json(grammar: Grammar, ids: list[int]) -> None:
+    """A grammar that fails midway allows only the end token, which vLLM reports as a stop."""
+    vocabulary = grammar.vocabulary
+    if ids[-1] not in vocabulary.special_ids:  # one of the client's own stop tokens
+        return
+    text = b"".join(vocabulary.pieces[token] for token in ids[:-1]).decode(errors="replace")
+    try:
+        json.loads(text, parse_int=str)
+    except RecursionError:
+        return
+    except ValueError:
+        message = "The JSON schema cannot be enforced: it is too ambiguous, or allows no value."
+        raise UnsupportedError(message, param="response_format") from None
 
 
 def _temperature(sampling: Sampling) -> float:

@@ -82,7 +82,5 @@ class VllmRunner:
             submission.prompt_ids, submission.params, self._loras.request(job.adapter)
         )
         async with aclosing(outputs):
-            is_first = True
             async for output in outputs:
-                yield submission.step(output, is_first)
-                is_first = False
+                yield submission.step(output)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from vllm.lora.utils import parse_fine_tuned_lora_name
+from vllm.platforms import current_platform
 
 
 class WorkerExtension:
@@ -15,7 +16,7 @@ class WorkerExtension:
         rewinds the request's generator, which raises on a CPU. So it gets no generator until then.
         """
         runner = self.model_runner
-        if runner.device.type != "cpu" or not hasattr(runner, "discard_request_mask"):
+        if not current_platform.is_cpu() or not hasattr(runner, "discard_request_mask"):
             return
         sample_tokens = runner.sample_tokens
 

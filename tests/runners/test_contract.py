@@ -12,7 +12,7 @@ import torch
 from tests.support.compare import NEAR_TIE, assert_greedy, reference_logprobs
 from tests.support.runners import CONTEXT, EOS, Bytes, eventually, job, prompt, run, run_together
 from tokenline.contract import Grammar, Lora
-from tokenline.errors import AdapterError, BadRequestError
+from tokenline.errors import AdapterError, BadRequestError, TokenlineError
 
 VOCABULARY = Bytes()
 SCHEMA = {
@@ -28,6 +28,8 @@ SCHEMA = {
     "required": ["name", "sizes"],
     "additionalProperties": False,
 }
+# More than a grammar's parser will follow at once.
+RIVALS = [{"type": "object", "properties": {f"k{n}": {"type": "null"}}} for n in range(2500)]
 
 
 @pytest.fixture
@@ -217,6 +219,21 @@ async def test_a_schema_that_cannot_be_enforced_is_refused_by_the_check(runner, 
     with pytest.raises(BadRequestError) as refusal:
         await runner.check(job(prompt(5), end_ids={EOS}, grammar=Grammar(schema, VOCABULARY)))
     assert refusal.value.param == "response_format"
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#"},
+        {"type": "array", "minItems": 1, "items": {"anyOf": RIVALS}},
+    ],
+    ids=["empty", "ambiguous"],
+)
+async def test_a_grammar_that_fails_in_use_ends_its_own_job_with_an_error(runner, base, schema):
+    beside = asyncio.create_task(run(runner, job(prompt(5), 30)))
+    with pytest.raises(TokenlineError):
+        await run(runner, job(prompt(5), 30, end_ids={EOS}, grammar=Grammar(schema, VOCABULARY)))
+    assert_greedy(base, prompt(5), (await beside).ids)
 
 
 async def test_adapters_give_pefts_output_alone_and_mixed_with_the_base(runner, tiny_kit):
