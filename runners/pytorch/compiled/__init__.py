@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 from tokenline.contract import RunnerConfig
 
 from ..batch import Model
@@ -23,7 +25,7 @@ def compile_model(config: RunnerConfig, general: Callable[[], Model]) -> Model |
     # Imported late: a GPU needs no numba, and the kernels can be imported without transformers.
     from ..checkpoint import context_length, read_architecture
     from ..cpus import usable_cpus
-    from ..selfcheck import find_fault, probe_ids
+    from ..selfcheck import TOLERANCES, find_fault, probe_ids
     from .decoder import Checkpoint, NotCoveredError, describe
     from .model import CompiledModel
     from .reference import plain_logits
@@ -44,7 +46,8 @@ def compile_model(config: RunnerConfig, general: Callable[[], Model]) -> Model |
 
     probes = probe_ids(model.info)
     expected = plain_logits(decoder, checkpoint, probes, is_int8)
-    if fault := find_fault(model, lambda ids: expected[probes.index(list(ids))]):
+    tolerance = TOLERANCES[torch.float16 if is_int8 else torch.float32]  # of the KV cache
+    if fault := find_fault(model, lambda ids: expected[probes.index(list(ids))], tolerance):
         logger.warning("The compiled CPU path failed its self-check: %s.", fault)
         model.close()
         return None

@@ -1,6 +1,6 @@
 """Kernels for attention over pages, read in place.
 
-For each layer and KV head, a page holds its keys and then its values, both as float32 panels:
+For each layer and KV head, a page holds its keys and then its values, both as panels of floats:
 keys are [PAGE_TOKENS / columns, head_dim, columns], values [width / columns, PAGE_TOKENS, columns],
 where `width` is head_dim padded to whole panels. So one tile serves scores and values alike.
 
@@ -10,11 +10,26 @@ is thus the same however tokens are grouped, and whether one thread or many took
 
 from typing import NamedTuple
 
+import numpy as np
+
 from ..batch import PAGE_TOKENS
 from .matrix import Matrix, multiply
-from .native import Buffer, cell, corner, exp_negative, f32, floats, helper, larger, read, words
+from .native import (
+    Buffer,
+    cell,
+    corner,
+    exp_negative,
+    f32,
+    floats,
+    helper,
+    larger,
+    read,
+    shorts,
+    words,
+)
 from .rowwise import normalise
 from .tables import CHUNK_TOKENS, QUERY_TOKENS, Batch, Queries, Split, Token
+from .tile import Format
 
 HIDDEN = f32(-1e30)  # the score of a key that a query may not see
 # A head's running state: `width` weighted values, their highest score, and the sum of the weights.
@@ -28,10 +43,15 @@ class Heads(NamedTuple):
     dim: int
     width: int
     columns: int  # of a panel
+    size: int  # bytes of a number in a page: 4 for float32, 2 for float16
 
     @property
     def layer_bytes(self) -> int:
-        return 4 * self.kv_heads * PAGE_TOKENS * (self.dim + self.width)
+        return self.size * self.kv_heads * PAGE_TOKENS * (self.dim + self.width)
+
+    @property
+    def form(self) -> Format:
+        return Format.FLOAT32 if self.size == 4 else Format.FLOAT16
 
     @property
     def state_cells(self) -> int:
@@ -45,7 +65,16 @@ class Heads(NamedTuple):
 
 @helper
 def _keys(heads: Heads, cache: Buffer, page: int, head: int) -> int:
-    return cell(cache, page, head * PAGE_TOKENS * (heads.dim + heads.width))
+    return cell(cache, page, 0) + head * heads.size * PAGE_TOKENS * (heads.dim + heads.width)
+
+
+@helper
+def _put(address: int, index: int, value: np.float32, size: int) -> None:
+    if size == 4:
+        floats(address)[index] = value
+    else:  # scaled so that its exponent is a float16's, then rounded; too large a value is cut
+        bits = f32(min(abs(value), f32(65504)) * f32(2.0**-112)).view(np.int32)
+        shorts(address)[index] = (bits + 0x1000) >> 13 | (0x8000 if value < 0 else 0)
 
 
 class Store(NamedTuple):
@@ -65,7 +94,7 @@ def rotate_and_store(operands: int, first: int, last: int, _scratch: int) -> Non
     """An item is a row: norm and rotate its queries and keys, and put keys and values in a page."""
     op = read(Store, operands, 0)
     heads, half, columns = op.heads, op.heads.dim // 2, op.heads.columns
-    query_heads = heads.kv_heads * heads.group
+    query_heads, size = heads.kv_heads * heads.group, heads.size
     for row in range(first, last):
         cos, sin = floats(cell(op.angles, row, 0)), floats(cell(op.angles, row, half))
         for head in range(query_heads + heads.kv_heads):
@@ -83,22 +112,22 @@ def rotate_and_store(operands: int, first: int, last: int, _scratch: int) -> Non
         slot = token.position % PAGE_TOKENS
         for head in range(heads.kv_heads):
             page = _keys(heads, op.cache, token.page, head)
-            keys = floats(page + 4 * (slot // columns * heads.dim * columns + slot % columns))
+            keys = page + size * (slot // columns * heads.dim * columns + slot % columns)
             k = floats(cell(op.k, row, head * heads.dim))
             for i in range(heads.dim):
-                keys[i * columns] = k[i]
+                _put(keys, i * columns, k[i], size)
             for panel in range(heads.width // columns):
                 done = panel * columns
-                values = floats(page + 4 * ((heads.dim + done) * PAGE_TOKENS + slot * columns))
+                values = page + size * ((heads.dim + done) * PAGE_TOKENS + slot * columns)
                 v = floats(cell(op.v, row, head * heads.dim + done))
                 for i in range(columns):
-                    values[i] = v[i] if done + i < heads.dim else f32(0)
+                    _put(values, i, v[i] if done + i < heads.dim else f32(0), size)
 
 
 class Attend(NamedTuple):
     batch: int
     heads: Heads
-    product: int  # for float32 panels
+    product: int  # for the format of the pages
     q: Buffer
     cache: Buffer
     window: int  # a token sees this many, itself included
@@ -162,7 +191,7 @@ def attend(operands: int, first: int, last: int, scratch: int) -> None:
     batch, heads = read(Batch, op.batch, 0), op.heads
     group, dim, width, columns = heads.group, heads.dim, heads.width, heads.columns
     most, state_cells, scale = QUERY_TOKENS * group, width + STATE_EXTRA, f32(dim**-0.5)
-    key_bytes = 4 * PAGE_TOKENS * dim
+    key_bytes, step_bytes = heads.size * PAGE_TOKENS * dim, heads.size * columns
     q = Buffer(scratch, 4 * state_cells)  # each of these has a row per token and query head
     states, chunk_states = corner(q, most, 0), corner(q, 2 * most, 0)
     scores = Buffer(cell(q, 3 * most, 0), 4 * SCORE_CELLS)
@@ -187,7 +216,8 @@ def attend(operands: int, first: int, last: int, scratch: int) -> None:
             end_page = (base + size + PAGE_TOKENS - 1) // PAGE_TOKENS
             for index in range(first_page, end_page):
                 keys = _keys(heads, op.cache, pages[index], head)
-                w = Matrix(op.product, keys, 4 * dim * columns, PAGE_TOKENS // columns, dim)
+                filled = min(PAGE_TOKENS, base + size - index * PAGE_TOKENS)
+                w = Matrix(op.product, keys, dim * step_bytes, (filled - 1) // columns + 1, dim)
                 into = corner(scores, 0, index * PAGE_TOKENS - base)
                 coming = _keys(heads, op.cache, pages[first_page], head) + key_bytes
                 if index + 1 < end_page:
@@ -201,7 +231,7 @@ def attend(operands: int, first: int, last: int, scratch: int) -> None:
                 values = _keys(heads, op.cache, pages[index], head) + key_bytes
                 column = index * PAGE_TOKENS - base
                 depth = min(PAGE_TOKENS, size - column)  # past it, a page may hold any bits
-                w = Matrix(op.product, values, 4 * PAGE_TOKENS * columns, width // columns, depth)
+                w = Matrix(op.product, values, PAGE_TOKENS * step_bytes, width // columns, depth)
                 coming = values
                 if (index + 1) * PAGE_TOKENS < job.position + job.rows:
                     coming = _keys(heads, op.cache, pages[index + 1], head)

@@ -42,7 +42,7 @@ def cpu_features() -> set[str]:
 
 def fingerprint(sources: Path) -> str:
     target = cpu_target.target_context.codegen().magic_tuple()
-    tools = sys.version, numba.__version__, llvmlite.__version__, int(numba.config.OPT)
+    tools = sys.version, numba.__version__, llvmlite.__version__, os.environ.get("NUMBA_OPT")
     code = [path.read_bytes() for path in sorted(sources.glob("*.py"))]
     return hashlib.sha256(repr((__name__, target, tools, code)).encode()).hexdigest()[:24]
 

@@ -6,7 +6,7 @@ from .matrix import Matrix, multiply
 from .native import Buffer, cell, corner, floats, read
 from .tables import AdapterRows, Batch
 
-STREAM_AHEAD = 2048  # bytes to prefetch ahead of weights that are read just once
+STREAM_AHEAD = 1024  # bytes to prefetch ahead of weights that are read just once
 MAX_RANK = 1024  # what the scratch memory has room for
 
 

@@ -31,13 +31,13 @@ class CompiledModel:
         decoder, tile = weights.decoder, weights.tile
         self.weights = weights
         self.info = ModelInfo(context_length=context_length, vocab_size=decoder.vocab_size)
-        self.page_bytes = len(weights.blocks) * heads_of(decoder, tile).layer_bytes
+        self.page_bytes = len(weights.blocks) * heads_of(weights).layer_bytes
         formats = " and ".join(sorted(form.value for form in weights.formats))
         self.description = (
             f"compiled model on cpu, {formats} weights, {TILE_NAMES[tile]} kernels, "
             f"{threads} thread{'s' * (threads > 1)}"
         )
-        self._team = Team(threads, scratch_bytes(decoder, tile))
+        self._team = Team(threads, scratch_bytes(weights))
         fan_out = PIECES_PER_THREAD * threads / decoder.kv_heads if threads > 1 else 1
         self._tables = Tables(fan_out, shares=min(decoder.windows) == NO_WINDOW)
         self._adapters: dict[str, PackedAdapter] = {}

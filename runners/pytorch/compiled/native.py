@@ -19,15 +19,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 Record = tuple[Any, ...]
 
 # Sums may be reordered so that they vectorise; the order depends only on the loop's length.
-OPTIONS = {"error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz", "nnan"}}
+OPTIONS: dict[str, Any] = {
+    "error_model": "numpy",
+    "fastmath": {"contract", "reassoc", "nsz", "nnan"},
+}
 WORD = ir.IntType(64)
 f32 = np.float32
 
 
 def helper(function: F) -> F:
     """Make a function callable from kernels, and from nowhere else."""
-    wrap = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **OPTIONS)
-    return cast(F, wrap(function))
+    options = {**OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(F, njit(forceinline=True, **options)(function))
 
 
 def primitive(typer: Callable[..., Any]) -> Callable[..., Any]:

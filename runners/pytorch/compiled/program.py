@@ -6,26 +6,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .attention import Attend, Heads, Store, attend, merge, rotate_and_store
-from .decoder import FUSED, HEAD_NORMS, NORMS, Decoder
+from .decoder import FUSED, HEAD_NORMS, NORMS
 from .linear import MAX_RANK, Adapt, Linear, adapt, linear
 from .matrix import Arena
 from .native import Buffer, round_up
 from .rowwise import Angles, Embed, Norm, Quantize, Swiglu, angles, embed, norm, quantize, swiglu
 from .tables import BLOCK_ROWS, PARTIAL_ROWS, Tables
 from .team import Kernel, Phase, Plan
-from .tile import LINE_BYTES, Format, Tile, product_address
+from .tile import LINE_BYTES, product_address
 from .weights import Block, Fused, Weights
 
 
-def heads_of(decoder: Decoder, tile: Tile) -> Heads:
-    group, width = decoder.heads // decoder.kv_heads, round_up(decoder.head_dim, tile.columns)
-    return Heads(decoder.kv_heads, group, decoder.head_dim, width, tile.columns)
+def heads_of(weights: Weights) -> Heads:
+    decoder, columns = weights.decoder, weights.tile.columns
+    group, width = decoder.heads // decoder.kv_heads, round_up(decoder.head_dim, columns)
+    size = (
+        2 if weights.is_int8 else 4
+    )  # beside 8-bit weights, float16 keys lose nothing that counts
+    return Heads(decoder.kv_heads, group, decoder.head_dim, width, columns, size)
 
 
-def scratch_bytes(decoder: Decoder, tile: Tile) -> int:
+def scratch_bytes(weights: Weights) -> int:
     """The most that any kernel needs, per thread."""
-    embedding = LINE_BYTES + 4 * decoder.hidden * tile.columns
-    return max(embedding, 4 * BLOCK_ROWS * MAX_RANK, heads_of(decoder, tile).scratch_bytes)
+    embedding = LINE_BYTES + 4 * weights.decoder.hidden * weights.tile.columns
+    return max(embedding, 4 * BLOCK_ROWS * MAX_RANK, heads_of(weights).scratch_bytes)
 
 
 class Program:
@@ -37,7 +41,7 @@ class Program:
         self.rows, self.logit_rows = rows, logit_rows
         decoder, tile = weights.decoder, weights.tile
         self._weights, self._tables, self._pool = weights, tables, pool
-        self._heads = heads_of(decoder, tile)
+        self._heads = heads_of(weights)
         self._arena = Arena()
 
         def buffer(width: int, rows: int = rows) -> NDArray[np.float32]:
@@ -84,7 +88,7 @@ class Program:
         self._by_row(rotate_and_store, store)
 
     def _add_attention(self, block: Block, cache: Buffer, window: int) -> None:
-        heads, product = self._heads, product_address(self._weights.tile, Format.FLOAT32)
+        heads, product = self._heads, product_address(self._weights.tile, self._heads.form)
         operands = Attend(
             self._batch, heads, product, self._qkv[0], cache, window, self._partials, self._mixed
         )

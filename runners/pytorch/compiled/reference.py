@@ -58,4 +58,4 @@ def plain_logits(
         normed = norm(x, in_layer(layer, NORMS[1]))
         gate, up = (linear(normed, in_layer(layer, name)) for name in FUSED["gate_up"])
         x = x + linear(functional.silu(gate) * up, in_layer(layer, *FUSED["down"]))
-    return linear(norm(x, LAST_NORM), checkpoint.head).split(lengths)
+    return list(linear(norm(x, LAST_NORM), checkpoint.head).split(lengths))

@@ -141,8 +141,15 @@ class Tables:
                 _extend(adapter_rows, AdapterRows(row, rows, run.updates), num_logits)
         queries, splits = self._share_out(blocks, pages, num_logits)
 
-        lists = [tokens, [pages], queries, splits, adapter_rows, logit_rows]
-        flat = [list(chain.from_iterable(table)) for table in lists]  # type: ignore[arg-type]
+        lists: list[Sequence[Sequence[int]]] = [
+            tokens,
+            [pages],
+            queries,
+            splits,
+            adapter_rows,
+            logit_rows,
+        ]
+        flat = [list(chain.from_iterable(table)) for table in lists]
         self._memory = np.array(list(chain.from_iterable(flat)), np.int64)
         addresses = [address_of(self._memory)]
         for table in flat[:-1]:

@@ -7,13 +7,16 @@ Between plans the workers sleep in a read from a pipe.
 """
 
 import os
+import platform
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from .cache import compiled
 from .matrix import Arena
@@ -22,28 +25,28 @@ from .native import WORD, Record, address_of, call, helper, primitive, read, to_
 # A kernel takes the address of its operands, a range of items, and its thread's scratch memory.
 Kernel = Callable[[int, int, int, int], None]
 
-SPINS = 2000  # looks at a counter before the core is offered to other threads
+SPINS = 200  # looks at a counter before the core is offered to other threads
 COUNTER_BYTES = 128  # per phase: a cache line for items claimed, and one for items done
 # The team's shared words, by byte offset.
 PHASES, NUM_PHASES, COUNTERS, IS_OPEN, IS_CLOSED, INSIDE, NOISE = 0, 8, 16, 24, 32, 64, 128
 
-_read = types.ExternalFunction("read", types.int64(types.int32, types.int64, types.int64))
-_write = types.ExternalFunction("write", types.int64(types.int32, types.int64, types.int64))
+_read: Any = types.ExternalFunction("read", types.int64(types.int32, types.int64, types.int64))
+_write: Any = types.ExternalFunction("write", types.int64(types.int32, types.int64, types.int64))
 _yield = types.ExternalFunction("sched_yield", types.int32())
 
 
 class Phase(NamedTuple):
     kernel: Kernel
     operands: Record
-    count: int  # the address of a number that may change from run to run
-    times: int = 1  # there are this many items for each that `count` holds
+    units: int  # the address of a number that may change from run to run
+    times: int = 1  # there are this many items for each that `units` holds
     is_uneven: bool = False  # items differ in cost, so they are claimed one by one
 
 
 class _Entry(NamedTuple):
     kernel: int
     operands: int
-    count: int
+    units: int
     times: int
     is_uneven: int
 
@@ -124,10 +127,25 @@ def _add(_: Any, address: Any, amount: Any) -> Any:
     return types.int64(types.int64, types.int64), generate
 
 
+@primitive
+def _pause(_: Any) -> Any:
+    """Leave the core's units to its other hardware thread for a moment."""
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        if platform.machine() == "x86_64":
+            kind = ir.FunctionType(ir.VoidType(), [])
+            pause = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause")
+            builder.call(pause, [])
+        return context.get_dummy_value()
+
+    return types.void(), generate
+
+
 @helper
 def _wait_for(counter: int, value: int) -> None:
     looks = 0
     while _peek(counter) != value:
+        _pause()
         looks += 1
         if looks > SPINS:
             _yield()
@@ -137,14 +155,14 @@ def _wait_for(counter: int, value: int) -> None:
 def _take_part(shared: int, threads: int, scratch: int) -> None:
     for index in range(_peek(shared + NUM_PHASES)):
         phase = read(_Entry, _peek(shared + PHASES), index)
-        total = _peek(phase.count) * phase.times
+        total = _peek(phase.units) * phase.times
         if total == 0:
             continue
         claimed = _peek(shared + COUNTERS) + index * COUNTER_BYTES
         done = claimed + COUNTER_BYTES // 2
         while _peek(claimed) < total:
             # Long runs first, for the prefetcher; short ones last, so that all end together.
-            size = 1 if phase.is_uneven else max(1, (total - _peek(claimed)) // (2 * threads))
+            size = 1 if phase.is_uneven else max(1, 2 * (total - _peek(claimed)) // (3 * threads))
             first = _add(claimed, size)
             last = min(first + size, total)
             if first < last:

@@ -4,6 +4,8 @@ Every tile shape runs on any CPU, as LLVM splits vectors that are too wide for i
 """
 
 import os
+import platform
+import re
 import subprocess
 import sys
 
@@ -61,6 +63,11 @@ def test_a_row_gets_pytorchs_product_and_the_same_bits_in_any_batch(tile, form):
     check_every_height(tile, form)
 
 
+def run_python(script, **variables):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
+    return subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+
+
 def test_the_portable_tile_runs_on_a_generic_cpu():
     script = f"""
 from runners.pytorch.compiled.tile import PORTABLE, Format, best_tile
@@ -69,8 +76,21 @@ assert best_tile() == PORTABLE
 for form in Format:
     check_every_height(PORTABLE, form)
 """
-    environment = {**os.environ, "NUMBA_CPU_NAME": "generic", "PYTHONPATH": ":".join(sys.path)}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    run_python(script, NUMBA_CPU_NAME="generic")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM compiles only for this host")
+def test_the_avx512_tiles_compile_to_whole_registers(tmp_path):
+    """Nothing is run, so any x86 CPU will do."""
+    script = """
+from runners.pytorch.compiled import cache, tile
+made = []
+tile.compiled = lambda *args, **options: made.append(cache.compiled(*args, **options)) or made[-1]
+tile.product_address(tile.best_tile(), tile.Format.INT8)
+print(made[0]._library.get_asm_str())
+"""
+    target = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "+avx512bw"}
+    assert re.search(r"vpmaddwd.*zmm", run_python(script, NUMBA_CACHE_DIR=str(tmp_path), **target))
 
 
 def test_a_bias_and_the_residual_are_added():

@@ -17,7 +17,7 @@ class Shift(NamedTuple):
 
 
 def shift(operands, first, last, _scratch):
-    """Adds to each cell its mirror in the source, which another thread is likely to have written."""
+    """Adds to each cell its mirror in the source, which another thread may have written."""
     op = read(Shift, operands, 0)
     for i in range(first, last):
         words(op.target)[i] += words(op.source)[op.size - 1 - i] + 1
