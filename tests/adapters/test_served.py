@@ -1,5 +1,6 @@
 """Adapters through the real service, on each runner, against peft."""
 
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 ADMIN = {"Authorization": f"Bearer {ADMIN_KEY}"}
 GREEDY = {"temperature": 0, "logprobs": 0, "ignore_eos": True}
-QUESTION = "What is the weight of the earth?"
+OPENING = "My favourite thing about the sea is"  # open-ended, so that small changes show
 
 
 @pytest.fixture
@@ -45,13 +46,17 @@ def put(http, folder):
     return http.put("trial", json={"source": str(folder)})
 
 
-def ask(server, adapter, prompt=QUESTION):
+def ask(server, adapter, prompt=OPENING):
     return server.stream(prompt=prompt, adapter=adapter, max_tokens=4, **GREEDY)
 
 
-def assert_written_by(model, events, prompt=QUESTION):
-    logprobs = [entry["logprob"] for entry in joined(events, "logprobs")]
-    assert_greedy(model, load_tokenizer().encode(prompt), joined(events, "token_ids"), logprobs)
+def logprobs_of(events):
+    return [entry["logprob"] for event in events for entry in event.get("logprobs", ())]
+
+
+def assert_written_by(model, events, prompt=OPENING):
+    prompt_ids = load_tokenizer().encode(prompt)
+    assert_greedy(model, prompt_ids, joined(events, "token_ids"), logprobs_of(events))
 
 
 def test_the_adapters_in_the_settings_are_listed(server):
@@ -67,8 +72,8 @@ def test_two_adapters_and_the_base_answer_as_if_alone_together_and_in_turn(serve
     for name, events in zip(names, together, strict=True):
         assert_written_by(reference(name), events)
         assert_written_by(reference(name), ask(server, name))
-    firsts = sorted(joined(events, "logprobs")[0]["logprob"] for events in together)
-    assert min(firsts[1] - firsts[0], firsts[2] - firsts[1]) > 0.005
+    for one, other in itertools.combinations(map(logprobs_of, together), 2):
+        assert one != pytest.approx(other, abs=0.005)  # so a mix-up would have shown
 
 
 def test_an_adapter_for_another_model_is_refused_and_the_name_still_serves(
@@ -109,7 +114,7 @@ def test_a_kind_gives_pefts_output_or_is_refused_with_the_cause(
 def test_a_blend_gives_pefts_output_or_is_refused(server, backend, reference):
     weights = {"first": 0.7, "second": 0.3}
     if backend == "vllm":
-        reply = server.post("/v1/stream", {"prompt": QUESTION, "adapter": weights})
+        reply = server.post("/v1/stream", {"prompt": OPENING, "adapter": weights})
         assert reply.status_code == 400
         assert "blend" in reply.json()["error"]["message"]
     else:
@@ -131,13 +136,13 @@ def test_nothing_cached_under_old_weights_is_used_for_new_ones(
 
 def test_a_request_finishes_on_its_weights_when_they_are_removed(server, http, tmp_path):
     put(http, save_adapter(hub_folder(), tmp_path, spread=0.03, target_modules=["v_proj"]))
-    body = {"prompt": QUESTION, "adapter": "trial", "max_tokens": 1000, **GREEDY}
+    body = {"prompt": OPENING, "adapter": "trial", "max_tokens": 1000, **GREEDY}
     with httpx.stream("POST", f"{server.url}/v1/stream", json=body, timeout=300) as reply:
         lines = (event for line in reply.iter_lines() if "seq" in (event := json.loads(line)))
         events = [next(lines), next(lines)]
         assert http.delete("trial").status_code == 204
         assert server.post("/v1/stream", body).status_code == 404
-        server.stream(prompt=QUESTION, max_tokens=8, **GREEDY)  # let some more steps pass
+        server.stream(prompt=OPENING, max_tokens=8, **GREEDY)  # let some more steps pass
         assert httpx.delete(f"{server.url}/v1/stream/{events[0]['id']}").status_code == 204
         events += lines
     assert events[-1]["type"] == "done"
