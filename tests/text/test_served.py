@@ -36,12 +36,16 @@ def test_a_chinese_system_prompt_with_a_weather_tool_is_answered(glm):
 @pytest.mark.parametrize(
     "tool_choice", ["required", {"type": "function", "function": {"name": "get_weather"}}]
 )
-def test_even_a_random_model_makes_a_valid_call_when_forced(glm, tool_choice):
+def test_even_a_random_model_makes_a_valid_call_when_forced(glm, backend, tool_choice):
     body = {**WEATHER_CHAT, "tool_choice": tool_choice, "max_tokens": 400, "seed": 0}
     # Biased against white space, and toward closing the list, so that the reply is short.
     tokens = {c: glm.post("/tokenize", {"prompt": c}).json()["tokens"][-1] for c in " \t\r\n]"}
     bias = {token: 20 if char == "]" else -20 for char, token in tokens.items()}
     reply = glm.post("/v1/chat/completions", {"model": "glm", **body, "logit_bias": bias})
+    if backend == "vllm":  # its grammars need a fast tokenizer, and it must say so
+        assert reply.status_code == 400
+        assert "tokenizer" in reply.json()["error"]["message"]
+        return
     assert reply.status_code == 200, reply.text
     (choice,) = reply.json()["choices"]
     (call,) = choice["message"]["tool_calls"]
