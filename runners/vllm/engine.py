@@ -180,7 +180,7 @@ def _make_llm(config: Any, stats: dict[int, Any]) -> Any:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _recorder(latest: dict[int, Any]) -> type:
+def _recorder(latest: dict[int, Any]) -> Any:
     """A stat logger that stands in for vLLM's Prometheus one, whose labels have no bound."""
 
     class Recorder(PrometheusStatLogger):  # type: ignore[misc]

@@ -50,7 +50,9 @@ class Submission:
     def _build(cls, job: Job, llm: Any) -> Self:
         _refuse_what_vllm_lacks(job, llm)
         prompt_ids = list(job.prompt_ids)
-        options = _sampling_options(job) if job.max_tokens else {"temperature": 0, "max_tokens": 1}
+        options: dict[str, Any] = {"temperature": 0, "max_tokens": 1}  # only to read the prompt
+        if job.max_tokens:
+            options = _sampling_options(job)
         if job.grammar and job.max_tokens:
             options["structured_outputs"] = _structured_outputs(job.grammar, llm)
         if len(prompt_ids) == llm.model_config.max_model_len:
@@ -75,7 +77,9 @@ class Submission:
                 llm.renderer.tokenizer,
             )
         except (VLLMValidationError, ValueError) as error:
-            param = getattr(error, "parameter", None) or (job.grammar and "response_format")
+            param = getattr(error, "parameter", None)
+            if job.grammar and param not in options:
+                param = "response_format"
             message = f"vLLM cannot run this request: {first_line(error)[:300]}"
             raise UnsupportedError(message, param=param) from error
         return cls(job, prompt_ids, params)

@@ -111,4 +111,4 @@ def test_sigkill_leaves_no_engine_behind_whether_it_serves_or_still_starts(tiny_
         engine_core(server)  # of the worker that BentoML starts next
         started = descendants(server.process.pid)
         server.process.kill()
-        wait_for(lambda: not living(started), 60)
+        wait_for(lambda: not living(started))
