@@ -39,7 +39,7 @@ def main(
         Path | None, Option(exists=True, dir_okay=False, resolve_path=True)
     ] = None,
     llama_flags: Annotated[list[str] | None, Option(help=CANDIDATE_HELP)] = None,
-    vllm_python: Path = Programs.vllm_python,
+    vllm_venv: Path = Programs.vllm_venv,
     vllm_flags: Annotated[list[str] | None, Option(help=CANDIDATE_HELP)] = None,
     results: Annotated[Path, Option(help="Cases that are run replace theirs in it.")] = CACHE
     / "results.json",
@@ -64,7 +64,7 @@ def main(
     # A suspended server would outlive us, so these signals must reach the clean-up too.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    programs = Programs(llama_server, vllm_python.absolute())
+    programs = Programs(llama_server, vllm_venv.absolute())
     with contextlib.closing(Pool(programs, CACHE / "logs")) as pool:
         Run(pool, saved, results, rounds, seconds, without or ()).play(cases)
 

@@ -38,9 +38,9 @@ LLAMA_FLAGS = {
 }
 VLLM_SIZES = "--dtype float32 --max-model-len 4096 --max-num-seqs 16"
 VLLM_FLAGS = f"{VLLM_SIZES} --kv-cache-memory-bytes {1 << 30}"
-ON_VLLM_FLAGS = (  # the same engine arguments, as our settings
-    f"{VLLM_SIZES} --kv-cache-bytes {1 << 30} --vllm-args '{{\"enforce_eager\":false}}'"
-)
+# The same engine arguments twice: as vLLM's flags, and as ours. On a CPU our runner is eager.
+EAGER_VLLM_FLAGS = f"{VLLM_FLAGS} --enforce-eager"
+ON_VLLM_FLAGS = f"{VLLM_SIZES} --kv-cache-bytes {1 << 30}"
 PEERS = ("llama.cpp", "vLLM")
 
 
@@ -113,7 +113,7 @@ CASES = {
     ),
     "on-vllm": beside(
         alone("tokenline on vLLM", TokenlineOnVllm(SMALL, ON_VLLM_FLAGS), BATCH),
-        Entry("vLLM", Vllm(SMALL, VLLM_FLAGS), BATCH),
+        Entry("vLLM, eager", Vllm(SMALL, EAGER_VLLM_FLAGS), BATCH),
         0.95,
     ),
     "zipf": beside(

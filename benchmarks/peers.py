@@ -30,7 +30,7 @@ class Programs:
     """Where the peers are installed."""
 
     llama_server: Path | None = None
-    vllm_python: Path = assets.ROOT / ".venv-vllm" / "bin" / "python"
+    vllm_venv: Path = assets.ROOT / ".venv-vllm"
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Tokenline(Setup):
 
 @dataclass(frozen=True)
 class TokenlineWithRoom(Tokenline):
-    """An adapter cache that holds the weights of `room` adapters."""
+    """An adapter cache whose budget is the size of `room` adapters' files."""
 
     room: int = 50
 
@@ -95,10 +95,11 @@ class Vllm(Setup):
     environment = VLLM_ENVIRONMENT
 
     def absence(self, programs: Programs) -> str | None:
-        return None if programs.vllm_python.exists() else "run `make install-vllm` to include it"
+        is_installed = (programs.vllm_venv / "bin" / "vllm").exists()
+        return None if is_installed else "run `make install-vllm` to include it"
 
     def command(self, programs: Programs, port: int) -> list[str]:
-        command = [str(programs.vllm_python.with_name("vllm")), "serve"]
+        command = [str(programs.vllm_venv / "bin" / "vllm"), "serve"]
         command += [str(assets.model_folder(self.model))]
         if self.adapters:
             modules = [f"{folder.name}={folder}" for folder in self.adapters.folders(self.model)]
@@ -116,7 +117,8 @@ class TokenlineOnVllm(Tokenline):
         return Vllm(self.model).absence(programs)
 
     def command(self, programs: Programs, port: int) -> list[str]:
-        return [str(programs.vllm_python), *self._arguments(port), "--backend", "vllm"]
+        python = programs.vllm_venv / "bin" / "python"
+        return [str(python), *self._arguments(port), "--backend", "vllm"]
 
 
 @dataclass(frozen=True)

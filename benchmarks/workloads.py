@@ -92,7 +92,7 @@ class Zipf(Workload):
     """Adapter k is picked in proportion to 1 / k. Each client sends two requests in a row."""
 
     def __str__(self) -> str:
-        return f"2 × {super().__str__()}"
+        return f"{super().__str__()}, twice in a row"
 
     async def warm_up(self, server: Server, rng: random.Random) -> None:
         # Enough draws to fill the adapter cache, so that a miss in a timed round also evicts.

@@ -1,8 +1,10 @@
 """Answers any completion at once, and writes its name and the prompt to a shared journal."""
 
 import json
+import os
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 port, journal, name = sys.argv[1:]
 
@@ -14,8 +16,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        with open(journal, "a") as lines:  # noqa: PTH123
-            print(json.dumps({"server": name} | body), file=lines)
+        with Path(journal).open("a") as lines:
+            print(json.dumps({"server": name, "pid": os.getpid()} | body), file=lines)
         usage = {
             "prompt_tokens": len(body["prompt"].split()) + (name == "miscounts"),
             "completion_tokens": body["max_tokens"] - (name == "stops-early"),

@@ -29,17 +29,18 @@ class Stub(Setup):
 
 @pytest.fixture
 def pool(tmp_path):
-    with contextlib.closing(Pool(Programs(vllm_python=tmp_path / "none"), tmp_path)) as made:
+    with contextlib.closing(Pool(Programs(vllm_venv=tmp_path / "none"), tmp_path)) as made:
         yield made
 
 
 @pytest.fixture
 def play(pool, tmp_path):
-    def run(*names, more=(), rounds=2, seconds=math.inf):
+    def run(*names, more=(), rounds=2, seconds=math.inf, restarts=False):
         """The saved series, and the timed requests in the order in which they came."""
         journal, saved = tmp_path / "journal", tmp_path / "results.json"
         entries = [Entry(name, Stub(str(journal), name), WORKLOAD) for name in names]
-        Run(pool, Results(), saved, rounds, seconds).play({"case": Case([*entries, *more], [])})
+        case = Case([*entries, *more], [], restarts)
+        Run(pool, Results(), saved, rounds, seconds).play({"case": case})
         requests = map(json.loads, journal.read_text().splitlines())
         timed = [request for request in requests if request["max_tokens"] == 9]
         return Results.load(saved).cases["case"].series, timed
@@ -55,6 +56,12 @@ def test_servers_take_turns_on_the_same_fresh_prompts(play, pool):
     assert prompts[0][:5] == prompts[2][:5]
     assert [len(each.values("tokens_per_second")) for each in series] == [2, 2]
     assert not pool.servers
+
+
+@pytest.mark.parametrize(("restarts", "processes"), [(False, 1), (True, 2)])
+def test_a_server_starts_once_unless_its_start_is_the_subject(play, restarts, processes):
+    _, requests = play("a", restarts=restarts)
+    assert len({request["pid"] for request in requests}) == processes
 
 
 def test_a_server_past_its_time_has_one_round(play):

@@ -163,13 +163,13 @@ def test_adapters_are_added_from_a_relative_folder_used_and_removed(
 
 
 def test_bench_reports_the_tokens_that_were_asked_for(fake):
-    sizes = "--clients 2 --requests 3 --prompt-tokens 5 --shared-tokens 2 --output-tokens 4".split()
-    summary = json.loads(run("bench", *sizes, "--json", server=fake).stdout)
+    sizes = "--clients 2 --requests 3 --prompt-tokens 5 --shared-tokens 2 --output-tokens 4"
+    summary = json.loads(run("bench", *sizes.split(), "--json", server=fake).stdout)
     assert (summary["models"], summary["prompt_tokens"], summary["output_tokens"]) == (
         [SMOL],
         21,
         12,
     )
     assert len({tuple(job.prompt_ids[:2]) for job in fake.runner.jobs}) == 1
-    table = run("bench", *sizes, "--chat", server=fake).stdout
+    table = run("bench", *sizes.split(), "--chat", server=fake).stdout
     assert all(part in table for part in ["tokens/s", "p99", "first token", "between tokens"])

@@ -159,7 +159,7 @@ def test_a_stream_that_the_server_has_dropped_is_gone(fake, connect, monkeypatch
     monkeypatch.setattr(fake.engine, "settings", small)
     fake.says(TEXT)
     fake.runner.paused = True
-    with cutting_proxy(fake.url, [450]) as proxy, pytest.raises(GoneError):
+    with cutting_proxy(fake.url, [500]) as proxy, pytest.raises(GoneError):
         for _ in connect(proxy.url).stream("Hi", resumable=True):
             fake.runner.paused = False
             eventually(lambda: proxy.cuts and not fake.runner.running)
