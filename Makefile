@@ -5,8 +5,8 @@ PIP := $(BIN)/python -m pip install --quiet
 
 export BENTOML_DO_NOT_TRACK := true
 
-.PHONY: install install-vllm serve test test-vllm test-clients test-browser test-shipping \
-	test-replicas test-image lint bench soak demo
+.PHONY: install install-vllm serve test test-quick test-vllm test-clients test-browser \
+	test-shipping test-replicas test-image lint bench soak demo
 
 install: .venv/.installed
 
@@ -37,6 +37,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+test-quick: install
+	$(BIN)/pytest -m quick
 
 test-vllm: install-vllm
 	.venv-vllm/bin/pytest -m "vllm and not heavy"
