@@ -68,7 +68,7 @@ class GenerationBody(Body):
     )
 
     prompt: str
-    llm_config: Annotated[LlmConfig, BeforeValidator(_flatten)] = LlmConfig()
+    llm_config: Annotated[LlmConfig, BeforeValidator(_flatten)] = LlmConfig.model_construct()
     stop: Annotated[
         StopString | Annotated[list[StopString], Field(fail_fast=True)],
         expecting("one or more strings, none empty"),
@@ -121,7 +121,9 @@ async def generate_stream(body: GenerationBody, engine: CurrentEngine) -> Respon
 @router.post("/v1/metadata")
 async def metadata(engine: CurrentEngine) -> dict[str, Any]:
     """The model's name, and the default options, which the client sends back in `llm_config`."""
-    defaults = LlmConfig().model_dump(include={"max_new_tokens", "temperature", "top_p", "top_k"})
+    defaults = LlmConfig.model_construct().model_dump(
+        include={"max_new_tokens", "temperature", "top_p", "top_k"}
+    )
     backend = choose_backend(engine.settings)
     return {
         "model_id": engine.model_name,

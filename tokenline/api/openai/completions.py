@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
@@ -16,9 +16,12 @@ from tokenline.api.fields import TokenIds, expecting
 from tokenline.api.openai import envelope, logprobs
 from tokenline.api.openai.envelope import Json, OpenAIFields
 from tokenline.api.openai.merge import merge
-from tokenline.api.replies import CurrentEngine, Engine
+from tokenline.api.replies import CurrentEngine
 from tokenline.errors import BadRequestError
 from tokenline.events import Delta, Event, Start, collect
+
+if TYPE_CHECKING:
+    from tokenline.engine import Engine
 
 KIND = "text_completion"
 router = APIRouter()
@@ -76,7 +79,7 @@ async def create_completion(
 class _Choices:
     """Runs a body's prompts, and renders each delta, or each choice joined into one."""
 
-    def __init__(self, body: CompletionBody, engine: Engine) -> None:
+    def __init__(self, body: CompletionBody, engine: "Engine") -> None:
         self._body = body
         self._engine = engine
         self._prompts = body.prompts()
