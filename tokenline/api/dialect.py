@@ -20,7 +20,7 @@ SSE = "text/event-stream"
 SSE_DONE = "data: [DONE]\n\n"
 SSE_OR_JSON: dict[int | str, dict[str, Any]] = {200: {"content": {SSE: {}}}}
 
-# vLLM's sampling options that we lack, each with the values at which it does nothing.
+# vLLM's options that we lack, each with the values at which it does nothing.
 VLLM_NO_OPS: Mapping[str, Sequence[Any]] = {
     "use_beam_search": [False],
     "length_penalty": [1],
@@ -28,6 +28,13 @@ VLLM_NO_OPS: Mapping[str, Sequence[Any]] = {
     "skip_special_tokens": [True],
     "spaces_between_special_tokens": [True],
     "include_stop_str_in_output": [False],
+    # vllm-router adds these to the requests that it passes on.
+    "no_stop_trim": [False],
+    "return_hidden_states": [False],
+    "return_logprob": [False],
+    "separate_reasoning": [True],
+    "stream_reasoning": [True],
+    "include_reasoning": [True],
 }
 
 
