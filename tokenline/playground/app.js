@@ -32,6 +32,7 @@ async function send(takeText) {
   }
   const replies = (running = conversation.ask(takeText(), columns.list, readSettings()));
   for (const reply of replies) reply.showTokens(showsTokens);
+  columns.fold();
   followsEnd = true;
   $("status").textContent = "Writing";
   showControls();
@@ -184,7 +185,8 @@ $("key-form").onsubmit = async (event) => {
   $("key-problem").hidden = !error;
   if (error) {
     const isWrong = error.code === "invalid_api_key";
-    $("key-problem").replaceChildren(...(isWrong ? ["That key was not accepted."] : explain(error)));
+    const words = isWrong ? ["That key was not accepted."] : explain(error);
+    $("key-problem").replaceChildren(...words);
     $("key").select();
     return;
   }
@@ -194,5 +196,6 @@ $("key-form").onsubmit = async (event) => {
   if (last?.error?.code === "invalid_api_key") send(() => conversation.takeBack());
 };
 
+$("unloaded").remove();
 showSettings(wideScreen.matches);
 connect();

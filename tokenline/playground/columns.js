@@ -24,6 +24,11 @@ export class Columns {
     for (const column of this.list) column.offer(names, column.select.value);
   }
 
+  /** Gives the room that the blends take back to the replies. */
+  fold() {
+    for (const column of this.list) column.blend.open = false;
+  }
+
   #add() {
     const column = new Column(() => {
       this.list = this.list.filter((other) => other !== column);
@@ -51,13 +56,15 @@ export class Columns {
 
 class Column {
   #parts = [];
-  #blend = element("div", { className: "blend", onchange: () => this.#showParts() });
-  select = element("select", { onchange: () => this.#showParts() });
+  blend = element("details", { className: "blend" });
+  select = element("select");
 
   constructor(onRemove) {
     this.removeButton = button("×", onRemove, { className: "quiet" });
     const row = element("div", { className: "row" }, this.select, this.removeButton);
-    this.node = element("div", { className: "picker" }, row, this.#blend);
+    this.node = element("div", { className: "picker" }, row, this.blend);
+    this.node.onchange = () => this.#showParts();
+    this.blend.addEventListener("invalid", () => this.#showParts(), { capture: true });
   }
 
   offer(names, chosen = "") {
@@ -66,7 +73,8 @@ class Column {
     else this.select.append(element("option", { disabled: true }, "This server has no adapters"));
     this.select.value = names.includes(chosen) ? chosen : "";
     this.#parts = Array.from({ length: MOST_PARTS }, (_, index) => blendPart(names, index));
-    this.#blend.replaceChildren(...this.#parts.map((part) => part.node));
+    const summary = element("summary", {}, "Parts and weights");
+    this.blend.replaceChildren(summary, ...this.#parts.map((part) => part.node));
     this.#showParts();
   }
 
@@ -85,6 +93,8 @@ class Column {
   /** The parts in use, and one more to fill in. */
   #showParts() {
     const isBlend = this.select.value === BLEND;
+    this.blend.hidden = !isBlend;
+    this.blend.open = true;
     const numUsed = this.#parts.findLastIndex((part) => part.select.value) + 1;
     this.#parts.forEach(({ node, select, weight }, index) => {
       node.hidden = !isBlend || index > numUsed;

@@ -25,7 +25,8 @@ export class Conversation {
       const { label, adapter } = column.choice;
       replies.set(column, new Reply(label, { ...input, ...(adapter && { adapter }), ...sampling }));
     }
-    const row = element("div", { className: "columns" }, ...[...replies.values()].map((r) => r.node));
+    const row = element("div", { className: "columns" });
+    for (const reply of replies.values()) row.append(reply.node);
     const node = element("section", { className: "turn" }, row);
     if (this.isChat) node.prepend(element("p", { className: "said", dir: "auto" }, text));
     this.node.append(node);
@@ -47,7 +48,8 @@ export class Conversation {
       // A column that was added later takes the turns before it from the leftmost one.
       const reply = turn.replies.get(column) ?? turn.replies.values().next().value;
       if (!reply.text) continue; // many templates refuse two user messages in a row
-      messages.push({ role: "user", content: turn.text }, { role: "assistant", content: reply.text });
+      messages.push({ role: "user", content: turn.text });
+      messages.push({ role: "assistant", content: reply.text });
     }
     return [...messages, { role: "user", content: text }];
   }

@@ -12,7 +12,7 @@ const PLAIN_WORDS = {
   invalid_api_key: "The server needs a valid key.",
   no_chat_template: "This model has no chat template, so it can only continue a text.",
   context_length_exceeded:
-    "This does not fit the model’s context. Clear the conversation, write less, or lower Max tokens.",
+    "This does not fit the model’s context. Clear the chat, write less, or lower Max tokens.",
   invalid_value: "The server cannot use one of the settings.",
   limit_exceeded: "The request is over one of the server’s limits.",
   body_too_large: "The message is too large for this server.",

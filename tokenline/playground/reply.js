@@ -7,6 +7,7 @@ import { asCurl, asPython } from "./snippets.js";
 import { Stream } from "./stream.js";
 import { TokenView } from "./tokens.js";
 
+const SHORTEST_TIMED_MS = 50; // tokens that came in one burst say nothing of the model's speed
 const ENDINGS = { length: "reached Max tokens", cancelled: "stopped" };
 
 export class Reply {
@@ -114,7 +115,7 @@ export class Reply {
     const rate = (1000 * (this.#numTokens - this.#deltas[0].token_ids.length)) / (last - first);
     return [
       `${Math.round(first - sent)} ms to first token`,
-      last > first && `${rate.toFixed(rate < 10 ? 1 : 0)} tokens/s`,
+      last - first >= SHORTEST_TIMED_MS && `${rate.toFixed(rate < 10 ? 1 : 0)} tokens/s`,
       `${this.#numTokens} ${this.#numTokens === 1 ? "token" : "tokens"}`,
     ];
   }

@@ -60,7 +60,8 @@ function chip(delta, index) {
 }
 
 function details(delta) {
-  const facts = [`seq ${delta.seq}`, `offset ${delta.offset}`, `ids [${delta.token_ids.join(", ")}]`];
+  const ids = delta.token_ids.join(", ");
+  const facts = [`seq ${delta.seq}`, `offset ${delta.offset}`, `ids [${ids}]`];
   if (delta.finish_reason) facts.push(delta.finish_reason);
   const text = element("code", {}, JSON.stringify(delta.reasoning ?? delta.text));
   const heading = element("p", {}, text, " ", facts.join(" · "));
