@@ -8,6 +8,7 @@ import functools
 import http.server
 import json
 import os
+import re
 import shutil
 import ssl
 import threading
@@ -98,9 +99,9 @@ def launched(container, **settings):
 
 
 def test_it_has_no_cuda_libraries(container, capsys):
-    packages = run(*inside(container, "sh", "-c", "ls /app/.venv/lib/*/site-packages")).split()
-    assert "torch" in packages
-    assert not [name for name in packages if name.startswith(("nvidia", "cuda", "triton"))]
+    libraries = run(*inside(container, "find", "/app", "-name", "lib*.so*", "-printf", "%f "))
+    assert "libtorch_cpu.so" in libraries
+    assert not re.findall(r"\S*(?:cuda|cublas|cudnn|nccl|triton)\S*", libraries)
     size = run("buildah", "images", "--format", "{{.Size}}", IMAGE)
     with capsys.disabled():
         print(f"\nThe image takes {size}.")
