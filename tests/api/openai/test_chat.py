@@ -131,9 +131,11 @@ def test_nulls_text_parts_and_spare_fields_change_nothing(fake, chat):
     whole(
         chat, user="me", metadata={"a": "b"}, store=True, modalities=["text"], service_tier="auto"
     )
+    routed = {"no_stop_trim": False, "separate_reasoning": True, "continue_final_message": False}
+    whole(chat, extra_body=routed)
 
     plain, *others = fake.runner.jobs
-    assert others == [plain, plain]
+    assert others == [plain] * 3
 
 
 def test_developer_is_the_system_role(fake, chat):
