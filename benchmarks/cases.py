@@ -29,12 +29,12 @@ LONG_BATCH = Workload(clients=4, prompt_tokens=1920)
 
 # The fastest of the candidates in docs/performance.md.
 LLAMA_FLAGS = {
-    SINGLE: "-np 1 -c 2304 -fa off",
-    BATCH: "-np 16 -c 8192 -fa off --cache-ram 0",
-    ADAPTERS: "-np 16 -c 8192 -fa off --cache-ram 0",
-    PREFIX: "-np 1 -c 2304 -fa off",
-    LONG_SINGLE: "-np 1 -c 2304 -fa off",
-    LONG_BATCH: "-np 4 -c 9216 -fa off --cache-ram 0",
+    SINGLE: "-np 1 -c 2304 -fa off --cache-ram 0",
+    BATCH: "-np 16 -c 8192 -fa on --cache-ram 0",
+    ADAPTERS: "-np 16 -c 8192 -fa on --cache-ram 0",
+    PREFIX: "-np 8 -c 10240 -fa off --cache-ram 0",
+    LONG_SINGLE: "-np 1 -c 2304 -fa on --cache-ram 0",
+    LONG_BATCH: "-np 4 -c 9216 -fa on --cache-ram 0",
 }
 VLLM_SIZES = "--dtype float32 --max-model-len 4096 --max-num-seqs 16"
 VLLM_FLAGS = f"{VLLM_SIZES} --kv-cache-memory-bytes {1 << 30}"
