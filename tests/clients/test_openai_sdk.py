@@ -85,7 +85,7 @@ def test_a_repeated_prompt_reports_cached_tokens(client):
 
 def test_only_a_seed_repeats_a_sample(client):
     def sample(**seed):
-        fields = {"model": SMOL, "prompt": "Words:", "temperature": 5, "max_tokens": 4}
+        fields = {"model": SMOL, "prompt": "Words:", "temperature": 2, "max_tokens": 4}
         return client.completions.create(**fields, **seed, extra_body={"min_tokens": 4}).choices
 
     assert sample() != sample()
