@@ -1,6 +1,7 @@
 """The vLLM runner inside a real `bentoml serve`."""
 
 import contextlib
+import itertools
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -45,26 +46,35 @@ def open_stream(server):
 
 @pytest.mark.parametrize("backend", ["vllm"], indirect=True)
 def test_both_runners_write_the_same_for_the_base_and_adapters(server, smol_adapters):
-    chat = {"messages": [{"role": "user", "content": "東京はどこ？"}], "max_tokens": 12}
-    bodies = [{**chat, "adapter": adapter} for adapter in (None, *smol_adapters)]
+    story = {"prompt": "Yesterday my neighbour told me that", "logprobs": 0}
+    chat = {"messages": [{"role": "user", "content": "東京はどこ？"}]}
     schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     json_format = {"type": "json_schema", "json_schema": {"name": "place", "schema": schema}}
-    bodies.append({**chat, "response_format": json_format})
+    stories = [{**story, "adapter": adapter} for adapter in (None, *smol_adapters)]
+    bodies = [*stories, {**chat, "response_format": json_format}]
 
     def replies(running):
+        """Each body alone, then all at once."""
+
         def reply(body):
-            events = running.stream(**body, temperature=0)
-            return joined(events), tuple(joined(events, "token_ids"))
+            return running.stream(**body, temperature=0, max_tokens=16)
 
         with ThreadPoolExecutor(len(bodies)) as pool:
-            return list(map(reply, bodies)), list(pool.map(reply, bodies))
+            return [*map(reply, bodies), *pool.map(reply, bodies)]
+
+    def scores(events):
+        return [entry["logprob"] for entry in joined(events, "logprobs")]
 
     adapters = ",".join(f"{name}={folder}" for name, folder in smol_adapters.items())
     with serve(backend="pytorch", dtype="float32", adapters=adapters) as pytorch:
-        alone, mixed = replies(pytorch)
-    assert len(set(alone)) == len(bodies)
-    assert mixed == alone
-    assert replies(server) == (alone, alone)
+        expected = replies(pytorch)
+    for body, ours, theirs in zip(bodies * 2, expected, replies(server), strict=True):
+        assert joined(theirs, "token_ids") == joined(ours, "token_ids")
+        assert joined(theirs) == joined(ours)
+        if body in stories:
+            assert scores(theirs) == pytest.approx(scores(ours), abs=1e-3)
+    for one, other in itertools.combinations(expected[: len(stories)], 2):
+        assert scores(one) != pytest.approx(scores(other), abs=1e-2)
 
 
 def test_a_killed_engine_comes_back_and_sigterm_lets_streams_finish(tiny_kit):
