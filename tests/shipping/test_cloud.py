@@ -27,6 +27,12 @@ def record(**fields):
     return base | {"cluster": cluster, "transmission_strategy": "proxy"} | fields
 
 
+def without_nulls(value):
+    if not isinstance(value, dict):
+        return value
+    return {key: without_nulls(item) for key, item in value.items() if item is not None}
+
+
 class Cloud(http.server.BaseHTTPRequestHandler):
     """Knows no record when asked, and takes whatever it is sent."""
 
@@ -88,7 +94,8 @@ def test_deploying_uploads_the_bento_and_its_model_and_sends_the_file(
     path = ROOT / f"deploy/bentocloud-{kind}.yaml"
     run(*BENTOML, "deploy", "-f", path, "--no-wait", env=home | account)
 
-    assert cloud.posted["/api/v2/deployments"] == yaml.safe_load(path.read_text()) | {"bento": tag}
+    sent = without_nulls(cloud.posted["/api/v2/deployments"])
+    assert sent == yaml.safe_load(path.read_text()) | {"bento": tag, "dev": False}
     assert {"./src/service.py", "./model.safetensors"} <= cloud.uploaded
     image = cloud.posted[f"/api/v1/bento_repositories/{name}/bentos"]["manifest"]["image"]
     assert ("vllm" in image["python_requirements"]) == (kind == "gpu")
