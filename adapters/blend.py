@@ -55,7 +55,6 @@ def blend(parts: Mapping[str, Contents], weights: Mapping[str, float]) -> Conten
     adapter = Adapter(
         digest=blend_digest((part.adapter.digest, weights[name]) for name, part in parts.items()),
         loras={module: _concatenate(module, found) for module, found in terms.items()},
-        is_blend=True,
     )
     return Contents(adapter, tokenizer_files, tokenizer_digest, stamp={})
 

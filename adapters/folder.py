@@ -32,6 +32,7 @@ TOKENIZER_FILES = (
     "vocab.json",
     "vocab.txt",
 )
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _FILES = {CONFIG_FILE, *WEIGHT_FILES, *TOKENIZER_FILES}
 _MAX_CONFIG_BYTES = 4 << 20
 
@@ -62,6 +63,7 @@ def stamp_folder(folder: Path) -> Stamp:
     """A value that changes whenever an adapter's files do. It opens none of them."""
     try:
         names = _FILES.intersection(os.listdir(folder))  # noqa: PTH208
+        names.update(path.relative_to(folder).as_posix() for path in folder.glob(NAMED_TEMPLATES))
     except OSError as error:
         raise AdapterError(f"its folder cannot be read: {error.strerror}") from error
     stamp = {}
@@ -86,7 +88,7 @@ def read_folder(folder: Path, max_bytes: int | None = None) -> Contents:
     config = parse_config(_read(folder, CONFIG_FILE))
     if weights is None:
         raise AdapterError(f"its folder has no {' or '.join(WEIGHT_FILES)}")
-    names = [name for name in TOKENIZER_FILES if name in stamp]
+    names = sorted(stamp.keys() - {CONFIG_FILE, *WEIGHT_FILES})
     if max_bytes is not None:
         check_size(sum(stamp[name][0] for name in (weights, *names)), max_bytes)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tokenline.errors import AdapterError
 
 from .config import CONFIG_FILE
-from .folder import TOKENIZER_FILES
+from .folder import NAMED_TEMPLATES, TOKENIZER_FILES
 from .tensors import WEIGHT_FILES
 
 NAME_RULE = "1 to 128 printable characters, with no slash and no dot at the start"
@@ -52,7 +52,7 @@ def fetch(source: str) -> Path:
     from huggingface_hub import snapshot_download
 
     for weights in WEIGHT_FILES:
-        files = [CONFIG_FILE, weights, *TOKENIZER_FILES]
+        files = [CONFIG_FILE, weights, *TOKENIZER_FILES, NAMED_TEMPLATES]
         try:
             found = snapshot_download(
                 hub_id["repo"], revision=hub_id["revision"], allow_patterns=files

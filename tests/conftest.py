@@ -11,6 +11,24 @@ from tests.support import models
 from tests.support.server import serve
 
 ADMIN_KEY = "admin-secret"
+QUICK = (
+    "tests/api/",
+    "tests/text/",
+    "tests/adapters/test_folder",
+    "tests/adapters/test_registry",
+    "tests/runners/pytorch/test_runner",
+    "tests/runners/pytorch/test_sampling",
+    "tests/runners/pytorch/test_scheduler",
+    "tests/test_docs",
+    "tests/test_settings",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(QUICK) and "backend" not in item.fixturenames:
+            item.add_marker(pytest.mark.quick)
 
 
 @pytest.fixture(scope="session", params=["pytorch", pytest.param("vllm", marks=pytest.mark.vllm)])

@@ -3,6 +3,7 @@
 A runner takes a `Job` (one choice, as ids) and yields `Step`s. It never sees text.
 """
 
+import json
 from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -52,6 +53,16 @@ class Grammar:
 
     schema: Mapping[str, Any]
     vocabulary: Vocabulary  # long-lived, so a runner may cache on its identity
+
+    def styled_schema(self) -> str:
+        """As JSON, with our llguidance options in place of a client's, which could loosen it."""
+        # Given more whitespace than this, small models pad until they run out of tokens.
+        style = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+        return json.dumps({**self.schema, "x-guidance": style}, allow_nan=False)
+
+    def lark(self) -> str:
+        """For llguidance. The model picks its own tokens even for text that the schema fixes."""
+        return f'%llguidance {{"no_forcing": true}}\nstart: %json {self.styled_schema()}'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +134,6 @@ class Adapter:
     parameters: Mapping[str, "Tensor"] = field(default_factory=dict)
     token_rows: Mapping[str, TokenRows] = field(default_factory=dict)  # by module
     untied: frozenset[str] = frozenset()  # modules whose parameters no tied module shares
-    is_blend: bool = False
     is_target: Callable[[str], bool] = lambda module: False  # the config says it has a `Lora`
 
     @property
@@ -200,6 +210,7 @@ class ModelInfo:
     context_length: int
     vocab_size: int
     is_encoder_decoder: bool = False
+    runs_blends: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from tokenline import layout
 from tokenline.admission import Admission
 from tokenline.contract import ModelInfo, Runner, RunnerStatus
-from tokenline.errors import StartupError, TokenlineError, UnavailableError, shown
+from tokenline.errors import StartupError, TokenlineError, UnavailableError, UnsupportedError, shown
 from tokenline.events import Done, Event, Start
 from tokenline.generation import Generation
 from tokenline.hub import model_folder
@@ -162,6 +162,8 @@ class Engine:
         if adapter is None:
             yield self.codec, self.info, None
             return
+        if not isinstance(adapter, str) and not self.info.runs_blends:
+            raise UnsupportedError("a blend of adapters needs the pytorch backend", param="adapter")
         async with self.adapters.use(adapter) as held:
             codec = self.codec
             if held.tokenizer_files:

@@ -1,30 +1,39 @@
-"""How many threads can really run. A container sees all of the host's cores, but has a quota."""
+"""What this process can really use. A container sees all of the host, but has quotas."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 
 def usable_cpus(root: Path = Path("/")) -> int:
     """The cores that this process may run on, cut to the tightest CPU quota above it."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = _limits(root, "cpu", v2=["cpu.max"], v1=["cpu.cfs_quota_us", "cpu.cfs_period_us"])
     # Rounded down: threads that overrun a quota are all frozen until its period ends.
-    return max(1, int(min([cores or 1, *_quotas(root)])))
+    return max(1, min([cores or 1, *(quota // period for quota, period in limits)]))
 
 
-def _quotas(root: Path) -> Iterator[float]:
-    """In cores, for the process's control group and each one above it, in cgroup v2 and v1."""
+def spare_ram(root: Path = Path("/")) -> int:
+    """The bytes that this process can still take, within the tightest limit above it."""
+    limits = _limits(root, "memory", v2=["memory.max"], v1=["memory.limit_in_bytes"])
+    resident = psutil.Process().memory_info().rss
+    return max(0, min([psutil.virtual_memory().available, *(n - resident for [n] in limits)]))
+
+
+def _limits(root: Path, controller: str, v2: list[str], v1: list[str]) -> Iterator[list[int]]:
+    """The numbers in those files, for the process's control group and each one above it."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
         group = Path(path.lstrip("/"))
         for level in [group, *group.parents]:
             folder = root / "sys/fs/cgroup" / controllers / level
-            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-            match " ".join(_read(folder / name) for name in names).split():
-                case [quota, period] if quota.isdigit():  # "max" and "-1" mean no quota
-                    yield int(quota) / int(period)
+            words = " ".join(_read(folder / name) for name in (v1 if controllers else v2)).split()
+            if words and all(map(str.isdigit, words)):  # "max" and "-1" mean no limit
+                yield [int(word) for word in words]
 
 
 def _read(file: Path) -> str:

@@ -1,7 +1,6 @@
 """JSON schemas as token masks, by llguidance. A schema is enforced whole, or refused."""
 
 import functools
-import json
 import re
 import threading
 
@@ -12,11 +11,6 @@ from numpy.typing import NDArray
 from tokenline.contract import Grammar, Vocabulary
 from tokenline.errors import BadRequestError, UnsupportedError
 
-# Where a schema fixes the text, no spelling is forced: the model picks its own tokens for it.
-GRAMMAR = '%llguidance {"no_forcing": true}\nstart: %json '
-# These replace a schema's own "x-guidance". One optional space after each separator is all the
-# whitespace there is: given more, small models pad until they run out of tokens.
-OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 LIMITS = LLParserLimits(verbose_errors=False)
 CACHED_VOCABULARIES = 4
 CACHED_SCHEMAS = 32
@@ -64,17 +58,16 @@ class GrammarCompiler:
     def matcher(self, grammar: Grammar) -> Matcher:
         pieces = _Pieces(grammar.vocabulary)
         try:
-            schema = json.dumps({**grammar.schema, "x-guidance": OPTIONS}, allow_nan=False)
-            compiled = self._compiled(pieces, schema)
+            compiled = self._compiled(pieces, grammar.lark())
         except (ValueError, RecursionError) as error:
             raise _refusal(str(error)) from None
         with self._lock:
             return Matcher(compiled.deep_copy(), pieces.eos_token_id)
 
-    def _compile(self, pieces: "_Pieces", schema: str) -> LLMatcher:
+    def _compile(self, pieces: "_Pieces", lark: str) -> LLMatcher:
         with self._lock:  # a burst of first requests builds one tokenizer, not one each
             tokenizer = self._tokenizer(pieces)
-        matcher = LLMatcher(tokenizer, GRAMMAR + schema, log_level=0, limits=LIMITS)
+        matcher = LLMatcher(tokenizer, lark, log_level=0, limits=LIMITS)
         matcher.compute_bitmask()  # some faults show only here
         if problems := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
             raise ValueError(problems)

@@ -1,11 +1,8 @@
 """Sizes the KV cache, gives it to the model, and fits the context to it."""
 
-import contextlib
 import dataclasses
 import logging
-from pathlib import Path
 
-import psutil
 import torch
 
 from tokenline.contract import ModelInfo, RunnerConfig
@@ -13,9 +10,9 @@ from tokenline.errors import StartupError, first_line
 
 from .batch import PAGE_TOKENS, Model
 from .blocks import PagePool
+from .cpus import spare_ram
 from .scheduler import pages_for
 
-CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 GPU_SHARE = 0.9
 GPU_STEP_BYTES = 1 << 30  # left free for a step's activations and logits
 # By default, prefixes that no job uses keep the larger of these amounts of RAM resident.
@@ -71,12 +68,4 @@ def _default_budget(device: torch.device, config: RunnerConfig) -> int:
         share = int(total * (config.gpu_memory_utilization or GPU_SHARE))
         return max(0, min(free, share - torch.cuda.memory_reserved(device)) - GPU_STEP_BYTES)
     # MPS backs the whole pool at once, out of the same RAM.
-    return _spare_ram() // (2 if device.type == "cpu" else 4)
-
-
-def _spare_ram() -> int:
-    spare = psutil.virtual_memory().available
-    for path in CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-            spare = min(spare, int(Path(path).read_text()) - psutil.Process().memory_info().rss)
-    return max(0, spare)
+    return spare_ram() // (2 if device.type == "cpu" else 4)

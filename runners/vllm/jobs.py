@@ -19,8 +19,6 @@ LOWEST_TEMPERATURE = 0.01  # vLLM raises any lower one to this
 # Past these two, a GPU worker raises in the middle of a step, which kills the engine.
 MAX_BIASES = 1024
 MAX_END_IDS = 128
-# At most one space after a comma or colon, so that a model cannot fill its reply with blanks.
-JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 class _Params(SamplingParams):  # type: ignore[misc]
@@ -161,13 +159,9 @@ def _sampling_options(job: Job) -> dict[str, Any]:
 
 
 def _structured_outputs(grammar: Grammar, llm: Any) -> Any:
-    # This also replaces any options of the client's, which could loosen the checks.
-    schema = json.dumps({**grammar.schema, "x-guidance": JSON_STYLE})
-    if llm.vllm_config.structured_outputs_config.backend != "guidance":
-        return StructuredOutputsParams(json=schema)
-    # As on the PyTorch runner, the model picks its own tokens for text that the schema fixes.
-    lark = f'%llguidance {{"no_forcing": true}}\nstart: %json {schema}'
-    return StructuredOutputsParams(grammar=lark)
+    if llm.vllm_config.structured_outputs_config.backend == "guidance":
+        return StructuredOutputsParams(grammar=grammar.lark())
+    return StructuredOutputsParams(json=grammar.styled_schema())
 
 
 def _require_whole_json(grammar: Grammar, ids: list[int]) -> None:

@@ -75,8 +75,6 @@ class LoraStore:
     def _check(self, adapter: Adapter) -> None:
         if self._plan.why_no_lora:
             raise AdapterError(self._plan.why_no_lora)
-        if adapter.is_blend:
-            raise AdapterError("a blend of adapters needs the pytorch backend", param="adapter")
         if adapter.extras:
             raise AdapterError(f"it has {adapter.extras}, which only the pytorch backend applies")
         adapter.check_fit(self._plan.linear_shapes)

@@ -48,7 +48,9 @@ class VllmRunner:
                 raise startup_error(error) from error
             raise
         model = self._supervisor.engine.llm.model_config
-        return ModelInfo(context_length=model.max_model_len, vocab_size=model.get_vocab_size())
+        return ModelInfo(
+            context_length=model.max_model_len, vocab_size=model.get_vocab_size(), runs_blends=False
+        )
 
     async def _launch(self) -> Engine:
         # An engine writes its ports and cache size into its config, so each gets a new one.

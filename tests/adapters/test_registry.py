@@ -347,7 +347,7 @@ async def test_a_source_may_be_a_hub_id(registry, tmp_path, monkeypatch):
 async def test_a_blend_is_cached_by_content_and_follows_its_parts(registry, runner, directory):
     runner.size_bytes = 1
     first = await digest_of(registry, {"a": 0.5, "b": 1})
-    assert (runner.adapters[first].is_blend, runner.adapters[first].rank) == (True, 4)
+    assert runner.adapters[first].rank == 4
     loads = registry.stats.loads
     assert await digest_of(registry, {"b": 1.0, "a": 0.5}) == first
     assert registry.stats.loads == loads

@@ -107,3 +107,16 @@ async def test_a_template_alone_is_picked_up_when_it_appears(engine, root):
     tokenizer.chat_template = "Q: {{ messages[0].content }} A:"
     (folder / "chat_template.jinja").write_text(tokenizer.chat_template)
     assert_answered_by(await complete(engine, messages=MESSAGES, adapter="plain"), tokenizer, model)
+
+
+async def test_an_adapters_template_for_tools_is_used_when_there_are_tools(root, engine):
+    folder = save_adapter(root / "base", root / "adapters" / "toolsmith")
+    tokenizer = byte_tokenizer()
+    with_tools = "{{ tools[0].function.description }}: {{ messages[0].content }}"
+    tokenizer.chat_template = {"default": TEMPLATE, "tool_use": with_tools}
+    tokenizer.save_pretrained(folder)
+    tools = [{"type": "function", "function": {"name": "hail", "description": "Greets a ship"}}]
+    request = Request(messages=MESSAGES, tools=tools, adapter="toolsmith", max_tokens=1)
+    reply = await collect(engine.stream(request))
+    expected = tokenizer.apply_chat_template(MESSAGES, tools=tools, return_dict=False)
+    assert reply.start.prompt_ids == expected

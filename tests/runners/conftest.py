@@ -32,6 +32,17 @@ async def pytorch_runner(tiny_kit):
 
 
 @pytest.fixture(scope="session")
+async def compiled_runner(tiny_kit):
+    """The default path on a CPU. The kernels keep a float32 checkpoint's bits."""
+    from runners.pytorch.runner import PyTorchRunner
+
+    config = tiny_kit.config(dtype="auto", device="cpu")
+    async with started(PyTorchRunner(config), tiny_kit) as runner:
+        assert runner._batcher.model.description.startswith("compiled")
+        yield runner
+
+
+@pytest.fixture(scope="session")
 async def vllm_runner(tiny_kit):
     from runners.vllm import VllmRunner
 

@@ -32,9 +32,9 @@ SCHEMA = {
 RIVALS = [{"type": "object", "properties": {f"k{n}": {"type": "null"}}} for n in range(2500)]
 
 
-@pytest.fixture
-def runner(backend, request):
-    return request.getfixturevalue(f"{backend}_runner")
+@pytest.fixture(params=["pytorch", "compiled", pytest.param("vllm", marks=pytest.mark.vllm)])
+def runner(request):
+    return request.getfixturevalue(f"{request.param}_runner")
 
 
 @pytest.fixture

@@ -107,7 +107,6 @@ def test_a_templates_refusal_reaches_the_user(smol):
 
 
 def test_a_chat_needs_a_template(kits):
-    assert not kits["unigram"].codec.has_chat_template
     assert refusal(kits["unigram"], messages=user("Hi")).code == "no_chat_template"
 
 

@@ -76,10 +76,6 @@ class Codec:
             if template.takes_tools and not any(map(template.mentions, OPENERS)):
                 self._response_template = getattr(self._tokenizer, "response_template", None)
 
-    @property
-    def has_chat_template(self) -> bool:
-        return self._template is not None
-
     def render(self, request: Request) -> str:
         """The text of a chat's prompt."""
         if self._template is None:

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from tokenline.text.template import Source
 
-_VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt")
+_VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ def template_text(data: bytes) -> str:
 
 def adapter_template(files: Mapping[str, bytes]) -> Source | None:
     if "chat_template.jinja" in files:
-        return template_text(files["chat_template.jinja"])
+        default = template_text(files["chat_template.jinja"])
+        named = {Path(name).stem: template_text(files[name]) for name in files if "/" in name}
+        return {"default": default} | named if named else default
     for name in ("chat_template.json", "tokenizer_config.json"):
         if source := json.loads(files.get(name, b"{}")).get("chat_template"):
             return source if isinstance(source, str) else {t["name"]: t["template"] for t in source}
@@ -74,9 +76,7 @@ def adapter_template(files: Mapping[str, bytes]) -> Source | None:
 
 def adapter_tokenizer(files: Mapping[str, bytes], base: Any) -> Any:
     """The adapter's tokenizer, or `base`. The base's class reads it, so no new code runs."""
-    if not any(
-        name in _VOCABULARY_FILES or name.endswith((".model", ".tiktoken")) for name in files
-    ):
+    if _VOCABULARY_FILES.isdisjoint(files):
         return base
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():

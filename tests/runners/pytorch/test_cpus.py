@@ -1,10 +1,21 @@
 import os
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
-from runners.pytorch.cpus import usable_cpus
+from runners.pytorch.cpus import spare_ram, usable_cpus
 
 V1 = "4:memory:/box\n2:cpu,cpuacct:/box\n0::/\n"
+
+
+def lay_out(root, groups, files):
+    contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    if groups:
+        contents["proc/self/cgroup"] = groups
+    for name, text in contents.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
 
 
 @pytest.mark.parametrize(
@@ -27,10 +38,20 @@ V1 = "4:memory:/box\n2:cpu,cpuacct:/box\n0::/\n"
 )
 def test_threads_follow_the_tightest_quota(tmp_path, monkeypatch, groups, files, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)), raising=False)
-    contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    if groups:
-        contents["proc/self/cgroup"] = groups
-    for name, text in contents.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+    lay_out(tmp_path, groups, files)
     assert usable_cpus(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/\n", {"memory.max": "max\n"}, 9000),
+        ("0::/pod/box\n", {"pod/memory.max": "500\n", "pod/box/memory.max": "800\n"}, 400),
+        (V1, {"memory/memory.limit_in_bytes": "300\n"}, 200),
+    ],
+)
+def test_spare_memory_is_within_the_tightest_limit(tmp_path, monkeypatch, groups, files, expected):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=9000))
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=100))
+    lay_out(tmp_path, groups, files)
+    assert spare_ram(tmp_path) == expected

@@ -212,15 +212,12 @@ async def test_a_small_budget_lowers_the_context_to_one_that_runs(
     await runner.stop()
 
 
-def test_the_default_budget_is_within_the_containers_limit_and_not_resident(tmp_path, monkeypatch):
+def test_the_default_budget_is_half_of_the_spare_ram_and_not_resident(monkeypatch):
     model = ToyModel(context=64)
     model.page_bytes = 1 << 20
     model.attach = lambda pool: setattr(model, "pool", pool)
     resident = psutil.Process().memory_info().rss
-    (tmp_path / "unlimited").write_text("max\n")
-    (tmp_path / "limit").write_text(f"{resident + (400 << 20)}\n")
-    limits = [tmp_path / name for name in ("absent", "unlimited", "limit")]
-    monkeypatch.setattr(memory, "CGROUP_LIMITS", limits)
+    monkeypatch.setattr(memory, "spare_ram", lambda: 400 << 20)
     pool, _ = memory.make_cache(model, RunnerConfig(model=""))
-    assert pool.num_pages == pytest.approx(200, abs=10)
+    assert pool.num_pages == 200
     assert psutil.Process().memory_info().rss - resident < 50 << 20

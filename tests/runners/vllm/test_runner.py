@@ -59,13 +59,11 @@ async def test_a_kind_of_adapter_that_vllm_lacks_is_refused(
     await assert_serves(vllm_runner, tiny_kit)
 
 
-async def test_lora_on_the_head_and_blends_are_refused(vllm_runner, tiny_kit):
+async def test_lora_on_the_head_is_refused(vllm_runner, tiny_kit):
     plain = dataclasses.replace(tiny_kit.adapters["plain"], digest="refused")
     head = {"lm_head": Lora(torch.ones(2, 128), torch.ones(len(Bytes.pieces), 2))}
     with pytest.raises(AdapterError, match="skip its LoRA on lm_head"):
         await vllm_runner.load_adapter(dataclasses.replace(plain, loras={**plain.loras, **head}))
-    with pytest.raises(AdapterError, match="blend"):
-        await vllm_runner.load_adapter(dataclasses.replace(plain, is_blend=True))
 
 
 async def test_an_adapter_that_fails_in_the_engine_is_refused_without_a_path(
