@@ -31,7 +31,7 @@ def build(
     from tokenline.packing import build_bento
 
     try:
-        Tag(name)
+        Tag(name, None)
     except ValueError:
         fail(f"--name {shown(name)} is not up to 63 letters, digits and inner '-', '_' or '.'")
     try:
