@@ -19,7 +19,7 @@ from tokenline.settings import read_settings
 app = create_app()
 
 
-@bentoml.service(
+@bentoml.service(  # type: ignore[operator]
     name="tokenline",
     image=bento.image(),
     workers=1,
@@ -34,7 +34,7 @@ class Tokenline:
     engine: Engine
 
     @bentoml.on_deployment
-    def prepare() -> None:  # type: ignore[misc]
+    def prepare() -> None:
         process.prepare_supervisor()
 
     @bentoml.on_startup
@@ -52,13 +52,13 @@ class Tokenline:
     async def stop(self) -> None:
         await self.engine.stop()
 
-    @bentoml.api(route="/bento/generate", input_spec=methods.NativeFields)
+    @bentoml.api(route="/bento/generate", input_spec=methods.NativeFields)  # type: ignore[arg-type]
     async def generate(self, ctx: bentoml.Context, **fields: Any) -> dict[str, Any]:
         """Generate a whole reply from the native fields."""
         reply: dict[str, Any] = await methods.whole_reply(self.engine, ctx)
         return reply
 
-    @bentoml.api(route="/bento/generate_stream", input_spec=methods.NativeFields)
+    @bentoml.api(route="/bento/generate_stream", input_spec=methods.NativeFields)  # type: ignore[arg-type]
     async def generate_stream(
         self, ctx: bentoml.Context, **fields: Any
     ) -> AsyncGenerator[str, None]:

@@ -36,11 +36,11 @@ def choose_backend(settings: Settings) -> str:
 
 
 def make_runner(settings: Settings, config: RunnerConfig) -> Runner:
-    runner: Runner
     if choose_backend(settings) == "vllm":
-        runner = import_part("runners.vllm").VllmRunner(config)
+        kind = import_part("runners.vllm").VllmRunner
     else:
-        runner = import_part("runners.pytorch.runner").PyTorchRunner(config)
+        kind = import_part("runners.pytorch.runner").PyTorchRunner
+    runner: Runner = kind(config)
     return runner
 
 
