@@ -27,6 +27,7 @@ def compile_model(config: RunnerConfig, general: Callable[[], Model]) -> Model |
     from ..cpus import usable_cpus
     from ..selfcheck import TOLERANCES, find_fault, probe_ids
     from .decoder import Checkpoint, NotCoveredError, describe
+    from .matrix import return_freed_memory
     from .model import CompiledModel
     from .reference import plain_logits
     from .routing import RoutedModel
@@ -51,4 +52,5 @@ def compile_model(config: RunnerConfig, general: Callable[[], Model]) -> Model |
         logger.warning("The compiled CPU path failed its self-check: %s.", fault)
         model.close()
         return None
+    return_freed_memory()
     return model if is_int8 else RoutedModel(model, general)

@@ -45,6 +45,12 @@ def prefer_huge_pages(memory: NDArray[np.uint8]) -> None:
         _LIBC.madvise(ctypes.c_void_p(start), size, mmap.MADV_HUGEPAGE)
 
 
+def return_freed_memory() -> None:
+    """glibc would keep the temporaries of loading for good, and steps never reuse them."""
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)
+
+
 class Arena:
     """Zeroed memory that lasts as long as this object. Neighbours in time are neighbours in it."""
 
