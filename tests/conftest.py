@@ -7,6 +7,7 @@ import pytest
 # Idle PyTorch threads in the test process would spin on the cores that a server needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+from benchmarks.assets import AdapterSet
 from tests.support import models
 from tests.support.server import serve
 
@@ -74,3 +75,10 @@ def fake(_fake_server):
     """The API over a scripted runner: `fake.says("text")`, `fake.runner.script`, `fake.url`."""
     yield _fake_server
     _fake_server.runner.reset()
+
+
+@pytest.fixture(scope="session")
+def adapter_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapter") / "small"
+    AdapterSet(1, rank=2, modules=("q_proj",)).write(models.hub_folder(), folder, seed=0)
+    return folder

@@ -5,6 +5,7 @@ reader only empties an outbox, so letting go of a stream needs no await and cann
 """
 
 import asyncio
+import itertools
 import logging
 import time
 from collections import OrderedDict
@@ -17,7 +18,7 @@ from tokenline import layout
 from tokenline.admission import Admission
 from tokenline.contract import ModelInfo, Runner, RunnerStatus
 from tokenline.errors import StartupError, TokenlineError, UnavailableError, UnsupportedError, shown
-from tokenline.events import Done, Event, Start
+from tokenline.events import EVENTS_PER_TURN, Done, Event, Start
 from tokenline.generation import Generation
 from tokenline.hub import model_folder
 from tokenline.jobs import check_limits, make_jobs
@@ -96,7 +97,9 @@ class Engine:
         self._open[generation.id] = generation, task
         task.add_done_callback(lambda _: self._close(generation))
         try:
-            while True:
+            for count in itertools.count(1):
+                if count % EVENTS_PER_TURN == 0:  # or a backlog would keep the loop to itself
+                    await asyncio.sleep(0)
                 event = await generation.outbox.get()
                 if isinstance(event, TokenlineError):
                     raise event

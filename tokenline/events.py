@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+EVENTS_PER_TURN = 64  # the most that one stream sends before it lets others use the event loop
 
 
 @dataclass(frozen=True, slots=True)

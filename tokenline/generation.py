@@ -9,12 +9,13 @@ import secrets
 import time
 from collections.abc import Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tokenline.admission import Admission
-from tokenline.contract import Job, Runner
+from tokenline.contract import Job, Runner, Step
 from tokenline.errors import BadRequestError, TokenlineError
-from tokenline.events import Delta, Event, Usage
+from tokenline.events import Delta, Event, TokenLogprob, Usage
 from tokenline.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ class Generation:
         self._runner = runner
         self._admission = admission
         self._metrics = metrics
+        self._scores: list[TokenLogprob] | None = None
+        self._scored = asyncio.Event()
         self._choices: list[asyncio.Task[None]] = []
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
@@ -45,6 +48,8 @@ class Generation:
     ) -> None:
         """Return once each choice has had a finish reason. If one choice fails, all do."""
         self._prompt_tokens = len(jobs[0].prompt_ids)
+        if jobs[0].sampling.prompt_logprobs is None:
+            self._scored.set()
         try:
             async with asyncio.TaskGroup() as group:
                 self._choices = [
@@ -77,12 +82,26 @@ class Generation:
                     self._metrics.time_to_first_token.observe(now - self.began)
                     self._cached_tokens = step.cached_tokens
                     self._metrics.count_prompt(self._prompt_tokens, step.cached_tokens)
+                if last_step is None:
+                    scores = await self._score_prompt(index, step, reply)
+                    delta = replace(reply.push(step), prompt_logprobs=scores)
+                else:
+                    delta = reply.push(step)
                 last_step = now
-                delta = reply.push(step)
                 self._send(delta)
                 if delta.finish_reason:
                     return
         raise TokenlineError("the runner ended a reply with no finish reason")
+
+    async def _score_prompt(
+        self, index: int, step: Step, reply: "Reply"
+    ) -> list[TokenLogprob] | None:
+        """The first choice alone asks the runner for the prompt's logprobs, and all share them."""
+        if index == 0 and step.prompt_logprobs is not None:
+            self._scores = await asyncio.to_thread(reply.prompt_entries, step.prompt_logprobs)
+            self._scored.set()
+        await self._scored.wait()
+        return self._scores
 
     def _send(self, delta: Delta) -> None:
         if self.outbox.qsize() >= MAX_UNREAD_EVENTS:

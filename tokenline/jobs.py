@@ -6,33 +6,19 @@ from dataclasses import replace
 from tokenline.contract import Grammar, Job, ModelInfo
 from tokenline.errors import BadRequestError
 from tokenline.request import Request
-from tokenline.settings import PREFIX, Settings
+from tokenline.settings import Settings
 from tokenline.text.codec import Codec
 from tokenline.text.prompt import Prompt
 
+MAX_REPEATED_LOGPROBS = 1 << 20
+
 
 def check_limits(request: Request, settings: Settings) -> None:
-    sampling = request.sampling
-    for param, what, size, setting in (
-        ("n", "n", request.n, "max_n"),
-        ("messages", "the number of messages", len(request.messages or ()), "max_messages"),
-        ("stop", "the number of stop strings", len(request.stop), "max_stop_strings"),
-        (
-            "stop",
-            "a stop string's length",
-            max(map(len, request.stop), default=0),
-            "max_stop_length",
-        ),
-        ("logprobs", "logprobs", sampling.logprobs or 0, "max_logprobs"),
-        ("prompt_logprobs", "prompt_logprobs", sampling.prompt_logprobs or 0, "max_logprobs"),
-    ):
-        limit = getattr(settings, setting)
-        if size > limit:
-            raise BadRequestError(
-                f"{what} is {size}, over the limit of {limit} ({PREFIX}{setting.upper()})",
-                param=param,
-                code="limit_exceeded",
-            )
+    settings.check("max_n", request.n, "n", "n")
+    settings.check("max_stop_strings", len(request.stop), "the number of stop strings", "stop")
+    settings.check("max_stop_length", sum(map(len, request.stop)), "the length of stop", "stop")
+    for name in ("logprobs", "prompt_logprobs"):
+        settings.check("max_logprobs", getattr(request.sampling, name) or 0, name, name)
 
 
 def make_jobs(
@@ -43,6 +29,7 @@ def make_jobs(
     _check_ids("prompt" if request.messages is None else "messages", prompt.ids, info.vocab_size)
     _check_ids("stop_token_ids", request.stop_token_ids, info.vocab_size)
     _check_ids("logit_bias", request.sampling.logit_bias, info.vocab_size)
+    _check_repeats(request, len(prompt.ids))
     end_ids = set(request.stop_token_ids)
     if not request.ignore_eos:
         end_ids.update(token for token in codec.end_ids if token < info.vocab_size)
@@ -86,8 +73,22 @@ def _max_tokens(request: Request, prompt_tokens: int, info: ModelInfo) -> int:
     return max_tokens
 
 
+def _check_repeats(request: Request, prompt_tokens: int) -> None:
+    """The prompt is scored once, but a reply repeats the scores for each choice."""
+    if (num_top := request.sampling.prompt_logprobs) is None:
+        return
+    if (count := (request.n - 1) * prompt_tokens * (num_top + 1)) > MAX_REPEATED_LOGPROBS:
+        raise BadRequestError(
+            f"n of {request.n} would repeat {count} logprobs of the prompt, over the limit of "
+            f"{MAX_REPEATED_LOGPROBS}",
+            param="n",
+            code="limit_exceeded",
+        )
+
+
 def _choice(job: Job, index: int) -> Job:
-    if job.sampling.seed is None:
+    if not index:
         return job
-    seed = (job.sampling.seed + index + 2**63) % 2**64 - 2**63  # wraps to stay in 64 bits
-    return replace(job, sampling=replace(job.sampling, seed=seed))
+    if (seed := job.sampling.seed) is not None:
+        seed = (seed + index + 2**63) % 2**64 - 2**63  # wraps to stay in 64 bits
+    return replace(job, sampling=replace(job.sampling, seed=seed, prompt_logprobs=None))

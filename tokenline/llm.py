@@ -26,6 +26,8 @@ from tokenline.request import Request
 from tokenline.settings import read_settings
 
 Deliver = Callable[[Event | None], object]  # None follows the last event
+# A script that hands over a whole data set would rather wait than be refused.
+_NO_QUEUE_LIMITS = {"max_queue": 10**9, "max_queue_seconds": 1e9}
 
 
 class LLM:
@@ -36,7 +38,9 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         given = {k: _plain(v) for k, v in (settings | {"model": model}).items() if v is not None}
-        self._host = _Host(Engine(read_settings(**given)))
+        chosen = read_settings(**given)
+        lifted = {k: v for k, v in _NO_QUEUE_LIMITS.items() if k not in chosen.model_fields_set}
+        self._host = _Host(Engine(chosen.model_copy(update=lifted)))
         # The collector may run on one of the engine's own threads, so it must not wait for them.
         weakref.finalize(self, self._host.ask_to_stop)
 
@@ -91,7 +95,7 @@ class LLM:
     def _request(self, prompt: Prompt, fields: Fields) -> Request:
         """By way of JSON, so that it is checked exactly as one that came over HTTP."""
         body = encode_body(prompt, fields)
-        check_json(body, self._host.settings.max_json_depth)
+        check_json(body, self._host.settings)
         return StreamBody.parse(json.loads(body)).to_request()
 
 

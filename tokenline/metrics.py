@@ -14,8 +14,9 @@ from tokenline.contract import RunnerStatus
 from tokenline.events import FinishReason
 
 if TYPE_CHECKING:
-    from adapters.registry import AdapterRegistry
     from prometheus_client import Metric
+
+    from adapters.registry import AdapterRegistry
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0)
 

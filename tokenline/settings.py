@@ -22,7 +22,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tokenline.contract import RunnerConfig
-from tokenline.errors import StartupError, shown
+from tokenline.errors import BadRequestError, StartupError, shown
 
 PREFIX = "TOKENLINE_"
 logger = logging.getLogger("tokenline")
@@ -99,9 +99,10 @@ class Settings(BaseSettings):
     max_json_depth: int = Field(
         64, ge=8, le=128, description="The deepest nesting in a body, its schemas included."
     )
+    max_json_objects: Count = Field(32768, description="Objects and arrays in a body.")
     max_messages: Count = Field(4096, description="Messages in one chat.")
     max_stop_strings: Count = Field(64, description="Stop strings in one request.")
-    max_stop_length: Count = Field(1024, description="Characters in one stop string.")
+    max_stop_length: Count = Field(4096, description="Characters in all of them together.")
     max_n: Count = Field(128, description="Choices in one request.")
     max_logprobs: int = Field(20, ge=0, description="Alternatives for one token.")
     resume_seconds: Seconds = Field(30, description="How long a resumable stream waits for you.")
@@ -161,6 +162,12 @@ class Settings(BaseSettings):
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    def check(self, setting: str, size: int, what: str, param: str | None = None) -> None:
+        """Refuse a request in which `what` is over the limit of that name."""
+        if size > (limit := getattr(self, setting)):
+            message = f"{what} is {size}, over the limit of {limit} ({PREFIX}{setting.upper()})"
+            raise BadRequestError(message, param=param, code="limit_exceeded")
 
     def runner_config(self, model_folder: Path) -> RunnerConfig:
         shared = self.model_dump(include=set(RunnerConfig.__dataclass_fields__))

@@ -1,10 +1,13 @@
 import json
+import socket
+from urllib.parse import urlsplit
 
 import httpx
 import pytest
 
 from tests.support.server import joined
 from tests.support.wire import parse_lines
+from tokenline.api import body
 
 PRETTY = json.dumps({"prompt": "東"}, ensure_ascii=False, indent=2)
 
@@ -63,3 +66,10 @@ def test_a_body_over_the_limit_gets_413(fake, chunked):
     chunks = [b" " * 2**20] * 5
     reply = post(fake, iter(chunks) if chunked else b"".join(chunks))
     assert (reply.status_code, reply.json()["error"]["code"]) == (413, "body_too_large")
+
+
+def test_half_a_body_is_not_waited_for_without_end(fake, monkeypatch):
+    monkeypatch.setattr(body, "READ_SECONDS", 0.05)
+    with socket.create_connection(("127.0.0.1", urlsplit(fake.url).port), 60) as connection:
+        connection.sendall(b"POST /v1/stream HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")

@@ -66,6 +66,27 @@ def test_null_means_unset_and_max_tokens_is_then_the_rest_of_the_context(fake):
     assert fake.runner.jobs[0].sampling == Sampling()
 
 
+def test_a_nucleus_of_nothing_is_the_best_token(fake):
+    fake.stream(prompt="a", top_p=0)
+    assert fake.runner.jobs[0].sampling == Sampling(top_k=1)
+
+
+def test_a_call_that_was_cut_off_can_be_sent_back(fake):
+    call = {"id": "1", "function": {"name": "weather", "arguments": '{"city": "Oslo'}}
+    result = {"role": "tool", "tool_call_id": "1", "content": "bad JSON"}
+    fake.stream(messages=[*CHAT, {"role": "assistant", "tool_calls": [call]}, result])
+    assert "Oslo" in load_tokenizer().decode(fake.runner.jobs[0].prompt_ids)
+
+
+def test_a_prompt_is_scored_once_for_all_choices(fake):
+    body = {"prompt": [5, 6, 7], "echo": True, "logprobs": 1, "n": 3, "max_tokens": 0}
+    choices = fake.post("/v1/completions", body).json()["choices"]
+    assert [choice["logprobs"]["token_logprobs"] for choice in choices] == [[None, -0.5, -0.5]] * 3
+    assert [job.sampling.prompt_logprobs for job in fake.runner.jobs] == [1, None, None]
+    too_many = body | {"prompt": [5] * 2000, "logprobs": 20, "n": 128}
+    assert fake.post("/v1/completions", too_many).json()["error"]["code"] == "limit_exceeded"
+
+
 def test_a_stop_string_ends_the_work(fake):
     fake.says("one two three four five")
     events = fake.stream(**ENDLESS, stop="o thr")
@@ -90,13 +111,15 @@ def test_a_stop_string_ends_the_work(fake):
         ({"max_tokens": True}, 400, "max_tokens", "integer"),
         ({"max_tokens": 2, "min_tokens": 3}, 400, "min_tokens", "over max_tokens of 2"),
         ({"temperature": -1}, 400, "temperature", "greater than or equal to 0 (got -1)"),
-        ({"top_p": 0}, 400, "top_p", "greater than 0"),
+        ({"top_p": 1.5}, 400, "top_p", "less than or equal to 1"),
         ({"seed": 2**64}, 400, "seed", str(2**64)),
         ({"n": 129}, 400, "n", "129, over the limit of 128"),
+        ({"n": 10**4000}, 400, "n", "less than"),
+        ({"tools": [{}] * 32768}, 400, None, "limit of 32768 (TOKENLINE_MAX_JSON_OBJECTS)"),
         ({"logprobs": 21}, 400, "logprobs", "21, over the limit of 20"),
         ({"stop": [""]}, 400, "stop", "empty"),
         ({"stop": ["a"] * 65}, 400, "stop", "65, over the limit of 64"),
-        ({"stop": "a" * 1025}, 400, "stop", "1025, over the limit of 1024"),
+        ({"stop": ["a" * 2049] * 2}, 400, "stop", "4098, over the limit of 4096"),
         ({"stop_token_ids": [10**6]}, 400, "stop_token_ids", "1000000"),
         ({"logit_bias": {"x": 1}}, 400, "logit_bias", "should be a token id"),
         ({"logit_bias": {"1": 101}}, 400, "logit_bias", "-100 to 100"),

@@ -121,15 +121,15 @@ def test_logprobs_carry_each_tokens_own_bytes(kit):
     step = Step(
         [first],
         logprobs=[Logprobs(-1.0, [(end, -0.5), (10**6, -2.0)])],
-        prompt_logprobs=[None, Logprobs(-3.0)],
     )
-    delta = kit.reply(prompt=[first, second]).push(step)
+    reply = kit.reply(prompt=[first, second])
+    delta, scored = reply.push(step), reply.prompt_entries([None, Logprobs(-3.0)])
     (entry,) = delta.logprobs
     assert (entry.token_id, entry.piece, entry.logprob) == (first, b"\xc3", -1.0)
     assert [top.text for top in entry.top] == [kit.tokenizer.eos_token, ""]
-    assert [entry.piece for entry in delta.prompt_logprobs] == [b"\xc3", b"\xa9"]
-    assert math.isnan(delta.prompt_logprobs[0].logprob)
-    assert delta.prompt_logprobs[1].logprob == -3.0
+    assert [entry.piece for entry in scored] == [b"\xc3", b"\xa9"]
+    assert math.isnan(scored[0].logprob)
+    assert scored[1].logprob == -3.0
 
 
 def test_a_step_without_ids_ends_a_reply_that_only_read_its_prompt(smol):

@@ -1,5 +1,6 @@
 """Reads a request's body, within the limits, and makes sure that it is a sound JSON object."""
 
+import asyncio
 import json
 import re
 
@@ -8,6 +9,8 @@ from starlette.requests import Request
 
 from tokenline.errors import BadRequestError, TooLargeError
 from tokenline.settings import Settings
+
+READ_SECONDS = 120.0
 
 
 async def read_body(request: Request, settings: Settings) -> bytes:
@@ -18,21 +21,27 @@ async def read_body(request: Request, settings: Settings) -> bytes:
     if declared.isdecimal() and int(declared) > limit:
         raise TooLargeError(too_large)
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise TooLargeError(too_large)
+    try:
+        async with asyncio.timeout(READ_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise TooLargeError(too_large)
+    except TimeoutError:
+        message = f"the body did not arrive within {READ_SECONDS:g} s"
+        raise BadRequestError(message, code="body_timeout") from None
     if not body or body.isspace():
         return b""
     try:
         clean = body.decode(json.detect_encoding(body)).encode()
     except UnicodeDecodeError as error:
         raise _invalid(f"the body is not UTF-8: see byte {error.start}") from None
-    check_json(clean, settings.max_json_depth)
+    check_json(clean, settings)
     return clean
 
 
-def check_json(body: bytes, max_depth: int) -> None:
+def check_json(body: bytes, settings: Settings) -> None:
+    max_depth = settings.max_json_depth
     too_deep = f"the body is nested over {max_depth} deep (TOKENLINE_MAX_JSON_DEPTH)"
     try:
         # Unlike `json.loads`, this refuses NaN and lone surrogates, and cannot overflow the stack.
@@ -43,9 +52,13 @@ def check_json(body: bytes, max_depth: int) -> None:
         raise _invalid(f"the body is not valid JSON: {_explain(str(error), body)}") from None
     if not isinstance(value, dict):
         raise _invalid("the body must be a JSON object")
+    # Checking a body's fields takes the event loop, so its size is settled first.
+    if isinstance(messages := value.get("messages"), list):
+        settings.check("max_messages", len(messages), "the number of messages", "messages")
     if body.count(b"[") + body.count(b"{") <= max_depth:
         return
     level: list[dict[str, object] | list[object]] = [value]
+    count = 1
     for _ in range(max_depth):
         level = [
             child
@@ -53,6 +66,8 @@ def check_json(body: bytes, max_depth: int) -> None:
             for child in (parent.values() if isinstance(parent, dict) else parent)
             if isinstance(child, dict | list)
         ]
+        count += len(level)
+        settings.check("max_json_objects", count, "the number of objects and arrays so far")
     if level:
         raise BadRequestError(too_deep, code="limit_exceeded")
 

@@ -1,5 +1,6 @@
 """Messages, tools and response formats, in OpenAI's shapes."""
 
+import contextlib
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -25,10 +26,13 @@ class CalledFunction(Body):
     @field_validator("arguments")
     @classmethod
     def _parse(cls, arguments: str | dict[str, Any]) -> dict[str, Any]:
-        parsed = from_json(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
-        if not isinstance(parsed, dict):
-            raise ValueError("should hold a JSON object")
-        return parsed
+        """A call that was cut off or garbled must not end the chat when it is sent back."""
+        if isinstance(arguments, dict):
+            return arguments
+        with contextlib.suppress(ValueError):
+            if isinstance(parsed := from_json(arguments.strip() or "{}"), dict):
+                return parsed
+        return {"arguments": arguments}
 
 
 class ToolCall(Body):

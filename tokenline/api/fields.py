@@ -1,5 +1,6 @@
 """The fields that dialects share, checked for type and range, and their way into a `Request`."""
 
+import functools
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -36,6 +37,11 @@ StopString = Annotated[str, Field(min_length=1)]
 PromptField = Annotated[str | TokenIds, expecting("a string or a list of token ids")]
 
 
+@functools.cache
+def _field_names(model: type[BaseModel]) -> set[str]:
+    return {field.alias or name for name, field in model.model_fields.items()}
+
+
 class Body(BaseModel):
     """Types are not coerced, an unknown field is refused, and `null` means unset."""
 
@@ -46,7 +52,7 @@ class Body(BaseModel):
     def _drop_nulls(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known = _field_names(cls)
         given = {name: value for name, value in data.items() if value is not None}
         # One unknown field is enough to report, however many there are.
         unknown = next((name for name in given if name not in known), None)
@@ -79,9 +85,9 @@ def invalid_field(problem: Mapping[str, Any]) -> BadRequestError:
 class SamplingFields(Body):
     max_tokens: int | None = Field(None, ge=0, description="Default: the rest of the context.")
     min_tokens: int = Field(0, ge=0)
-    n: int = Field(1, ge=1)
+    n: int = Field(1, ge=1, lt=2**31)
     temperature: float = Field(1.0, ge=0, le=100, description="0 is greedy.")
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1, lt=2**31, description="0 and -1 are off.")
     min_p: float = Field(0.0, ge=0, le=1)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
@@ -114,8 +120,8 @@ class SamplingFields(Body):
         """A request with these sampling fields; `fields` are more of `Request`'s, and win."""
         sampling = Sampling(
             temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=max(self.top_k, 0),
+            top_p=self.top_p or 1.0,
+            top_k=max(self.top_k, 0) if self.top_p else 1,  # the smallest nucleus is one token
             min_p=self.min_p,
             repetition_penalty=self.repetition_penalty,
             presence_penalty=self.presence_penalty,

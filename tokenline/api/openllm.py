@@ -23,9 +23,8 @@ from tokenline.api.dialect import (
 )
 from tokenline.api.fields import Body, SamplingFields, StopString, expecting
 from tokenline.api.replies import CurrentEngine, dump, finite
-from tokenline.errors import BadRequestError
+from tokenline.errors import BadRequestError, GoneError
 from tokenline.events import Delta, Event, Start, TokenLogprob, collect
-from tokenline.jobs import check_limits
 from tokenline.layout import choose_backend
 from tokenline.request import Request
 
@@ -141,7 +140,6 @@ async def render_messages(body: MessagesBody, engine: CurrentEngine) -> str:
         messages=[message.normalised() for message in body.messages],
         chat_template_kwargs={"add_generation_prompt": body.add_generation_prompt},
     )
-    check_limits(request, engine.settings)
     return await run_in_threadpool(engine.codec.render, request)
 
 
@@ -153,8 +151,12 @@ async def _chunks(
             if isinstance(event, Start):
                 outputs = _Outputs(body, event)
                 yield ""
-            else:
-                yield sse(outputs.render([event])) if isinstance(event, Delta) else SSE_DONE
+            elif not isinstance(event, Delta):
+                yield SSE_DONE
+            elif event.token_ids:
+                yield sse(outputs.render([event]))
+            else:  # the client would crash on an event with no ids
+                raise GoneError("the request was cancelled")
 
 
 class _Outputs:

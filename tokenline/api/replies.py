@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,7 +19,6 @@ else:
     Engine = Any  # FastAPI evaluates annotations, and the API does not import the engine
 
 HEARTBEAT_SECONDS = 10.0
-STALLED_SECONDS = 300.0
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
@@ -66,7 +66,7 @@ class StreamedReply(Response):
         self._chunks = chunks
         self._on_error = on_error
         self._heartbeat = heartbeat
-        self._quiet = True
+        self._last_write = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._chunks):
@@ -80,24 +80,18 @@ class StreamedReply(Response):
                 last = ""
             except TokenlineError as error:
                 last = self._on_error(counted(scope, error))
-            except TimeoutError:
-                return  # the server closes the connection of a reply that was left unfinished
             finally:
                 beating.cancel()
             await send({"type": "http.response.body", "body": last.encode()})
 
     async def _write(self, send: Send, chunk: str) -> None:
         if chunk:
-            self._quiet = False
-            async with asyncio.timeout(STALLED_SECONDS):
-                await send(
-                    {"type": "http.response.body", "body": chunk.encode(), "more_body": True}
-                )
+            self._last_write = time.monotonic()
+            await send({"type": "http.response.body", "body": chunk.encode(), "more_body": True})
 
     async def _beat(self, send: Send) -> None:
         while self._heartbeat:
-            self._quiet = True
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            if self._quiet:
-                body = self._heartbeat.encode()
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+            if (wait := self._last_write + HEARTBEAT_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            else:
+                await self._write(send, self._heartbeat)

@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 from tokenline.errors import BadRequestError, GoneError, TokenlineError
+from tokenline.events import EVENTS_PER_TURN
 from tokenline.settings import Settings
 
 
@@ -54,6 +55,8 @@ class _Stream:
                 self._check_kept(seq)
                 yield self._lines[seq].decode()
                 seq += 1
+                if seq % EVENTS_PER_TURN == 0:
+                    await asyncio.sleep(0)
             if self._error and seq == self._next:
                 raise self._error.with_traceback(None)
         finally:

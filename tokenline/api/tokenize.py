@@ -12,7 +12,6 @@ from tokenline.api.dialect import TemplateFields, adapter_named, json_reply, spe
 from tokenline.api.fields import Body, TokenIds
 from tokenline.api.replies import CurrentEngine
 from tokenline.errors import BadRequestError, shown
-from tokenline.jobs import check_limits
 from tokenline.request import Request
 from tokenline.text.codec import Codec
 
@@ -49,7 +48,6 @@ class DetokenizeBody(Body):
 async def tokenize(body: TokenizeBody, engine: CurrentEngine) -> Response:
     """The ids that the model would be given for a prompt or for messages."""
     request = Request(prompt=body.prompt, **body.chat_fields(body.messages))
-    check_limits(request, engine.settings)
     codec = await engine.codec_for(adapter_named(body.model, engine))
     ids = await run_in_threadpool(_encode, codec, request, body, engine.info.context_length)
     return await json_reply(

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from tokenline.cli.common import DEFAULT_TIMEOUT, ApiKey, Endpoint, Timeout, console, fail
+from tokenline.cli.common import DEFAULT_TIMEOUT, Endpoint, PlainApiKey, Timeout, console, fail
 from tokenline.client.url import DEFAULT_ENDPOINT
 
 TIMINGS = {
@@ -33,7 +33,7 @@ def bench(
         bool, Option(help="Ask for exactly --output-tokens, and fail on any other count.")
     ] = True,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of a table.")] = False,
-    api_key: ApiKey = None,
+    api_key: PlainApiKey = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Measure an OpenAI-compatible endpoint's throughput and latency."""

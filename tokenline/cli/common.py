@@ -39,6 +39,8 @@ Timeout = Annotated[float, Option(min=0.001, max=1e6, help="Seconds of silence t
 ApiKey = Annotated[
     str | None, Option(envvar=["TOKENLINE_API_KEY", "TOKENLINE_ADMIN_KEY"], callback=_checked_key)
 ]
+# For a server that may be someone else's, and must never get the admin key.
+PlainApiKey = Annotated[str | None, Option(envvar="TOKENLINE_API_KEY", callback=_checked_key)]
 AdminKey = Annotated[str | None, Option(envvar="TOKENLINE_ADMIN_KEY", callback=_checked_key)]
 
 

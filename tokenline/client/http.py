@@ -186,7 +186,7 @@ def _reaching(http: httpx.Client | httpx.AsyncClient) -> Iterator[None]:
         yield
     except httpx.RequestError as error:
         server = http.base_url.netloc.decode()
-        if isinstance(error, httpx.TimeoutException):
+        if isinstance(error, httpx.TimeoutException) and http.timeout.read is not None:
             raise TransportError(f"{server} was silent for {http.timeout.read:g} s") from error
         what = "cannot reach" if isinstance(error, httpx.ConnectError) else "lost the connection to"
         raise TransportError(f"{what} {server}: {first_line(error)}") from error

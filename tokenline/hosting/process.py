@@ -27,6 +27,7 @@ from tokenline.hub import model_folder
 from tokenline.layout import choose_backend
 from tokenline.settings import PREFIX, Settings, read_settings, warn_of_unknown_variables
 
+STALLED_SECONDS = 300
 _SUPERVISOR = "_TOKENLINE_SUPERVISOR_PID"
 _WORKER_MODULE = "_bentoml_impl.worker.service"
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR2}
@@ -63,7 +64,9 @@ def prepare_worker(settings: Settings) -> None:
         return
     threading.Thread(target=_follow, args=[supervisor], name="follow", daemon=True).start()
     for descriptor, address, _ in _listeners():
-        _refuse_connections_while_draining(socket.socket(fileno=os.dup(descriptor)))
+        listener = socket.socket(fileno=os.dup(descriptor))
+        _drop_stalled_readers(listener)
+        _refuse_connections_while_draining(listener)
         if settings.api_key is None and not address.is_loopback:
             logger.warning(
                 "Listening on %s with no TOKENLINE_API_KEY: anyone who reaches it can use it.",
@@ -145,6 +148,12 @@ def _follow(supervisor: int) -> None:
     while os.getppid() == supervisor:
         time.sleep(1)
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _drop_stalled_readers(listener: socket.socket) -> None:
+    """uvicorn would wait for one for ever, even to exit. Connections inherit Linux's option."""
+    if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+        listener.setsockopt(socket.IPPROTO_TCP, option, STALLED_SECONDS * 1000)
 
 
 def _refuse_connections_while_draining(listener: socket.socket) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Callable, Iterator
 
 from tokenline.errors import BadRequestError, TokenlineError, first_line
@@ -21,6 +22,6 @@ def failing_as(error_for: Callable[[str], Exception]) -> Iterator[None]:
 
 
 def tokenizer_error(cause: str) -> TokenlineError:
-    """The cause may hold paths, so it goes to the log alone."""
-    logger.error("The tokenizer failed: %s", cause)
+    """The cause may hold paths, so it goes to the log alone, cut where it begins to quote."""
+    logger.error("The tokenizer failed: %s", re.split("[`'\"]", cause)[0])
     return TokenlineError("the tokenizer failed on this request", code="tokenizer_error")

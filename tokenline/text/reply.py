@@ -51,12 +51,14 @@ class Reply:
             if self._is_over():
                 reason = "stop"
                 break
-        logprobs = prompt_logprobs = None
+        logprobs = None
         if step.logprobs is not None:
             logprobs = list(map(self._entry, ids, step.logprobs))
-        if step.prompt_logprobs is not None:
-            prompt_logprobs = list(map(self._entry, self._prompt_ids, step.prompt_logprobs))
-        return self._delta(ids, reason, logprobs, prompt_logprobs)
+        return self._delta(ids, reason, logprobs)
+
+    def prompt_entries(self, scores: Sequence[Logprobs | None]) -> list[TokenLogprob]:
+        """Slow for a long prompt. It changes nothing, so any thread may call it."""
+        return list(map(self._entry, self._prompt_ids, scores))
 
     def cancel(self) -> Delta:
         """The last delta of a reply that is cut short, with the text that was held back."""
@@ -90,14 +92,11 @@ class Reply:
         ids: Sequence[int],
         reason: FinishReason | None,
         logprobs: Sequence[TokenLogprob] | None = None,
-        prompt_logprobs: Sequence[TokenLogprob] | None = None,
     ) -> Delta:
         reason = reason and self._finish(reason)
         text, reasoning, calls = self._parser.drain()
         offset, self._offset = self._offset, self._offset + len(text)
-        return Delta(
-            self._index, offset, text, ids, reason, logprobs, reasoning, calls, prompt_logprobs
-        )
+        return Delta(self._index, offset, text, ids, reason, logprobs, reasoning, calls)
 
     def _entry(self, token_id: int, logprobs: Logprobs | None) -> TokenLogprob:
         piece = self._vocabulary.piece

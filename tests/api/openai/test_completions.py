@@ -94,7 +94,7 @@ def test_hanging_up_stops_every_prompt_of_a_list(fake, complete):
 
 
 def test_prompts_times_n_is_bounded(fake, complete):
-    with pytest.raises(openai.BadRequestError, match=r"130 choices.*128"):
+    with pytest.raises(openai.BadRequestError, match=r"130, over the limit of 128"):
         complete(["a"] * 65, n=2)
     assert not fake.runner.jobs
 

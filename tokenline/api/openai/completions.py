@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 from fastapi import APIRouter, Response
@@ -90,26 +91,18 @@ class _Choices:
 
     def events(self) -> AsyncGenerator[Event, None]:
         body, count = self._body, len(self._prompts)
-        limit = self._engine.settings.max_n
-        if count > 1 and count * body.n > limit:
-            raise BadRequestError(
-                f"{count} prompts with n of {body.n} make {count * body.n} choices, over the "
-                f"limit of {limit} (TOKENLINE_MAX_N)",
-                param="prompt",
-                code="limit_exceeded",
-            )
+        if count > 1:
+            self._engine.settings.check("max_n", count * body.n, "prompts times n", "prompt")
         wanted = [body.prompt_logprobs, body.logprobs if body.echo else None]
-        requests = [
-            body.build_request(
-                prompt=prompt,
-                adapter=self._adapter,
-                logprobs=body.logprobs,
-                prompt_logprobs=max((top for top in wanted if top is not None), default=None),
-                json_schema=body.response_format.enforced_schema(),
-            )
-            for prompt in self._prompts
+        shared = body.build_request(
+            adapter=self._adapter,
+            logprobs=body.logprobs,
+            prompt_logprobs=max((top for top in wanted if top is not None), default=None),
+            json_schema=body.response_format.enforced_schema(),
+        )
+        streams = [
+            envelope.generate(self._engine, replace(shared, prompt=p)) for p in self._prompts
         ]
-        streams = [envelope.generate(self._engine, request) for request in requests]
         events = merge(streams, body.n) if count > 1 else streams[0]
         return self._reading_prompts(events) if self._needs_texts else events
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from tests.clients.venvs import python_of
+from tests.compat.venvs import python_of
 from tests.support.models import SMOL, hub_folder
 from tests.support.server import joined
 
