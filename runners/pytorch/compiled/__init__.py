@@ -26,11 +26,12 @@ def compile_model(config: RunnerConfig, general: Callable[[], Model]) -> Model |
     from ..checkpoint import context_length, read_architecture
     from ..cpus import usable_cpus
     from ..selfcheck import TOLERANCES, find_fault, probe_ids
-    from .decoder import Checkpoint, NotCoveredError, describe
-    from .matrix import return_freed_memory
+    from .arena import return_freed_memory
+    from .decoder import NotCoveredError, describe
     from .model import CompiledModel
     from .reference import plain_logits
     from .routing import RoutedModel
+    from .tensors import Checkpoint
     from .tile import best_tile
     from .weights import Weights
 

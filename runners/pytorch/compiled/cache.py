@@ -23,6 +23,7 @@ from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 
+from ..batch import PAGE_TOKENS
 from .native import OPTIONS
 
 logger = logging.getLogger("tokenline")
@@ -44,7 +45,9 @@ def fingerprint(sources: Path) -> str:
     target = cpu_target.target_context.codegen().magic_tuple()
     tools = sys.version, numba.__version__, llvmlite.__version__, os.environ.get("NUMBA_OPT")
     code = [path.read_bytes() for path in sorted(sources.glob("*.py"))]
-    return hashlib.sha256(repr((__name__, target, tools, code)).encode()).hexdigest()[:24]
+    return hashlib.sha256(repr((__name__, target, tools, code, PAGE_TOKENS)).encode()).hexdigest()[
+        :24
+    ]
 
 
 # Taken at import, so that it describes the code in memory even if the files change later.

@@ -1,20 +1,18 @@
-"""Weights, packed into the panels that tiles read, and the memory that holds them."""
+"""Weights, packed into the panels that tiles read."""
 
-import ctypes
-import mmap
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
+from .arena import Arena
 from .native import Buffer, address_of, call, helper, round_up
-from .tile import LINE_BYTES, Format, Tile, product_address
+from .tile import Format, Tile, product_address
 
 PACK_ROWS = 2048  # packed at a time, which bounds the temporary copies; whole panels
-_LIBC = ctypes.CDLL(None)
 
 
 class Matrix(NamedTuple):
@@ -35,50 +33,6 @@ def multiply(x: Buffer, rows: int, w: Matrix, y: Buffer, add: int, ahead: int) -
     """y = x @ w.T, or y += that; prefetches what lies `ahead` bytes past the weights in use."""
     left, right = (x.address, x.row_bytes, rows), (w.address, w.panel_bytes, w.panels, w.depth)
     call(w.product, left + right + (y.address, y.row_bytes, add, ahead))
-
-
-def prefer_huge_pages(memory: NDArray[np.uint8]) -> None:
-    """Streaming through small pages stalls on the TLB. This is a hint, and only Linux takes it."""
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        start = round_up(address_of(memory), mmap.PAGESIZE)
-        size = ctypes.c_size_t(max(0, address_of(memory) + memory.nbytes - start))
-        _LIBC.madvise(ctypes.c_void_p(start), size, mmap.MADV_HUGEPAGE)
-
-
-def return_freed_memory() -> None:
-    """glibc would keep the temporaries of loading for good, and steps never reuse them."""
-    if hasattr(_LIBC, "malloc_trim"):
-        _LIBC.malloc_trim(0)
-
-
-class Arena:
-    """Zeroed memory that lasts as long as this object. Neighbours in time are neighbours in it."""
-
-    def __init__(self, slab_bytes: int = 64 << 20) -> None:
-        self._slab_bytes = slab_bytes
-        self._slabs: list[NDArray[np.uint8]] = []
-        self._free = np.empty(0, np.uint8)
-
-    def take(self, count: int, dtype: DTypeLike) -> NDArray[Any]:
-        size = count * np.dtype(dtype).itemsize
-        if size > len(self._free):
-            slab = mmap.mmap(-1, max(size, self._slab_bytes), flags=mmap.MAP_PRIVATE)
-            self._free = np.frombuffer(slab, np.uint8)
-            prefer_huge_pages(self._free)
-            self._slabs.append(self._free)
-        taken, self._free = self._free[:size], self._free[round_up(size, LINE_BYTES) :]
-        return taken.view(dtype)
-
-    def buffer(self, rows: int, width: int) -> NDArray[np.float32]:
-        """[rows, at least width]. An odd number of cache lines per row spreads the cache sets."""
-        lines = -(-4 * width // LINE_BYTES) | 1
-        return self.take(rows * lines * LINE_BYTES // 4, np.float32).reshape(rows, -1)
-
-    def vector(self, values: Tensor) -> int:
-        """The address of a float32 copy."""
-        copy = self.take(len(values), np.float32)
-        torch.from_numpy(copy).copy_(values)
-        return address_of(copy)
 
 
 def exact_format(parts: Sequence[Tensor]) -> Format:

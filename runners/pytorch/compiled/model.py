@@ -10,8 +10,8 @@ from tokenline.contract import Adapter, LoadedAdapter, ModelInfo
 from tokenline.errors import AdapterError
 
 from ..batch import Span
+from .arena import prefer_huge_pages
 from .decoder import NO_WINDOW
-from .matrix import prefer_huge_pages
 from .program import Program, heads_of, scratch_bytes
 from .tables import Limits, Tables
 from .team import Team

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .arena import Arena
 from .attention import Attend, Heads, Store, attend, merge, rotate_and_store
 from .decoder import FUSED, HEAD_NORMS, NORMS
 from .linear import MAX_RANK, Adapt, Linear, adapt, linear
-from .matrix import Arena
 from .native import Buffer, round_up
 from .rowwise import Angles, Embed, Norm, Quantize, Swiglu, angles, embed, norm, quantize, swiglu
 from .tables import BLOCK_ROWS, PARTIAL_ROWS, Tables

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .decoder import EMBEDDING, FUSED, HEAD_NORMS, LAST_NORM, NORMS, Checkpoint, Decoder, in_layer
+from .decoder import EMBEDDING, FUSED, HEAD_NORMS, LAST_NORM, NORMS, Decoder, in_layer
 from .matrix import PACK_ROWS, to_int8
+from .tensors import Checkpoint
 
 
 def plain_logits(

@@ -5,6 +5,7 @@ Both use one pool: a page belongs to one adapter, and an adapter to one model.
 """
 
 import logging
+import math
 import threading
 from collections.abc import Callable, Sequence
 
@@ -15,6 +16,7 @@ from tokenline.contract import Adapter, LoadedAdapter
 from tokenline.errors import AdapterError, StartupError
 
 from ..batch import Model, Span
+from ..cpus import spare_ram
 from .model import CompiledModel
 
 logger = logging.getLogger("tokenline")
@@ -28,6 +30,7 @@ class RoutedModel:
         self.device, self.page_bytes = compiled.device, compiled.page_bytes
         self._compiled, self._load_general = compiled, load_general
         self._general: Model | None = None
+        self._is_unusable = False  # the general model cannot share the pool
         self._loading = threading.Lock()
         self._routed: dict[str | None, Model] = {}  # the adapters that the general model runs
         self._pool: Tensor | None = None
@@ -50,6 +53,14 @@ class RoutedModel:
         refusal = f"it has {obstacle}, which this model runs only with TOKENLINE_DTYPE=float32"
         with self._loading:
             if self._general is None:
+                if self._is_unusable:
+                    raise AdapterError(refusal)
+                shapes = self._compiled.weights.decoder.tensor_shapes().values()
+                if (needed := 4 * sum(map(math.prod, shapes))) > (spare := spare_ram()):
+                    raise AdapterError(
+                        f"it has {obstacle}, which needs a second copy of the model: that takes "
+                        f"{needed:,} bytes to load, and {spare:,} are spare"
+                    )
                 logger.info("Loading the general model as well, for an adapter with %s.", obstacle)
                 try:
                     general = self._load_general()
@@ -57,6 +68,7 @@ class RoutedModel:
                     logger.error("%s", error)
                     raise AdapterError(refusal) from error
                 if not general.paged or general.page_bytes > self.page_bytes:
+                    self._is_unusable = True
                     raise AdapterError(refusal)
                 if self._pool is not None:
                     general.attach(self._pool)

@@ -18,8 +18,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from .arena import Arena
 from .cache import compiled
-from .matrix import Arena
 from .native import WORD, Record, address_of, call, helper, primitive, read, to_words, words
 
 # A kernel takes the address of its operands, a range of items, and its thread's scratch memory.
@@ -100,6 +100,7 @@ class Team:
                 os.close(ring)
 
         self.close = weakref.finalize(self, dismiss, arena)
+        self.close.atexit = False  # it would wait for a step that hangs
 
     def run(self, plan: Plan) -> None:
         with self._lock:

@@ -9,10 +9,12 @@ import torch
 from tokenline.contract import Adapter
 from tokenline.errors import AdapterError
 
-from .decoder import EMBEDDING, FUSED, HEAD_NORMS, LAST_NORM, NORMS, Checkpoint, Decoder, in_layer
+from .arena import Arena
+from .decoder import EMBEDDING, FUSED, HEAD_NORMS, LAST_NORM, NORMS, Decoder, in_layer
 from .linear import MAX_RANK, Update
-from .matrix import NO_MATRIX, Arena, Matrix, exact_format, pack, pack_small, packed_bytes
+from .matrix import NO_MATRIX, Matrix, exact_format, pack, pack_small, packed_bytes
 from .native import address_of, round_up, to_words
+from .tensors import Checkpoint
 from .tile import Format, Tile
 
 
@@ -88,10 +90,12 @@ class Weights:
 
     def obstacle(self, adapter: Adapter) -> str | None:
         """What an adapter holds that the kernels lack. A misfit is an `AdapterError`."""
-        if adapter.extras:
-            return adapter.extras
         decoder = self.decoder
         shapes = {name: decoder.linears[module] for name, module in self._modules.items()}
+        if adapter.extras:  # judged as far as it can be, before the general model loads for it
+            in_blocks = {name: adapter.loras[name] for name in shapes if name in adapter.loras}
+            Adapter(digest=adapter.digest, loras=in_blocks).check_fit(shapes)
+            return adapter.extras
         shapes["lm_head"] = decoder.vocab_size, decoder.hidden
         shapes[EMBEDDING] = decoder.hidden, decoder.vocab_size
         adapter.check_fit(shapes)
@@ -115,7 +119,7 @@ class Weights:
             updates.append(Update(a, b, self.columns[module]))
         table = arena.take(table_words, "int64")
         table[:] = to_words(*updates)
-        return PackedAdapter(address_of(table), size, arena)
+        return PackedAdapter(address_of(table), size + table.nbytes, arena)
 
 
 _NO_UPDATE = Update(NO_MATRIX, NO_MATRIX, 0)

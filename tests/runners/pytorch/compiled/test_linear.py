@@ -12,8 +12,9 @@ import sys
 import pytest
 import torch
 
+from runners.pytorch.compiled.arena import Arena
 from runners.pytorch.compiled.linear import Adapt, Linear, Update, adapt, linear
-from runners.pytorch.compiled.matrix import NO_MATRIX, Arena, exact_format, pack, to_int8
+from runners.pytorch.compiled.matrix import NO_MATRIX, exact_format, pack, to_int8
 from runners.pytorch.compiled.native import address_of, to_words
 from runners.pytorch.compiled.rowwise import Quantize, quantize
 from runners.pytorch.compiled.tile import AVX2, AVX512, Format, best_tile

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from adapters.folder import read_adapter
 from runners.pytorch.batch import Span
-from runners.pytorch.compiled import compile_model, model, tile, weights
+from runners.pytorch.compiled import compile_model, model, routing, tile, weights
 from runners.pytorch.load import load_model
 from tests.support import models
 from tests.support.stepping import attach_dirty_pool, random_ids, run_together
@@ -191,6 +191,18 @@ def test_int8_stays_near_float32_and_names_what_it_cannot_run(folder, adapters):
     assert 1e-3 < error < 0.05
     with pytest.raises(AdapterError, match=r"DoRA.*QUANTIZATION=int8"):
         loaded.load_adapter(read_adapter(adapters["dora"]))
+
+
+def test_the_general_model_is_not_loaded_for_a_misfit_or_without_memory(
+    compiled, adapters, tmp_path, monkeypatch
+):
+    routed = routing.RoutedModel(compiled._compiled, lambda: pytest.fail("it was loaded"))
+    wide = save_model(tmp_path / "wide", hidden_size=60)
+    with pytest.raises(AdapterError, match="another base model"):
+        routed.load_adapter(read_adapter(models.save_adapter(wide, tmp_path, use_dora=True)))
+    monkeypatch.setattr(routing, "spare_ram", lambda: 1000)
+    with pytest.raises(AdapterError, match=r"DoRA.*1,000 are spare"):
+        routed.load_adapter(read_adapter(adapters["dora"]))
 
 
 def test_an_adapter_for_another_model_is_refused(compiled, tmp_path):

@@ -3,7 +3,8 @@ import torch
 from torch.nn import functional
 
 from runners.pytorch.compiled import rowwise
-from runners.pytorch.compiled.matrix import Arena, exact_format, pack
+from runners.pytorch.compiled.arena import Arena
+from runners.pytorch.compiled.matrix import exact_format, pack
 from runners.pytorch.compiled.tile import best_tile
 
 from .kit import buffer, noise, run, span_of, tables_of
