@@ -11,13 +11,13 @@ export BENTOML_DO_NOT_TRACK := true
 install: .venv/.installed
 
 # On Linux the usual torch wheel brings 3 GB of CUDA libraries. With no GPU, look for the CPU
-# build where pip already looks, then at PyTorch's own site, and only then take the usual one.
+# build where pip already looks, then (through uv) at PyTorch's own site, and only then take the usual one.
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(PIP) 'pip>=25.1'
+	$(PIP) 'pip>=25.1' uv
 	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
 	  $(PIP) --no-deps 'torch==$(TORCH)+cpu' 2>/dev/null \
-	  || $(PIP) --no-deps --retries 1 --index-url https://download.pytorch.org/whl/cpu 'torch==$(TORCH)+cpu' \
+	  || $(BIN)/uv pip install --python .venv --no-deps --torch-backend cpu 'torch==$(TORCH)' \
 	  || echo "No CPU build of PyTorch was found; taking the usual one."; \
 	fi
 	@echo "Installing tokenline and its dependencies into .venv"

@@ -29,7 +29,7 @@ fi
 
 # uv reads none of pip's settings. Where pip has a folder of wheels, the CPU torch is in it.
 if [[ -n ${PIP_FIND_LINKS:-} ]]; then
-  torch_source=(--find-links "$PIP_FIND_LINKS" --native-tls)
+  torch_source=(--find-links "$PIP_FIND_LINKS" --system-certs)
 else
   torch_source=(--torch-backend cpu)
 fi

@@ -10,7 +10,7 @@ from tokenline.errors import StartupError, shown
 from .batch import Model
 from .checkpoint import context_length, read_architecture
 from .compiled import compile_model
-from .cpus import usable_cpus
+from .quotas import usable_cpus
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 

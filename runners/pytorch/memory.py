@@ -10,7 +10,7 @@ from tokenline.errors import StartupError, first_line
 
 from .batch import PAGE_TOKENS, Model
 from .blocks import PagePool
-from .cpus import spare_ram
+from .quotas import spare_ram
 from .scheduler import pages_for
 
 GPU_SHARE = 0.9

@@ -33,7 +33,7 @@ def python_of(client):
     python, stamp = venv / "bin" / "python", venv / "packages.txt"
     wanted = "\n".join(PACKAGES[client])
     if not stamp.exists() or stamp.read_text() != wanted:
-        uv = [find_uv_bin(), "--quiet", "--native-tls"]
+        uv = [find_uv_bin(), "--quiet", "--system-certs"]
         # uv reads none of pip's settings, which is where a CPU build of torch may be named.
         links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
         subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, venv], check=True)

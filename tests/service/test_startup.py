@@ -1,9 +1,11 @@
 import importlib.util
+import subprocess
+import sys
 
 import pytest
 
 from tests.support.models import load_tokenizer, save_tiny_model
-from tests.support.server import serve
+from tests.support.server import ROOT, serve
 
 
 @pytest.fixture(scope="module")
@@ -19,6 +21,11 @@ def failed_start(**settings):
     assert "Traceback" not in log
     [line] = [line for line in log.splitlines() if line.startswith("tokenline cannot start")]
     return line
+
+
+def test_the_supervisor_imports_no_model_code():
+    code = "import sys, service; print({'torch', 'transformers'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
 
 
 def test_a_bad_setting_stops_the_start():

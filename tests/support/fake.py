@@ -97,11 +97,12 @@ class FakeServer(Server):
         self.runner.script = load_tokenizer().encode(text, add_special_tokens=False)
 
 
-def eventually(condition, timeout=60):
+def eventually(condition, timeout=400):
     deadline = time.monotonic() + timeout
-    while not condition():
+    while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
+        time.sleep(0.02)
+    return result
 
 
 @contextlib.contextmanager

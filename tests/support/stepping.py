@@ -18,7 +18,7 @@ def attach_dirty_pool(model, num_pages):
         model.attach(torch.full(shape, 0xFF, dtype=torch.uint8, device=model.device))
 
 
-def run_together(model, sequences, chunks, adapters=None, prompt_length=0):
+def run_side_by_side(model, sequences, chunks, adapters=None, prompt_length=0):
     """Logprobs [len(ids), vocab] of each sequence, all run side by side on shuffled pages.
 
     `chunks[i]` are the sizes of sequence i's first spans; the rest goes one token at a time.

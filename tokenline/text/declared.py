@@ -8,8 +8,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from transformers.utils.chat_parsing import ResponseParser
-
 from tokenline.events import ToolCallDelta
 from tokenline.text.calls import new_call_id
 from tokenline.text.parser import Expected
@@ -22,6 +20,8 @@ class DeclaredParser:
     """Has the methods of `ReplyParser`."""
 
     def __init__(self, template: Mapping[str, Any], expected: Expected) -> None:
+        from transformers.utils.chat_parsing import ResponseParser
+
         self._expected = expected
         tools = [{"name": name, "parameters": schema} for name, schema in expected.tools.items()]
         self._parser: Any = ResponseParser(dict(template), expected.prompt_text, tools=[*tools])

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from tokenline.text.template import Source
 
 _VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"}
@@ -42,6 +40,8 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
     # mistral-common's own back end runs no Jinja and reads no special spellings.
     try:
         tokenizer = AutoTokenizer.from_pretrained(

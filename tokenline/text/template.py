@@ -4,12 +4,12 @@ Templates drop what they do not know without a word. So each is tried once on sa
 whatever it would drop is rewritten into a form that it keeps.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jinja2
-from transformers import PreTrainedTokenizerBase
 
 from tokenline.errors import BadRequestError, first_line, shown
 from tokenline.request import Message, Request, Tool
@@ -17,12 +17,6 @@ from tokenline.text import tool_text
 
 Source = str | Mapping[str, str]  # one template, or several by name
 Rewrite = Callable[[Sequence[Message]], Sequence[Message]]
-
-_RESERVED = {
-    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
-    *PreTrainedTokenizerBase.SPECIAL_TOKENS_ATTRIBUTES,
-    *("messages", "conversations", "raise_exception", "strftime_now", "namespace", "range", "dict"),
-} - {"documents", "kwargs", "add_generation_prompt", "continue_final_message"}
 
 _QUESTION = {"role": "user", "content": "sample_question"}
 _TOOL = {
@@ -88,7 +82,7 @@ class ChatTemplate:
                 raise ValueError("it leaves out the user's message")
 
     def render(self, request: Request) -> str:
-        if reserved := _RESERVED & request.chat_template_kwargs.keys():
+        if reserved := _reserved_names() & request.chat_template_kwargs.keys():
             message = f"chat_template_kwargs cannot set {shown(min(reserved))}"
             raise BadRequestError(message, param="chat_template_kwargs")
         if not request.messages:
@@ -149,3 +143,15 @@ def _complete(tool: Tool) -> dict[str, Any]:
     function.setdefault("description", "")
     function.setdefault("parameters", {"type": "object", "properties": {}})
     return {**tool, "function": function}
+
+
+@functools.cache
+def _reserved_names() -> set[str]:
+    from transformers import PreTrainedTokenizerBase
+
+    return {
+        *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+        *PreTrainedTokenizerBase.SPECIAL_TOKENS_ATTRIBUTES,
+        *("messages", "conversations", "raise_exception", "strftime_now"),
+        *("namespace", "range", "dict"),
+    } - {"documents", "kwargs", "add_generation_prompt", "continue_final_message"}

@@ -24,7 +24,7 @@ def compile_model(config: RunnerConfig, general: Callable[[], Model]) -> Model |
         return None
     # Imported late: a GPU needs no numba, and the kernels can be imported without transformers.
     from ..checkpoint import context_length, read_architecture
-    from ..cpus import usable_cpus
+    from ..quotas import usable_cpus
     from ..selfcheck import TOLERANCES, find_fault, probe_ids
     from .arena import return_freed_memory
     from .decoder import NotCoveredError, describe

@@ -16,7 +16,7 @@ from tokenline.contract import Adapter, LoadedAdapter
 from tokenline.errors import AdapterError, StartupError
 
 from ..batch import Model, Span
-from ..cpus import spare_ram
+from ..quotas import spare_ram
 from .model import CompiledModel
 
 logger = logging.getLogger("tokenline")

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from runners.pytorch.load import load_model
 from tests.support.models import load_reference, save_tiny_model
-from tests.support.stepping import assert_close, plain_logprobs, random_ids, run_together
+from tests.support.stepping import assert_close, plain_logprobs, random_ids, run_side_by_side
 from tokenline.contract import RunnerConfig
 from tokenline.errors import StartupError
 
@@ -59,7 +59,7 @@ def refusal(folder, **settings):
 
 def assert_runs_like(model, folder):
     ids = random_ids(10)
-    [actual] = run_together(model, [ids], [[8]])
+    [actual] = run_side_by_side(model, [ids], [[8]])
     assert_close(actual, plain_logprobs(load_reference(folder), ids))
 
 

@@ -11,6 +11,7 @@ import httpx
 import pytest
 
 from tests.runners.vllm.processes import descendants, living
+from tests.support.fake import eventually
 from tests.support.server import joined, serve
 
 pytestmark = pytest.mark.vllm
@@ -19,20 +20,12 @@ SETTINGS = {"backend": "vllm", "kv_cache_bytes": "16MiB", "max_num_seqs": 1}
 STREAM = {"prompt": "a", "max_tokens": 40, "ignore_eos": True}
 
 
-def wait_for(condition, seconds=400):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return result
-
-
 def probe(server, path):
     return httpx.get(server.url + path, timeout=60).status_code
 
 
 def engine_core(server):
-    return wait_for(lambda: descendants(server.process.pid, "VLLM::EngineCore"))[0]
+    return eventually(lambda: descendants(server.process.pid, "VLLM::EngineCore"))[0]
 
 
 @contextlib.contextmanager
@@ -103,7 +96,7 @@ def test_a_killed_engine_comes_back_and_sigterm_lets_streams_finish(tiny_kit):
             for events in (running, queued):
                 assert list(events)[-1]["usage"]["completion_tokens"] == STREAM["max_tokens"]
         server.process.wait(60)
-        wait_for(lambda: not living(started), 30)
+        eventually(lambda: not living(started), 30)
 
 
 def test_sigkill_leaves_no_engine_behind_whether_it_serves_or_still_starts(tiny_kit):
@@ -115,10 +108,10 @@ def test_sigkill_leaves_no_engine_behind_whether_it_serves_or_still_starts(tiny_
         folder = Path(reaper.cmdline()[-1])
         assert folder.is_dir()
         worker.kill()
-        wait_for(lambda: not living(started), 30)
+        eventually(lambda: not living(started), 30)
         assert not folder.exists()
 
         engine_core(server)  # of the worker that BentoML starts next
         started = descendants(server.process.pid)
         server.process.kill()
-        wait_for(lambda: not living(started))
+        eventually(lambda: not living(started))

@@ -13,7 +13,7 @@ from runners.pytorch.batch import Span
 from runners.pytorch.compiled import compile_model, model, routing, tile, weights
 from runners.pytorch.load import load_model
 from tests.support import models
-from tests.support.stepping import attach_dirty_pool, random_ids, run_together
+from tests.support.stepping import attach_dirty_pool, random_ids, run_side_by_side
 from tokenline.contract import RunnerConfig
 from tokenline.errors import AdapterError
 
@@ -57,7 +57,7 @@ def expected_logprobs(folder, ids, adapter=None):
 
 def assert_equals_reference(compiled, folder, adapters=(None,) * 4):
     digests = [adapter and read_adapter(adapter).digest for adapter in adapters]
-    results = run_together(compiled, SEQUENCES, CHUNKS, digests)
+    results = run_side_by_side(compiled, SEQUENCES, CHUNKS, digests)
     for ids, adapter, actual in zip(SEQUENCES, adapters, results, strict=True):
         expected = expected_logprobs(folder, ids, adapter)
         torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
@@ -138,9 +138,9 @@ def test_a_sequence_has_the_same_bits_alone_and_among_others(folder, adapters, q
     )
     loaded.load_adapter(adapter)
     digests = [None, adapter.digest, adapter.digest, None]
-    together = run_together(loaded, SEQUENCES, CHUNKS, digests)
+    together = run_side_by_side(loaded, SEQUENCES, CHUNKS, digests)
     for ids, digest, actual in zip(SEQUENCES, digests, together, strict=True):
-        assert torch.equal(run_together(loaded, [ids], [[]], [digest])[0], actual)
+        assert torch.equal(run_side_by_side(loaded, [ids], [[]], [digest])[0], actual)
 
 
 def test_only_the_wanted_logits_come_back_in_span_order(folder, adapters, monkeypatch):
@@ -186,7 +186,7 @@ def test_sequences_that_share_a_prefix_get_the_bits_that_they_get_alone(tmp_path
 def test_int8_stays_near_float32_and_names_what_it_cannot_run(folder, adapters):
     loaded, adapter = compile_folder(folder, quantization="int8"), read_adapter(adapters["all"])
     loaded.load_adapter(adapter)
-    (actual,) = run_together(loaded, SEQUENCES[1:2], [[30]], [adapter.digest])
+    (actual,) = run_side_by_side(loaded, SEQUENCES[1:2], [[30]], [adapter.digest])
     error = (actual - expected_logprobs(folder, SEQUENCES[1], adapters["all"])).abs().mean()
     assert 1e-3 < error < 0.05
     with pytest.raises(AdapterError, match=r"DoRA.*QUANTIZATION=int8"):
@@ -276,5 +276,5 @@ def test_smollm2_loses_nothing_in_16_bits():
     folder, ids = models.hub_folder(), random_ids(40, vocab_size=49152)
     loaded = compile_folder(folder)
     assert "bfloat16 weights" in loaded.description
-    (actual,) = run_together(loaded, [ids], [[37]])
+    (actual,) = run_side_by_side(loaded, [ids], [[37]])
     torch.testing.assert_close(actual, expected_logprobs(folder, ids), atol=5e-4, rtol=0)

@@ -6,7 +6,7 @@ import torch
 from adapters.folder import read_adapter
 from tests.support.compare import reference_logprobs
 from tests.support.models import load_reference, save_adapter
-from tests.support.stepping import assert_close, plain_logprobs, random_ids, run_together
+from tests.support.stepping import assert_close, plain_logprobs, random_ids, run_side_by_side
 
 PACKED = ["llama", "gpt2", "opt", "qwen2", "qwen3", "mistral", "gemma2", "glm4"]
 UNPACKED = ["bloom", "mpt", "mamba", "jamba"]
@@ -18,7 +18,7 @@ CHUNKS = [[20, 150], [33, 36], [1, 1, 4]]
 
 def assert_same_as_transformers(model, folder, tolerance=1e-3):
     reference = load_reference(folder)
-    for ids, actual in zip(SEQUENCES, run_together(model, SEQUENCES, CHUNKS), strict=True):
+    for ids, actual in zip(SEQUENCES, run_side_by_side(model, SEQUENCES, CHUNKS), strict=True):
         assert_close(actual, plain_logprobs(reference, ids), tolerance)
 
 
@@ -56,7 +56,7 @@ def test_an_adapter_matches_peft_beside_the_base_model(tiny, load, tmp_path, nam
     model = load(tiny(name))
     model.load_adapter(adapter)
     ids = random_ids(50)
-    adapted, base = run_together(model, [ids, ids], [[30, 17], [46]], [adapter.digest, None])
+    adapted, base = run_side_by_side(model, [ids, ids], [[30, 17], [46]], [adapter.digest, None])
     assert_close(adapted, plain_logprobs(load_reference(tiny(name), folder), ids))
     assert_close(base, plain_logprobs(load_reference(tiny(name)), ids))
     assert (adapted - base).abs().max() > 0.1
@@ -74,7 +74,7 @@ def test_an_encoder_decoder_matches_transformers_and_peft(tiny, load, tmp_path, 
     prompt, output = random_ids(20), random_ids(8, seed=1)
     ids = prompt + output[:-1]
     # The second starts again after a preemption, with some of its output.
-    adapted, base = run_together(model, [ids, ids], [[20], [23]], [adapter.digest, None], 20)
+    adapted, base = run_side_by_side(model, [ids, ids], [[20], [23]], [adapter.digest, None], 20)
     assert_close(adapted, reference_logprobs(load_reference(tiny(name), folder), prompt, output))
     assert_close(base, reference_logprobs(load_reference(tiny(name)), prompt, output))
     assert (adapted - base).abs().max() > 0.1

@@ -6,7 +6,7 @@ from transformers.pytorch_utils import Conv1D
 from runners.pytorch.general import choose
 from runners.pytorch.general.linear import PackedLinear, can_pack, pack_linears
 from tests.support.models import load_reference
-from tests.support.stepping import assert_close, plain_logprobs, random_ids, run_together
+from tests.support.stepping import assert_close, plain_logprobs, random_ids, run_side_by_side
 
 needs_fbgemm = pytest.mark.skipif(not can_pack(), reason="needs an x86 CPU with AVX2")
 
@@ -55,5 +55,5 @@ def test_other_cpus_run_in_float32(tiny, load, monkeypatch):
     model = load(tiny("qwen2"))
     assert model.description == "packed model on cpu, float32"
     ids = random_ids(10)
-    [actual] = run_together(model, [ids], [[8]])
+    [actual] = run_side_by_side(model, [ids], [[8]])
     assert_close(actual, plain_logprobs(load_reference(tiny("qwen2")), ids))

@@ -9,7 +9,7 @@ from tests.support.stepping import (
     attach_dirty_pool,
     plain_logprobs,
     random_ids,
-    run_together,
+    run_side_by_side,
 )
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -98,7 +98,9 @@ def test_a_gpu_gives_the_logprobs_of_the_cpu(tiny, load, name, device):
     assert model.paged == (name != "bloom")
     sequences = [random_ids(175), random_ids(40, seed=1)]
     reference = load_reference(tiny(name))
-    for ids, actual in zip(sequences, run_together(model, sequences, [[170], [33]]), strict=True):
+    for ids, actual in zip(
+        sequences, run_side_by_side(model, sequences, [[170], [33]]), strict=True
+    ):
         assert_close(actual, plain_logprobs(reference, ids))
 
 

@@ -13,7 +13,7 @@ from runners.pytorch.batch import Span
 from runners.pytorch.runner import PyTorchRunner
 from tests.support.compare import assert_greedy
 from tests.support.models import hub_folder, load_reference, save_adapter
-from tests.support.stepping import assert_close, plain_logprobs, random_ids, run_together
+from tests.support.stepping import assert_close, plain_logprobs, random_ids, run_side_by_side
 from tokenline.contract import Job, RunnerConfig, Sampling
 
 
@@ -90,7 +90,7 @@ def test_a_failed_self_check_falls_back_and_says_so(tiny, load, caplog):
     assert not model.paged
     assert "off the plain forward pass" in caplog.records[0].getMessage()
     ids = random_ids(8)
-    [actual] = run_together(model, [ids], [[5]])
+    [actual] = run_side_by_side(model, [ids], [[5]])
     assert_close(actual, plain_logprobs(load_reference(tiny("roberta")), ids))
 
 
@@ -100,7 +100,7 @@ def test_longrope_depends_on_the_sequence_alone_however_it_is_cut(tiny, load, ch
     model = load(folder)
     assert "TOKENLINE_MAX_MODEL_LEN=64" in model.description
     long, short = random_ids(72), random_ids(10, seed=1)
-    actual = run_together(model, [long, short], [chunks, [4]])
+    actual = run_side_by_side(model, [long, short], [chunks, [4]])
     reference = load_reference(folder)
     assert_close(actual[0][:64], plain_logprobs(reference, long[:64]))
     assert_close(actual[0][64:], plain_logprobs(reference, long)[64:])
@@ -111,7 +111,7 @@ def test_longrope_is_packed_when_the_context_ends_before_it_switches(tiny, load)
     model = load(tiny("llama-longrope"), max_model_len=64)
     assert model.paged
     ids = random_ids(64)
-    [actual] = run_together(model, [ids], [[62]])
+    [actual] = run_side_by_side(model, [ids], [[62]])
     assert_close(actual, plain_logprobs(load_reference(tiny("llama-longrope")), ids))
 
 
@@ -154,7 +154,7 @@ def test_a_device_map_gives_the_same_logprobs(tiny, load, tmp_path, monkeypatch,
     model.load_adapter(adapter)
     assert not model.paged
     ids = random_ids(20)
-    adapted, base = run_together(model, [ids, ids], [[10, 8], [18]], [adapter.digest, None])
+    adapted, base = run_side_by_side(model, [ids, ids], [[10, 8], [18]], [adapter.digest, None])
     assert_close(adapted, plain_logprobs(load_reference(tiny("llama"), folder), ids))
     assert_close(base, plain_logprobs(load_reference(tiny("llama")), ids))
     assert list(tmp_path.glob("tokenline-offload-*"))
