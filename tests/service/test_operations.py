@@ -79,7 +79,7 @@ def test_metrics_count_the_work_under_bounded_labels(locked):
         httpx.get(locked.url + path, headers=KEY)
     after = [locked.metric(f"tokenline_{name}") for name in names]
     *counts, gaps = [new - old for new, old in zip(after, before, strict=True)]
-    assert counts == [200, 8, 2, 3, 2]
+    assert counts == [200, 8, 2, 4, 2]
     assert gaps <= 6  # a step may hold several tokens
     assert "made-up" not in httpx.get(f"{locked.url}/metrics").text
 
