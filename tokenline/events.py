@@ -3,7 +3,7 @@
 A stream that fails raises a `TokenlineError` instead of its next event.
 """
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -83,19 +83,24 @@ class Completion:
 
 
 async def collect(events: AsyncGenerator[Event, None]) -> Completion:
-    deltas: dict[int, list[Delta]] = {}
     async with aclosing(events):
-        async for event in events:
-            if isinstance(event, Start):
-                start = event
-            elif isinstance(event, Delta):
-                deltas.setdefault(event.index, []).append(event)
-            else:
-                usage = event.usage
-    return Completion(start, [join_deltas(deltas[index]) for index in sorted(deltas)], usage)
+        start, *rest = [event async for event in events]
+    assert isinstance(start, Start)
+    return Completion(start, *join_choices(rest))
 
 
-def join_deltas(deltas: Sequence[Delta]) -> Delta:
+def join_choices(events: Iterable[object]) -> tuple[list[Delta], Usage]:
+    """The choices and the usage, from what follows a stream's start."""
+    deltas: dict[int, list[Delta]] = {}
+    for event in events:
+        if isinstance(event, Delta):
+            deltas.setdefault(event.index, []).append(event)
+        elif isinstance(event, Done):
+            usage = event.usage
+    return [_join(deltas[index]) for index in sorted(deltas)], usage
+
+
+def _join(deltas: Sequence[Delta]) -> Delta:
     calls: dict[int, list[ToolCallDelta]] = {}
     for delta in deltas:
         for part in delta.tool_calls:

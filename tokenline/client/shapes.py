@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypedDict
 
-from tokenline.events import Delta, Done, Usage, join_deltas
+from tokenline.events import Delta, Done, Usage, join_choices
 
 Prompt = str | Sequence[int] | None
 
@@ -79,16 +79,9 @@ class Reply:
 
     @classmethod
     def from_events(cls, events: Iterable[Event]) -> Self:
-        deltas: dict[int, list[Delta]] = {}
-        for event in events:
-            if isinstance(event, Start):
-                start = event
-            elif isinstance(event, Delta):
-                deltas.setdefault(event.index, []).append(event)
-            else:
-                usage = event.usage
-        choices = [join_deltas(deltas[index]) for index in sorted(deltas)]
-        return cls(start.id, start.model, choices, usage)
+        start, *rest = events
+        assert isinstance(start, Start)
+        return cls(start.id, start.model, *join_choices(rest))
 
 
 @dataclass(frozen=True)
