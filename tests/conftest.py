@@ -14,6 +14,7 @@ from tests.support.server import serve
 ADMIN_KEY = "admin-secret"
 QUICK = (
     "tests/api/",
+    "tests/engine/",
     "tests/text/",
     "tests/adapters/test_folder",
     "tests/adapters/test_registry",

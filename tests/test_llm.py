@@ -12,7 +12,7 @@ from tests.support import models
 from tests.support.compare import assert_greedy
 from tests.support.fake import FakeRunner, eventually
 from tokenline import LLM, Client, StartupError, TokenlineError, layout
-from tokenline.api.native import wire_event
+from tokenline.api.native.wire import wire_event
 from tokenline.errors import UnavailableError
 
 PROMPTS = ["The river", "東北季風", "Once upon a time there was"]

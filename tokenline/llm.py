@@ -17,8 +17,8 @@ from contextlib import aclosing, contextmanager, suppress
 from typing import Any, Self, Unpack
 
 from tokenline import events
-from tokenline.api.body import check_json
-from tokenline.api.native import StreamBody
+from tokenline.api.guards.body import check_json
+from tokenline.api.native.fields import StreamBody
 from tokenline.client.shapes import Event, Fields, Prompt, Reply, Start, encode_body
 from tokenline.engine import Engine
 from tokenline.errors import UnavailableError

@@ -14,7 +14,7 @@ from tests.support.models import SMOL, load_tokenizer
 from tests.support.proxy import cutting_proxy
 from tests.support.server import free_port
 from tokenline import AsyncClient, Client, Delta, Done, Start, TokenlineError, TransportError
-from tokenline.api.native import StreamBody
+from tokenline.api.native.fields import StreamBody
 from tokenline.client.shapes import Fields
 from tokenline.errors import (
     BadRequestError,

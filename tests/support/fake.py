@@ -11,7 +11,7 @@ import uvicorn
 from tests.support.models import SMOL, hub_folder, load_tokenizer
 from tests.support.server import Server
 from tokenline.api.app import create_app
-from tokenline.api.guards import Guards
+from tokenline.api.guards.gate import Guards
 from tokenline.contract import LoadedAdapter, Logprobs, ModelInfo, RunnerStatus, Step
 from tokenline.engine import Engine
 from tokenline.settings import Settings

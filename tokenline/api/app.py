@@ -2,10 +2,11 @@
 
 from fastapi import FastAPI, Response
 
-from tokenline.api import adapters, native, openai, openllm, playground, tokenize, vllm_demo
+from tokenline.api import adapters, openai, openllm, playground, tokenize, vllm_demo
 from tokenline.api.errors import ErrorReply, add_error_handlers
+from tokenline.api.native import routes as native
+from tokenline.api.native.resume import ResumableStreams
 from tokenline.api.replies import CurrentEngine
-from tokenline.api.resume import ResumableStreams
 from tokenline.errors import UnavailableError
 
 

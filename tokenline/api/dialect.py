@@ -1,7 +1,7 @@
 """What the dialects of other servers share: their spare fields, model names and SSE."""
 
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from fastapi import Response
 from fastapi.concurrency import run_in_threadpool
@@ -10,11 +10,9 @@ from pydantic import model_validator
 from tokenline.api.chat_fields import ChatFields, ChatMessage
 from tokenline.api.fields import Body
 from tokenline.api.replies import StreamedReply, dump
+from tokenline.engine import Engine
 from tokenline.errors import UnsupportedError, shown
 from tokenline.events import Delta
-
-if TYPE_CHECKING:
-    from tokenline.engine import Engine
 
 SSE = "text/event-stream"
 SSE_DONE = "data: [DONE]\n\n"
@@ -75,7 +73,7 @@ class TemplateFields(ChatFields):
         return super().chat_fields(messages) | {"chat_template_kwargs": kwargs}
 
 
-def adapter_named(model: str | None, engine: "Engine") -> str | None:
+def adapter_named(model: str | None, engine: Engine) -> str | None:
     """A `model` field names the base model or an adapter."""
     return model if model and model != engine.model_name else None
 

@@ -5,18 +5,14 @@ import json
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from fastapi import Depends, Request, Response
 from starlette.types import Receive, Scope, Send
 
 from tokenline.api.errors import counted
+from tokenline.engine import Engine
 from tokenline.errors import TokenlineError
-
-if TYPE_CHECKING:
-    from tokenline.engine import Engine
-else:
-    Engine = Any  # FastAPI evaluates annotations, and the API does not import the engine
 
 HEARTBEAT_SECONDS = 10.0
 

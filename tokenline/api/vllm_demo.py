@@ -6,7 +6,6 @@ text so far and ended by a NUL byte.
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import TYPE_CHECKING
 
 from fastapi import APIRouter, Response
 from pydantic import ConfigDict
@@ -14,11 +13,9 @@ from pydantic import ConfigDict
 from tokenline.api.dialect import VLLM_NO_OPS, DialectBody, json_reply
 from tokenline.api.fields import SamplingFields
 from tokenline.api.replies import CurrentEngine, StreamedReply, dump
+from tokenline.engine import Engine
 from tokenline.events import Delta, Event, collect
 from tokenline.request import Request
-
-if TYPE_CHECKING:
-    from tokenline.engine import Engine
 
 USER_AGENTS = ("LlamaIndex-VLLMClient", "Test Client")
 END = "\0"
@@ -46,7 +43,7 @@ async def generate_with_prompt(body: DemoBody, engine: CurrentEngine) -> Respons
     return await answer(engine, request, stream=body.stream)
 
 
-async def answer(engine: "Engine", request: Request, *, stream: bool) -> Response:
+async def answer(engine: Engine, request: Request, *, stream: bool) -> Response:
     prompt = request.prompt
     assert isinstance(prompt, str)
     events = engine.stream(request)

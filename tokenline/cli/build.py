@@ -28,7 +28,7 @@ def build(
     from bentoml import Tag
 
     from tokenline.hosting.bento import Arguments
-    from tokenline.packing import build_bento
+    from tokenline.hosting.packing import build_bento
 
     try:
         Tag(name, None)

@@ -10,7 +10,7 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenline.api.guards import Guards
+from tokenline.api.guards.gate import Guards
 
 
 class GuardedService(Service[Any]):

@@ -11,8 +11,9 @@ from pydantic import create_model
 
 from tokenline.api.dialect import json_reply
 from tokenline.api.errors import counted, error_response
-from tokenline.api.guards import BODY
-from tokenline.api.native import PING, StreamBody, wire_completion, wire_error, wire_event
+from tokenline.api.guards.gate import BODY
+from tokenline.api.native.fields import StreamBody
+from tokenline.api.native.wire import PING, wire_completion, wire_error, wire_event
 from tokenline.api.replies import HEARTBEAT_SECONDS
 from tokenline.engine import Engine
 from tokenline.errors import TokenlineError, UnsupportedError

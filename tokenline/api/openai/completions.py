@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
@@ -18,11 +18,9 @@ from tokenline.api.openai import envelope, logprobs
 from tokenline.api.openai.envelope import Json, OpenAIFields
 from tokenline.api.openai.merge import merge
 from tokenline.api.replies import CurrentEngine
+from tokenline.engine import Engine
 from tokenline.errors import BadRequestError
 from tokenline.events import Delta, Event, Start, collect
-
-if TYPE_CHECKING:
-    from tokenline.engine import Engine
 
 KIND = "text_completion"
 router = APIRouter()
@@ -80,7 +78,7 @@ async def create_completion(
 class _Choices:
     """Runs a body's prompts, and renders each delta, or each choice joined into one."""
 
-    def __init__(self, body: CompletionBody, engine: "Engine") -> None:
+    def __init__(self, body: CompletionBody, engine: Engine) -> None:
         self._body = body
         self._engine = engine
         self._prompts = body.prompts()

@@ -3,18 +3,16 @@
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
 from tokenline.api.dialect import SSE_DONE, VLLM_NO_OPS, DialectBody, sse
 from tokenline.api.fields import SamplingFields
+from tokenline.engine import Engine
 from tokenline.errors import NotFoundError, shown
 from tokenline.events import Delta, Event, Start, Usage
 from tokenline.request import Request
-
-if TYPE_CHECKING:
-    from tokenline.engine import Engine
 
 Json = dict[str, Any]
 
@@ -54,7 +52,7 @@ class OpenAIFields(SamplingFields, DialectBody):
         return self
 
 
-async def generate(engine: "Engine", request: Request) -> AsyncGenerator[Event, None]:
+async def generate(engine: Engine, request: Request) -> AsyncGenerator[Event, None]:
     """The engine's stream. It takes an unknown name for an adapter's; here it is a `model`."""
     try:
         async with aclosing(engine.stream(request)) as events:
@@ -64,7 +62,7 @@ async def generate(engine: "Engine", request: Request) -> AsyncGenerator[Event, 
         raise unknown_model(request.adapter, engine) from None
 
 
-def unknown_model(name: object, engine: "Engine") -> NotFoundError:
+def unknown_model(name: object, engine: Engine) -> NotFoundError:
     message = f"model {shown(name)} is neither {shown(engine.model_name)} nor one of its adapters"
     return NotFoundError(message, param="model")
 

@@ -1,15 +1,12 @@
 """`GET /v1/models`: the base model, then its adapters."""
 
 import time
-from typing import TYPE_CHECKING
 
 from fastapi import APIRouter
 
 from tokenline.api.openai.envelope import Json, unknown_model
 from tokenline.api.replies import CurrentEngine
-
-if TYPE_CHECKING:
-    from tokenline.engine import Engine
+from tokenline.engine import Engine
 
 _STARTED = int(time.time())
 router = APIRouter()
@@ -30,7 +27,7 @@ async def retrieve_model(model: str, engine: CurrentEngine) -> Json:
     raise unknown_model(model, engine)
 
 
-async def _models(engine: "Engine") -> list[Json]:
+async def _models(engine: Engine) -> list[Json]:
     base = engine.model_name
     names = [entry.name for entry in await engine.adapters.entries() if entry.name != base]
     return [

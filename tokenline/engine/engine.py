@@ -15,13 +15,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tokenline import layout
-from tokenline.admission import Admission
 from tokenline.contract import ModelInfo, Runner, RunnerStatus
+from tokenline.engine.admission import Admission
+from tokenline.engine.generation import Generation
+from tokenline.engine.jobs import check_limits, make_jobs
 from tokenline.errors import StartupError, TokenlineError, UnavailableError, UnsupportedError, shown
 from tokenline.events import EVENTS_PER_TURN, Done, Event, Start
-from tokenline.generation import Generation
 from tokenline.hub import model_folder
-from tokenline.jobs import check_limits, make_jobs
 from tokenline.metrics import Metrics
 from tokenline.request import Request
 from tokenline.settings import Settings

@@ -6,20 +6,17 @@ was, and cancels the route when the client hangs up.
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenline.api.access import check_key, check_origin, is_listed_origin
-from tokenline.api.body import read_body
 from tokenline.api.errors import METRICS, error_response
+from tokenline.api.guards.access import check_key, check_origin, is_listed_origin
+from tokenline.api.guards.body import read_body
+from tokenline.engine import Engine
 from tokenline.errors import TokenlineError
-
-if TYPE_CHECKING:
-    from tokenline.engine import Engine
 
 BODY = "tokenline.body"  # the key in a request's scope
 
@@ -27,7 +24,7 @@ BODY = "tokenline.body"  # the key in a request's scope
 class Guards:
     """`engine` is asked for on the first request, as middleware is built before it exists."""
 
-    def __init__(self, app: ASGIApp, engine: Callable[[], "Engine"]) -> None:
+    def __init__(self, app: ASGIApp, engine: Callable[[], Engine]) -> None:
         self._app = app
         self._engine = engine
         self._guard_with_cors = CORSMiddleware(  # only listed origins are sent through it

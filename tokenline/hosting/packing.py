@@ -77,7 +77,7 @@ def _store(name: str, folder: Path, files: Iterable[str]) -> str:
 
 def _copy_source(stage: Path) -> None:
     """Lay the source out as in a checkout, wherever it is installed."""
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     shutil.copytree(package, stage / "tokenline", ignore=shutil.ignore_patterns("__pycache__"))
     if package == PROJECT:
         for part in ("runners", "adapters", "service.py", "pyproject.toml", "bentofile.yaml"):

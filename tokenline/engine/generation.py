@@ -10,16 +10,13 @@ import time
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from tokenline.admission import Admission
 from tokenline.contract import Job, Runner, Step
+from tokenline.engine.admission import Admission
 from tokenline.errors import BadRequestError, TokenlineError
 from tokenline.events import Delta, Event, TokenLogprob, Usage
 from tokenline.metrics import Metrics
-
-if TYPE_CHECKING:
-    from tokenline.text.reply import Reply
+from tokenline.text.reply import Reply
 
 MAX_UNREAD_EVENTS = 16384
 
@@ -44,7 +41,7 @@ class Generation:
         return Usage(self._prompt_tokens, self._cached_tokens, self._completion_tokens)
 
     async def run(
-        self, jobs: Sequence[Job], replies: Sequence["Reply"], deadline: asyncio.Timeout
+        self, jobs: Sequence[Job], replies: Sequence[Reply], deadline: asyncio.Timeout
     ) -> None:
         """Return once each choice has had a finish reason. If one choice fails, all do."""
         self._prompt_tokens = len(jobs[0].prompt_ids)
@@ -70,7 +67,7 @@ class Generation:
             choice.cancel()
 
     async def _run_choice(
-        self, index: int, job: Job, reply: "Reply", deadline: asyncio.Timeout
+        self, index: int, job: Job, reply: Reply, deadline: asyncio.Timeout
     ) -> None:
         last_step = None
         async with self._admission.turn(deadline), aclosing(self._runner.generate(job)) as steps:
@@ -94,7 +91,7 @@ class Generation:
         raise TokenlineError("the runner ended a reply with no finish reason")
 
     async def _score_prompt(
-        self, index: int, step: Step, reply: "Reply"
+        self, index: int, step: Step, reply: Reply
     ) -> list[TokenLogprob] | None:
         """The first choice alone asks the runner for the prompt's logprobs, and all share them."""
         if index == 0 and step.prompt_logprobs is not None:

@@ -7,9 +7,9 @@ from tests.support.fake import eventually
 from tests.support.models import SMOL, load_tokenizer
 from tests.support.server import joined
 from tests.support.wire import assert_whole, parse_lines, posted
-from tokenline import generation
 from tokenline.api import replies
 from tokenline.contract import Sampling
+from tokenline.engine import generation
 from tokenline.errors import UnavailableError
 
 CHAT = [{"role": "user", "content": "Hi"}]

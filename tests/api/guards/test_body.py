@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.server import joined
 from tests.support.wire import parse_lines
-from tokenline.api import body
+from tokenline.api.guards import body
 
 PRETTY = json.dumps({"prompt": "東"}, ensure_ascii=False, indent=2)
 

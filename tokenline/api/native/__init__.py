@@ -1,0 +1,1 @@
+"""The native stream: each event is one line of JSON."""

@@ -1,0 +1,71 @@
+"""Events as the lines of the native stream."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import asdict
+from typing import Any
+
+from tokenline.api.replies import dump, finite
+from tokenline.errors import TokenlineError
+from tokenline.events import Completion, Delta, Event, Start, TokenLogprob
+
+PING = '{"type":"ping"}\n'
+
+
+async def wire_events(events: AsyncGenerator[Event, None]) -> AsyncGenerator[str, None]:
+    seq = 0
+    async with aclosing(events):
+        async for event in events:
+            yield dump(wire_event(event, seq)) + "\n"
+            seq += 1
+
+
+def wire_event(event: Event, seq: int) -> dict[str, Any]:
+    if isinstance(event, Delta):
+        return {"type": "delta", "seq": seq, "index": event.index, "offset": event.offset} | (
+            _choice_fields(event)
+        )
+    if isinstance(event, Start):
+        return {
+            "type": "start",
+            "seq": seq,
+            "id": event.id,
+            "model": event.model,
+            "adapter": event.adapter,
+            "prompt_tokens": len(event.prompt_ids),
+        }
+    return {"type": "done", "seq": seq, "usage": asdict(event.usage)}
+
+
+def wire_error(error: TokenlineError, seq: int) -> dict[str, Any]:
+    return {"type": "error", "seq": seq, "error": error.body()}
+
+
+def wire_completion(completion: Completion) -> dict[str, Any]:
+    return {
+        "id": completion.start.id,
+        "choices": [{"index": c.index} | _choice_fields(c) for c in completion.choices],
+        "usage": asdict(completion.usage),
+    }
+
+
+def _choice_fields(delta: Delta) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "text": delta.text,
+        "token_ids": list(delta.token_ids),
+        "finish_reason": delta.finish_reason,
+    }
+    if delta.logprobs is not None:
+        fields["logprobs"] = [
+            _logprob(entry) | {"top": [_logprob(other) for other in entry.top]}
+            for entry in delta.logprobs
+        ]
+    if delta.reasoning:
+        fields["reasoning"] = delta.reasoning
+    if delta.tool_calls:
+        fields["tool_calls"] = [asdict(call) for call in delta.tool_calls]
+    return fields
+
+
+def _logprob(entry: TokenLogprob) -> dict[str, Any]:
+    return {"token_id": entry.token_id, "text": entry.text, "logprob": finite(entry.logprob)}
