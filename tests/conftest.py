@@ -15,6 +15,7 @@ ADMIN_KEY = "admin-secret"
 QUICK = (
     "tests/api/",
     "tests/engine/",
+    "tests/hosting/",
     "tests/text/",
     "tests/adapters/test_folder",
     "tests/adapters/test_registry",

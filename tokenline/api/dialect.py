@@ -1,15 +1,15 @@
 """What the dialects of other servers share: their spare fields, model names and SSE."""
 
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from fastapi import Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic import model_validator
 
 from tokenline.api.chat_fields import ChatFields, ChatMessage
 from tokenline.api.fields import Body
-from tokenline.api.replies import StreamedReply, dump
+from tokenline.api.replies import dump
+from tokenline.api.streaming import Chunks, Framing, StreamedReply
 from tokenline.engine import Engine
 from tokenline.errors import UnsupportedError, shown
 from tokenline.events import Delta
@@ -91,21 +91,11 @@ def spelling(piece: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-async def json_reply(render: Callable[[], Any]) -> Response:
-    """Rendered off the event loop, as a reply with logprobs can run to megabytes."""
-    body = await run_in_threadpool(lambda: dump(render()))
-    return Response(body, media_type="application/json")
-
-
 def sse(value: Any) -> str:
     return f"data: {dump(value)}\n\n"
 
 
-def sse_reply(chunks: AsyncGenerator[str, None]) -> Response:
+def sse_reply(chunks: Chunks) -> Response:
     """No event has an `id:`, after which the OpenAI SDK would fail on the heartbeat."""
-    return StreamedReply(
-        chunks,
-        media_type=SSE,
-        on_error=lambda error: sse({"error": error.body()}),
-        heartbeat=": ping\n\n",
-    )
+    framing = Framing(SSE, ": ping\n\n", lambda error, _: sse({"error": error.body()}))
+    return StreamedReply(chunks, framing)

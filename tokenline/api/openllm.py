@@ -17,12 +17,11 @@ from tokenline.api.dialect import (
     VLLM_NO_OPS,
     DialectBody,
     finish_reason,
-    json_reply,
     sse,
     sse_reply,
 )
 from tokenline.api.fields import Body, SamplingFields, StopString, expecting
-from tokenline.api.replies import CurrentEngine, dump, finite
+from tokenline.api.replies import CurrentEngine, dump, finite, json_reply
 from tokenline.errors import BadRequestError, GoneError
 from tokenline.events import Delta, Event, Start, TokenLogprob, collect
 from tokenline.layout import choose_backend

@@ -8,9 +8,9 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import ConfigDict, Field, model_validator
 
 from tokenline.api.chat_fields import Messages
-from tokenline.api.dialect import TemplateFields, adapter_named, json_reply, spelling
+from tokenline.api.dialect import TemplateFields, adapter_named, spelling
 from tokenline.api.fields import Body, TokenIds
-from tokenline.api.replies import CurrentEngine
+from tokenline.api.replies import CurrentEngine, json_reply
 from tokenline.errors import BadRequestError, shown
 from tokenline.request import Request
 from tokenline.text.codec import Codec

@@ -10,15 +10,21 @@ from contextlib import aclosing
 from fastapi import APIRouter, Response
 from pydantic import ConfigDict
 
-from tokenline.api.dialect import VLLM_NO_OPS, DialectBody, json_reply
+from tokenline.api.dialect import VLLM_NO_OPS, DialectBody
 from tokenline.api.fields import SamplingFields
-from tokenline.api.replies import CurrentEngine, StreamedReply, dump
+from tokenline.api.replies import CurrentEngine, dump, json_reply
+from tokenline.api.streaming import Framing, StreamedReply
 from tokenline.engine import Engine
 from tokenline.events import Delta, Event, collect
 from tokenline.request import Request
 
 USER_AGENTS = ("LlamaIndex-VLLMClient", "Test Client")
 END = "\0"
+FRAMING = Framing(
+    media_type="application/octet-stream",
+    heartbeat=END,  # clients skip an empty chunk
+    error=lambda error, _: dump({"error": error.body()}) + END,
+)
 
 router = APIRouter(tags=["LlamaIndex"])
 
@@ -50,12 +56,7 @@ async def answer(engine: Engine, request: Request, *, stream: bool) -> Response:
     if not stream:
         whole = await collect(events)
         return await json_reply(lambda: {"text": [prompt + c.text for c in whole.choices]})
-    return StreamedReply(
-        _snapshots(events, prompt, request.n),
-        media_type="application/octet-stream",
-        on_error=lambda error: dump({"error": error.body()}) + END,
-        heartbeat=END,  # clients skip an empty chunk
-    )
+    return StreamedReply(_snapshots(events, prompt, request.n), FRAMING)
 
 
 async def _snapshots(

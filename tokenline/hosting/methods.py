@@ -2,22 +2,25 @@
 
 import asyncio
 import json
+import logging
+import re
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from typing import Any
 
 import bentoml
 from pydantic import create_model
 
-from tokenline.api.dialect import json_reply
 from tokenline.api.errors import counted, error_response
 from tokenline.api.guards.gate import BODY
 from tokenline.api.native.fields import StreamBody
-from tokenline.api.native.wire import PING, wire_completion, wire_error, wire_event
-from tokenline.api.replies import HEARTBEAT_SECONDS
+from tokenline.api.native.wire import framing, wire_completion, wire_lines
+from tokenline.api.replies import json_reply
+from tokenline.api.streaming import Chunks, relay
 from tokenline.engine import Engine
 from tokenline.errors import TokenlineError, UnsupportedError
-from tokenline.events import Done, Event, collect
+from tokenline.events import Event, collect
+
+logger = logging.getLogger("tokenline")
 
 # BentoML's clients learn the names from this. We check the values, so errors have our shape.
 _UNCHECKED: dict[str, Any] = dict.fromkeys(["prompt", *StreamBody.model_fields], (Any, None))
@@ -33,34 +36,27 @@ async def whole_reply(engine: Engine, ctx: bentoml.Context) -> Any:
         return error_response(ctx.request.scope, error)
 
 
-async def reply_lines(engine: Engine, ctx: bentoml.Context) -> AsyncGenerator[str, None]:
-    """ASCII only, because BentoML's clients decode each network read by itself."""
-    scope = ctx.request.scope
+async def reply_lines(engine: Engine, ctx: bentoml.Context) -> Chunks:
+    """The lines of `/v1/stream`, for BentoML to send. It answers 200 whatever happens."""
     ctx.response.headers["X-Accel-Buffering"] = "no"
-    seq = 0
-    try:
-        async with aclosing(_with_pauses(_events(engine, ctx))) as events:
-            async for event in events:
-                yield PING if event is None else _line(wire_event(event, seq))
-                seq += event is not None
-    except TokenlineError as error:
-        yield _line(wire_error(counted(scope, error), seq))
+    scope = ctx.request.scope
+    lines: asyncio.Queue[str | None] = asyncio.Queue(1)
 
-
-async def _with_pauses(events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event | None, None]:
-    """The events, and None whenever a heartbeat is due."""
-    while True:
-        coming = asyncio.ensure_future(anext(events))
+    async def produce() -> None:
         try:
-            while not (await asyncio.wait([coming], timeout=HEARTBEAT_SECONDS))[0]:
-                yield None
-            yield coming.result()
-        except BaseException:
-            if not coming.cancel():  # cancelling a wait for an event closes the stream
-                await events.aclose()
-            raise
-        if isinstance(coming.result(), Done):
-            return
+            await relay(wire_lines(_events(engine, ctx)), framing(), scope, lines.put)
+        except TokenlineError as error:
+            await lines.put(framing().error(counted(scope, error), 0))
+        except Exception:
+            logger.exception("A stream was cut.")
+        await lines.put(None)
+
+    producing = asyncio.create_task(produce())
+    try:
+        while (line := await lines.get()) is not None:
+            yield _in_ascii(line)
+    finally:
+        producing.cancel()
 
 
 def _events(engine: Engine, ctx: bentoml.Context) -> AsyncGenerator[Event, None]:
@@ -70,5 +66,6 @@ def _events(engine: Engine, ctx: bentoml.Context) -> AsyncGenerator[Event, None]
     return engine.stream(body.to_request())
 
 
-def _line(event: dict[str, Any]) -> str:
-    return json.dumps(event, separators=(",", ":")) + "\n"
+def _in_ascii(line: str) -> str:
+    """BentoML's clients decode each network read by itself, which would break a character."""
+    return re.sub(r"[^\x00-\x7f]+", lambda match: json.dumps(match[0])[1:-1], line)

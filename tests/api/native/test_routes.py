@@ -7,7 +7,7 @@ from tests.support.fake import eventually
 from tests.support.models import SMOL, load_tokenizer
 from tests.support.server import joined
 from tests.support.wire import assert_whole, parse_lines, posted
-from tokenline.api import replies
+from tokenline.api import streaming
 from tokenline.contract import Sampling
 from tokenline.engine import generation
 from tokenline.errors import UnavailableError
@@ -165,7 +165,7 @@ def test_a_failure_on_the_third_token_is_the_last_event(fake, failure, code):
 
 
 def test_a_quiet_stream_gets_pings(fake, monkeypatch):
-    monkeypatch.setattr(replies, "HEARTBEAT_SECONDS", 0.02)
+    monkeypatch.setattr(streaming, "HEARTBEAT_SECONDS", 0.02)
     fake.runner.paused = True
     with httpx.stream("POST", f"{fake.url}/v1/stream", json=ENDLESS, timeout=60) as reply:
         lines = reply.iter_lines()

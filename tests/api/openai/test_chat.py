@@ -9,7 +9,7 @@ import pytest
 from tests.support.fake import serve_fake
 from tests.support.models import SMOL, load_tokenizer
 from tests.support.sdk import sdk
-from tokenline.api import replies
+from tokenline.api import streaming
 
 HELLO = {"model": SMOL, "messages": [{"role": "user", "content": "Hello"}]}
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -200,7 +200,7 @@ def test_a_stream_read_byte_by_byte_gives_the_same_chunks_as_all_at_once(fake, c
 
 
 def test_the_sdk_reads_through_the_heartbeats_of_a_long_wait(fake, chat, monkeypatch):
-    monkeypatch.setattr(replies, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(streaming, "HEARTBEAT_SECONDS", 0.01)
     fake.says("Hi")
     fake.runner.paused = True
     stream = whole(chat, stream=True)

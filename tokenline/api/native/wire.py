@@ -6,13 +6,23 @@ from dataclasses import asdict
 from typing import Any
 
 from tokenline.api.replies import dump, finite
+from tokenline.api.streaming import Chunks, Framing
 from tokenline.errors import TokenlineError
 from tokenline.events import Completion, Delta, Event, Start, TokenLogprob
 
-PING = '{"type":"ping"}\n'
+NDJSON = "application/x-ndjson"
 
 
-async def wire_events(events: AsyncGenerator[Event, None]) -> AsyncGenerator[str, None]:
+def framing(first_seq: int = 0) -> Framing:
+    """For lines whose first has that `seq`."""
+
+    def error_line(error: TokenlineError, num_sent: int) -> str:
+        return dump({"type": "error", "seq": first_seq + num_sent, "error": error.body()}) + "\n"
+
+    return Framing(NDJSON, '{"type":"ping"}\n', error_line)
+
+
+async def wire_lines(events: AsyncGenerator[Event, None]) -> Chunks:
     seq = 0
     async with aclosing(events):
         async for event in events:
@@ -35,10 +45,6 @@ def wire_event(event: Event, seq: int) -> dict[str, Any]:
             "prompt_tokens": len(event.prompt_ids),
         }
     return {"type": "done", "seq": seq, "usage": asdict(event.usage)}
-
-
-def wire_error(error: TokenlineError, seq: int) -> dict[str, Any]:
-    return {"type": "error", "seq": seq, "error": error.body()}
 
 
 def wire_completion(completion: Completion) -> dict[str, Any]:

@@ -11,12 +11,11 @@ from tokenline.api.dialect import (
     TemplateFields,
     adapter_named,
     finish_reason,
-    json_reply,
     sse_reply,
 )
 from tokenline.api.openai import envelope, logprobs
 from tokenline.api.openai.envelope import Json, OpenAIFields
-from tokenline.api.replies import CurrentEngine
+from tokenline.api.replies import CurrentEngine, json_reply
 from tokenline.events import Completion, Delta, ToolCallDelta, collect
 from tokenline.request import Request
 

@@ -12,12 +12,12 @@ from pydantic import ConfigDict, Field
 
 from tokenline.api import vllm_demo
 from tokenline.api.chat_fields import ResponseFormat
-from tokenline.api.dialect import SSE_OR_JSON, adapter_named, finish_reason, json_reply, sse_reply
+from tokenline.api.dialect import SSE_OR_JSON, adapter_named, finish_reason, sse_reply
 from tokenline.api.fields import TokenIds, expecting
 from tokenline.api.openai import envelope, logprobs
 from tokenline.api.openai.envelope import Json, OpenAIFields
 from tokenline.api.openai.merge import merge
-from tokenline.api.replies import CurrentEngine
+from tokenline.api.replies import CurrentEngine, json_reply
 from tokenline.engine import Engine
 from tokenline.errors import BadRequestError
 from tokenline.events import Delta, Event, Start, collect

@@ -1,0 +1,66 @@
+"""The streaming method over a scripted runner. `tests/service/` calls it through BentoML."""
+
+import json
+from contextlib import aclosing
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.fake import FakeRunner
+from tests.support.models import hub_folder, load_tokenizer
+from tests.support.runners import eventually
+from tests.support.server import joined
+from tests.support.wire import assert_whole
+from tokenline.api import streaming
+from tokenline.api.errors import METRICS
+from tokenline.api.guards.gate import BODY
+from tokenline.engine import Engine
+from tokenline.errors import UnavailableError
+from tokenline.hosting.methods import reply_lines
+from tokenline.settings import Settings
+
+
+@pytest.fixture(scope="module")
+async def started():
+    engine, runner = Engine(Settings(model=str(hub_folder()))), FakeRunner()
+    await engine.start(runner)
+    yield engine, runner
+    await engine.stop()
+
+
+@pytest.fixture
+def runner(started):
+    yield started[1]
+    started[1].reset()
+
+
+@pytest.fixture
+def lines(started):
+    engine = started[0]
+    request = SimpleNamespace(scope={BODY: b'{"prompt": "a"}', METRICS: engine.metrics})
+    context = SimpleNamespace(request=request, response=SimpleNamespace(headers={}))
+    return reply_lines(engine, context)
+
+
+async def test_lines_are_ascii_and_hold_the_whole_text(runner, lines):
+    runner.script = load_tokenizer().encode(text := '東京 🦩 \\é"\u2028')
+    sent = [line async for line in lines]
+    assert all(line.isascii() for line in sent)
+    assert_whole(events := [*map(json.loads, sent)])
+    assert joined(events) == text
+
+
+async def test_a_failure_takes_the_next_seq(runner, lines):
+    runner.script = [100, UnavailableError("the engine died")]
+    *_, error = [json.loads(line) async for line in lines]
+    assert (error["type"], error["seq"], error["error"]["code"]) == ("error", 2, "not_ready")
+
+
+async def test_a_quiet_stream_gets_pings_and_closing_it_ends_the_work(runner, lines, monkeypatch):
+    monkeypatch.setattr(streaming, "HEARTBEAT_SECONDS", 0.02)
+    runner.paused = True
+    async with aclosing(lines):
+        assert json.loads(await anext(lines))["type"] == "start"
+        assert await anext(lines) == await anext(lines) == '{"type":"ping"}\n'
+        assert runner.running == 1
+    await eventually(lambda: runner.running == 0)
