@@ -6,7 +6,6 @@ a loop is already running, as in a notebook, and the async ones work from any lo
 
 import asyncio
 import concurrent.futures.thread  # noqa: F401 (its exit hook must be registered before ours)
-import json
 import os
 import queue
 import threading
@@ -17,7 +16,7 @@ from contextlib import aclosing, contextmanager, suppress
 from typing import Any, Self, Unpack
 
 from tokenline import events
-from tokenline.api.guards.body import check_json
+from tokenline.api.guards.body import parse_json
 from tokenline.api.native.fields import StreamBody
 from tokenline.client.shapes import Event, Fields, Prompt, Reply, Start, encode_body
 from tokenline.engine import Engine
@@ -94,9 +93,8 @@ class LLM:
 
     def _request(self, prompt: Prompt, fields: Fields) -> Request:
         """By way of JSON, so that it is checked exactly as one that came over HTTP."""
-        body = encode_body(prompt, fields)
-        check_json(body, self._host.settings)
-        return StreamBody.parse(json.loads(body)).to_request()
+        body = parse_json(encode_body(prompt, fields), self._host.settings)
+        return StreamBody.parse(body).to_request()
 
 
 class _Host:

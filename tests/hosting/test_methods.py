@@ -13,7 +13,7 @@ from tests.support.server import joined
 from tests.support.wire import assert_whole
 from tokenline.api import streaming
 from tokenline.api.errors import METRICS
-from tokenline.api.guards.gate import BODY
+from tokenline.api.guards.body import FIELDS
 from tokenline.engine import Engine
 from tokenline.errors import UnavailableError
 from tokenline.hosting.methods import reply_lines
@@ -37,7 +37,7 @@ def runner(started):
 @pytest.fixture
 def lines(started):
     engine = started[0]
-    request = SimpleNamespace(scope={BODY: b'{"prompt": "a"}', METRICS: engine.metrics})
+    request = SimpleNamespace(scope={FIELDS: {"prompt": "a"}, METRICS: engine.metrics})
     context = SimpleNamespace(request=request, response=SimpleNamespace(headers={}))
     return reply_lines(engine, context)
 

@@ -3,10 +3,11 @@
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
+from tokenline.api.guards.body import ParsedRoute
 from tokenline.api.replies import CurrentEngine
 from tokenline.errors import BadRequestError, shown
 
-router = APIRouter(prefix="/v1/adapters", tags=["adapters"])
+router = APIRouter(prefix="/v1/adapters", tags=["adapters"], route_class=ParsedRoute)
 
 
 class AdapterBody(BaseModel):

@@ -21,6 +21,7 @@ from tokenline.api.dialect import (
     sse_reply,
 )
 from tokenline.api.fields import Body, SamplingFields, StopString, expecting
+from tokenline.api.guards.body import ParsedRoute
 from tokenline.api.replies import CurrentEngine, dump, finite, json_reply
 from tokenline.errors import BadRequestError, GoneError
 from tokenline.events import Delta, Event, Start, TokenLogprob, collect
@@ -29,7 +30,7 @@ from tokenline.request import Request
 
 ADVISED_TIMEOUT_SECONDS = 3600  # the metadata must name one; the service cuts no reply short
 
-router = APIRouter(tags=["OpenLLM"])
+router = APIRouter(tags=["OpenLLM"], route_class=ParsedRoute)
 
 
 class LlmConfig(SamplingFields, DialectBody):

@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field, model_validator
 from tokenline.api.chat_fields import Messages
 from tokenline.api.dialect import TemplateFields, adapter_named, spelling
 from tokenline.api.fields import Body, TokenIds
+from tokenline.api.guards.body import ParsedRoute
 from tokenline.api.replies import CurrentEngine, json_reply
 from tokenline.errors import BadRequestError, shown
 from tokenline.request import Request
@@ -18,7 +19,7 @@ from tokenline.text.codec import Codec
 # Clients count a text's tokens to learn whether it fits, so it may be longer than the context.
 MAX_TOKENS = 1 << 18
 
-router = APIRouter(tags=["tokenizer"])
+router = APIRouter(tags=["tokenizer"], route_class=ParsedRoute)
 
 
 class TokenizeBody(TemplateFields):

@@ -12,6 +12,7 @@ from pydantic import ConfigDict
 
 from tokenline.api.dialect import VLLM_NO_OPS, DialectBody
 from tokenline.api.fields import SamplingFields
+from tokenline.api.guards.body import ParsedRoute
 from tokenline.api.replies import CurrentEngine, dump, json_reply
 from tokenline.api.streaming import Framing, StreamedReply
 from tokenline.engine import Engine
@@ -26,7 +27,7 @@ FRAMING = Framing(
     error=lambda error, _: dump({"error": error.body()}) + END,
 )
 
-router = APIRouter(tags=["LlamaIndex"])
+router = APIRouter(tags=["LlamaIndex"], route_class=ParsedRoute)
 
 
 class DemoBody(SamplingFields, DialectBody):

@@ -11,7 +11,7 @@ import bentoml
 from pydantic import create_model
 
 from tokenline.api.errors import counted, error_response
-from tokenline.api.guards.gate import BODY
+from tokenline.api.guards.body import FIELDS
 from tokenline.api.native.fields import StreamBody
 from tokenline.api.native.wire import framing, wire_completion, wire_lines
 from tokenline.api.replies import json_reply
@@ -60,7 +60,7 @@ async def reply_lines(engine: Engine, ctx: bentoml.Context) -> Chunks:
 
 
 def _events(engine: Engine, ctx: bentoml.Context) -> AsyncGenerator[Event, None]:
-    body = StreamBody.parse(json.loads(ctx.request.scope[BODY]))
+    body = StreamBody.parse(ctx.request.scope[FIELDS])
     if body.resumable:
         raise UnsupportedError("resumable works on /v1/stream only", param="resumable")
     return engine.stream(body.to_request())

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.server import joined
 from tests.support.wire import parse_lines
-from tokenline.api.guards import body
+from tokenline.api.guards import body, gate
 
 PRETTY = json.dumps({"prompt": "東"}, ensure_ascii=False, indent=2)
 
@@ -55,6 +55,14 @@ def test_a_broken_body_gets_400_with_the_cause(fake, content, words):
     reply = post(fake, content)
     assert reply.status_code == 400
     assert words in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "path", ["/v1/stream", "/v1/completions", "/v1/generate", "/generate", "/tokenize"]
+)
+def test_a_route_takes_the_body_as_the_guards_parsed_it(fake, monkeypatch, path):
+    monkeypatch.setattr(gate, "parse_json", lambda *_: {"only_parsed": 1, "prompt": "a"})
+    assert fake.post(path, {"prompt": "a"}).json()["error"]["param"] == "only_parsed"
 
 
 def test_brackets_in_a_string_are_not_nesting(fake):

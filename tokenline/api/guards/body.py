@@ -1,20 +1,42 @@
-"""Reads a request's body, within the limits, and makes sure that it is a sound JSON object."""
+"""Reads a request's body within the limits, and parses it once, for whichever route takes it."""
 
 import asyncio
 import json
 import re
+from collections.abc import Callable, Coroutine
+from typing import Any
 
+from fastapi.routing import APIRoute
 from pydantic_core import from_json
 from starlette.requests import Request
+from starlette.responses import Response
 
 from tokenline.errors import BadRequestError, TooLargeError
 from tokenline.settings import Settings
 
 READ_SECONDS = 120.0
+FIELDS = "tokenline.fields"  # the key of the parsed body in a request's scope
+
+
+class _ParsedRequest(Request):
+    async def json(self) -> Any:
+        return self.scope[FIELDS]
+
+
+class ParsedRoute(APIRoute):
+    """Takes its body as the guards parsed it."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_parsed(request: Request) -> Response:
+            return await handle(_ParsedRequest(request.scope, request.receive))
+
+        return handle_parsed
 
 
 async def read_body(request: Request, settings: Settings) -> bytes:
-    """The body in UTF-8 with no BOM, or nothing if it is blank."""
+    """The body in UTF-8 with no BOM. A blank one is an empty object."""
     limit = settings.max_body_bytes
     too_large = f"the body is over the limit of {limit} bytes (TOKENLINE_MAX_BODY_BYTES)"
     declared = request.headers.get("content-length", "")
@@ -31,16 +53,14 @@ async def read_body(request: Request, settings: Settings) -> bytes:
         message = f"the body did not arrive within {READ_SECONDS:g} s"
         raise BadRequestError(message, code="body_timeout") from None
     if not body or body.isspace():
-        return b""
+        return b"{}"
     try:
-        clean = body.decode(json.detect_encoding(body)).encode()
+        return body.decode(json.detect_encoding(body)).encode()
     except UnicodeDecodeError as error:
         raise _invalid(f"the body is not UTF-8: see byte {error.start}") from None
-    check_json(clean, settings)
-    return clean
 
 
-def check_json(body: bytes, settings: Settings) -> None:
+def parse_json(body: bytes, settings: Settings) -> dict[str, Any]:
     max_depth = settings.max_json_depth
     too_deep = f"the body is nested over {max_depth} deep (TOKENLINE_MAX_JSON_DEPTH)"
     try:
@@ -56,7 +76,7 @@ def check_json(body: bytes, settings: Settings) -> None:
     if isinstance(messages := value.get("messages"), list):
         settings.check("max_messages", len(messages), "the number of messages", "messages")
     if body.count(b"[") + body.count(b"{") <= max_depth:
-        return
+        return value
     level: list[dict[str, object] | list[object]] = [value]
     count = 1
     for _ in range(max_depth):
@@ -70,6 +90,7 @@ def check_json(body: bytes, settings: Settings) -> None:
         settings.check("max_json_objects", count, "the number of objects and arrays so far")
     if level:
         raise BadRequestError(too_deep, code="limit_exceeded")
+    return value
 
 
 def _explain(reason: str, body: bytes) -> str:

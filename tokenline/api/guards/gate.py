@@ -14,11 +14,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenline.api.errors import METRICS, error_response
 from tokenline.api.guards.access import check_key, check_origin, is_listed_origin
-from tokenline.api.guards.body import read_body
+from tokenline.api.guards.body import FIELDS, parse_json, read_body
 from tokenline.engine import Engine
 from tokenline.errors import TokenlineError
-
-BODY = "tokenline.body"  # the key in a request's scope
 
 
 class Guards:
@@ -49,15 +47,13 @@ class Guards:
             check_origin(request.headers, engine.settings)
             check_key(request.method, scope["path"], request.headers, engine.settings)
             body = await read_body(request, engine.settings)
+            scope[FIELDS] = parse_json(body, engine.settings)
         except ClientDisconnect:
             return None
         except TokenlineError as error:
             return await error_response(scope, error)(scope, receive, send)
         headers = [header for header in scope["headers"] if header[0] != b"content-type"]
         scope["headers"] = [*headers, (b"content-type", b"application/json")]
-        if not body and request.method in ("POST", "PUT"):
-            body = b"{}"
-        scope[BODY] = body
         return await self._run_until_hangup(scope, body, receive, send)
 
     async def _run_until_hangup(

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 from fastapi import Request as HttpRequest
 
+from tokenline.api.guards.body import ParsedRoute
 from tokenline.api.native.fields import StreamBody
 from tokenline.api.native.resume import ResumableStreams
 from tokenline.api.native.wire import NDJSON, framing, wire_lines
@@ -14,7 +15,7 @@ from tokenline.errors import GoneError
 
 _LINES: dict[int | str, dict[str, Any]] = {200: {"content": {NDJSON: {}}}}
 
-router = APIRouter(tags=["native"])
+router = APIRouter(tags=["native"], route_class=ParsedRoute)
 
 
 @router.post("/v1/stream", response_class=Response, responses=_LINES)

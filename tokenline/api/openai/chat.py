@@ -13,13 +13,14 @@ from tokenline.api.dialect import (
     finish_reason,
     sse_reply,
 )
+from tokenline.api.guards.body import ParsedRoute
 from tokenline.api.openai import envelope, logprobs
 from tokenline.api.openai.envelope import Json, OpenAIFields
 from tokenline.api.replies import CurrentEngine, json_reply
 from tokenline.events import Completion, Delta, ToolCallDelta, collect
 from tokenline.request import Request
 
-router = APIRouter()
+router = APIRouter(route_class=ParsedRoute)
 
 
 class ChatBody(OpenAIFields, TemplateFields):

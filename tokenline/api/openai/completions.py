@@ -14,6 +14,7 @@ from tokenline.api import vllm_demo
 from tokenline.api.chat_fields import ResponseFormat
 from tokenline.api.dialect import SSE_OR_JSON, adapter_named, finish_reason, sse_reply
 from tokenline.api.fields import TokenIds, expecting
+from tokenline.api.guards.body import ParsedRoute
 from tokenline.api.openai import envelope, logprobs
 from tokenline.api.openai.envelope import Json, OpenAIFields
 from tokenline.api.openai.merge import merge
@@ -23,7 +24,7 @@ from tokenline.errors import BadRequestError
 from tokenline.events import Delta, Event, Start, collect
 
 KIND = "text_completion"
-router = APIRouter()
+router = APIRouter(route_class=ParsedRoute)
 
 
 class CompletionBody(OpenAIFields):
