@@ -43,9 +43,6 @@ class Metrics:
         self.time_to_first_token = Histogram()
         self.time_between_tokens = Histogram()
 
-    def count_prompt(self, tokens: int, cached_tokens: int) -> None:
-        self.tokens.update(prompt=tokens, cached=cached_tokens)
-
     def render(self, status: RunnerStatus, adapters: "AdapterRegistry") -> str:
         # BentoML must be the first to import prometheus_client.
         from prometheus_client import CollectorRegistry, generate_latest

@@ -1,5 +1,6 @@
 """The one validated request that every dialect hands to the engine."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -22,6 +23,9 @@ class NamedTool:
 class Request:
     """Types and ranges are checked. What depends on the model is left to the engine."""
 
+    # Whoever knows it can read or cancel the stream, so it cannot be guessed. The requests made
+    # from one list of prompts share theirs.
+    id: str = field(default_factory=lambda: f"gen-{secrets.token_hex(16)}")
     prompt: str | Sequence[int] | None = None  # exactly one of `prompt` and `messages` is set
     messages: Sequence[Message] | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)

@@ -47,7 +47,7 @@ class Engine:
         self._admission = Admission(
             settings.max_num_seqs, settings.max_queue, settings.max_queue_seconds
         )
-        self._open: dict[str, tuple[Generation, asyncio.Task[None]]] = {}
+        self._open: dict[Generation, asyncio.Task[None]] = {}
         self._adapter_codecs: OrderedDict[str, asyncio.Future[Codec]] = OrderedDict()
         self._serving = False
 
@@ -75,7 +75,7 @@ class Engine:
 
     async def stop(self) -> None:
         self._serving = False
-        tasks = [task for _, task in self._open.values()]
+        tasks = list(self._open.values())
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -92,9 +92,9 @@ class Engine:
 
     async def stream(self, request: Request) -> AsyncGenerator[Event, None]:
         """Whatever can be known beforehand is raised before `Start`. Closing cancels the work."""
-        generation = Generation(self._runner, self._admission, self.metrics)
+        generation = Generation(request.id, self._runner, self._admission, self.metrics)
         task = asyncio.create_task(self._serve(request, generation))
-        self._open[generation.id] = generation, task
+        self._open[generation] = task
         task.add_done_callback(lambda _: self._close(generation))
         try:
             for count in itertools.count(1):
@@ -109,12 +109,12 @@ class Engine:
         finally:
             task.cancel()
 
-    def cancel(self, generation_id: str) -> bool:
+    def cancel(self, request_id: str) -> bool:
         """End a stream's open choices with `cancelled`. False if no such stream is running."""
-        if generation_id not in self._open:
-            return False
-        self._open[generation_id][0].cancel()
-        return True
+        found = [generation for generation in self._open if generation.id == request_id]
+        for generation in found:
+            generation.cancel()
+        return bool(found)
 
     async def _serve(self, request: Request, generation: Generation) -> None:
         outcome = "cancelled"
@@ -153,8 +153,7 @@ class Engine:
             await generation.run(jobs, replies, deadline)
 
     def _close(self, generation: Generation) -> None:
-        _, task = self._open.pop(generation.id)
-        if task.cancelled():  # by `stop`, if anyone still reads
+        if self._open.pop(generation).cancelled():  # by `stop`, if anyone still reads
             generation.outbox.put_nowait(UnavailableError("the service is stopping"))
 
     @asynccontextmanager

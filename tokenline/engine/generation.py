@@ -5,7 +5,6 @@ falls too far behind loses its request.
 """
 
 import asyncio
-import secrets
 import time
 from collections.abc import Sequence
 from contextlib import aclosing
@@ -22,9 +21,8 @@ MAX_UNREAD_EVENTS = 16384
 
 
 class Generation:
-    def __init__(self, runner: Runner, admission: Admission, metrics: Metrics) -> None:
-        # Whoever knows the id can read or cancel the stream, so it cannot be guessed.
-        self.id = f"gen-{secrets.token_hex(16)}"
+    def __init__(self, id: str, runner: Runner, admission: Admission, metrics: Metrics) -> None:
+        self.id = id
         self.outbox: asyncio.Queue[Event | TokenlineError] = asyncio.Queue()
         self.began = time.monotonic()
         self.finish_reasons: dict[int, str] = {}
@@ -73,16 +71,10 @@ class Generation:
         async with self._admission.turn(deadline), aclosing(self._runner.generate(job)) as steps:
             async for step in steps:
                 now = time.monotonic()
-                if last_step is not None:
-                    self._metrics.time_between_tokens.observe(now - last_step)
-                elif index == 0:  # later choices find the first one's prompt in the cache
-                    self._metrics.time_to_first_token.observe(now - self.began)
-                    self._cached_tokens = step.cached_tokens
-                    self._metrics.count_prompt(self._prompt_tokens, step.cached_tokens)
                 if last_step is None:
-                    scores = await self._score_prompt(index, step, reply)
-                    delta = replace(reply.push(step), prompt_logprobs=scores)
+                    delta = await self._first_delta(index, step, reply)
                 else:
+                    self._metrics.time_between_tokens.observe(now - last_step)
                     delta = reply.push(step)
                 last_step = now
                 self._send(delta)
@@ -90,15 +82,17 @@ class Generation:
                     return
         raise TokenlineError("the runner ended a reply with no finish reason")
 
-    async def _score_prompt(
-        self, index: int, step: Step, reply: Reply
-    ) -> list[TokenLogprob] | None:
-        """The first choice alone asks the runner for the prompt's logprobs, and all share them."""
-        if index == 0 and step.prompt_logprobs is not None:
-            self._scores = await asyncio.to_thread(reply.prompt_entries, step.prompt_logprobs)
-            self._scored.set()
+    async def _first_delta(self, index: int, step: Step, reply: Reply) -> Delta:
+        """The first choice counts and scores the prompt for all. The others find it cached."""
+        if index == 0:
+            self._metrics.time_to_first_token.observe(time.monotonic() - self.began)
+            self._cached_tokens = step.cached_tokens
+            self._metrics.tokens.update(prompt=self._prompt_tokens, cached=step.cached_tokens)
+            if step.prompt_logprobs is not None:
+                self._scores = await asyncio.to_thread(reply.prompt_entries, step.prompt_logprobs)
+                self._scored.set()
         await self._scored.wait()
-        return self._scores
+        return replace(reply.push(step), prompt_logprobs=self._scores)
 
     def _send(self, delta: Delta) -> None:
         if self.outbox.qsize() >= MAX_UNREAD_EVENTS:

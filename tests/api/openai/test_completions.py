@@ -1,5 +1,6 @@
 """`/v1/completions` over a scripted runner, read by the OpenAI SDK."""
 
+import httpx
 import openai
 import pytest
 from transformers import AutoTokenizer, LlamaConfig
@@ -77,6 +78,15 @@ def test_choices_of_a_list_of_prompts_are_numbered_by_prompt(fake, complete, str
     assert len({chunk.id for chunk in chunks}) == 1
     assert chunks[-1].usage.prompt_tokens == sum(len(ids_of(prompt)) for prompt in prompts)
     assert chunks[-1].usage.completion_tokens == 12
+
+
+def test_the_id_of_a_list_of_prompts_cancels_them_all(fake, complete):
+    fake.runner.delay = 0.05
+    stream = complete(["a", "b", "c"], stream=True, max_tokens=100, extra_body={"ignore_eos": True})
+    assert httpx.delete(f"{fake.url}/v1/stream/{next(stream).id}").status_code == 204
+    choices = [chunk.choices[0] for chunk in stream]
+    assert sorted(choice.index for choice in choices if choice.finish_reason) == [0, 1, 2]
+    assert len(choices) < 50
 
 
 def test_one_bad_prompt_of_a_list_refuses_the_request_and_stops_the_others(fake, complete):

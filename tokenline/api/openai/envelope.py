@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import Any, Self
 
+from fastapi.concurrency import run_in_threadpool
 from pydantic import Field, model_validator
 
 from tokenline.api.dialect import SSE_DONE, VLLM_NO_OPS, DialectBody, sse
@@ -98,11 +99,17 @@ async def chunks(
             del fields["usage"]["prompt_tokens_details"]  # known only at the end
         return sse(fields | {"choices": [choice]})
 
+    def rendered(delta: Delta) -> str:
+        return chunk(render(delta))
+
     async with aclosing(events):
         async for event in events:
             if isinstance(event, Delta):
                 completion_tokens += len(event.token_ids)
-                yield chunk(render(event))
+                if event.prompt_logprobs:  # these can run to megabytes
+                    yield await run_in_threadpool(rendered, event)
+                else:
+                    yield rendered(event)
             elif isinstance(event, Start):
                 fields = head(event, kind) | ({"usage": None} if options.include_usage else {})
                 prompt_tokens = len(event.prompt_ids)
