@@ -154,6 +154,7 @@ def test_response_format_with_tools_allows_calls_or_the_answer(smol):
         ({**CHAT, "tool_choice": NamedTool("other")}, "tool_choice"),
         ({"messages": QUESTION, "tool_choice": "required"}, "tool_choice"),
         ({"prompt": "Rain?", "tools": TOOLS}, "tools"),
+        ({**CHAT, "tools": TOOLS * 2}, "tools"),
         (
             {**CHAT, "tools": [tool("f", parameters={"type": "array"})], "tool_choice": "required"},
             "tools",

@@ -7,7 +7,6 @@ from pydantic import Field, field_validator, model_validator
 from pydantic_core import from_json
 
 from tokenline.api.fields import Body, expecting
-from tokenline.errors import BadRequestError, shown
 from tokenline.request import Message, NamedTool
 
 FunctionName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
@@ -146,29 +145,12 @@ class ChatFields(Body):
 
     def chat_fields(self, messages: list[ChatMessage] | None) -> dict[str, Any]:
         """These fields and the messages, as arguments for `build_request`."""
+        choice = self.tool_choice
         return {
             "messages": messages and [message.normalised() for message in messages],
             "chat_template_kwargs": self.chat_template_kwargs,
             "json_schema": self.response_format.enforced_schema(),
             "tools": [tool.model_dump(exclude_none=True) for tool in self.tools],
-            "tool_choice": self._checked_choice(),
+            "tool_choice": choice if isinstance(choice, str) else NamedTool(choice.function.name),
             "parallel_tool_calls": self.parallel_tool_calls,
         }
-
-    def _checked_choice(self) -> str | NamedTool:
-        names = {tool.function.name for tool in self.tools}
-        if len(names) < len(self.tools):
-            raise BadRequestError("tools: two functions have the same name", param="tools")
-        choice = self.tool_choice
-        if choice == "required" and not names:
-            raise BadRequestError(
-                'tool_choice is "required", but there are no tools', param="tool_choice"
-            )
-        if isinstance(choice, str):
-            return choice
-        if choice.function.name not in names:
-            raise BadRequestError(
-                f"tool_choice names {shown(choice.function.name)}, which is not among the tools",
-                param="tool_choice",
-            )
-        return NamedTool(choice.function.name)

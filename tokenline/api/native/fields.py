@@ -26,9 +26,8 @@ class StreamBody(SamplingFields, ChatFields):
     def _check_input(self) -> Self:
         if (self.prompt is None) == (self.messages is None):
             raise ValueError("exactly one of prompt and messages is needed")
-        for name in ("tools", "chat_template_kwargs"):
-            if self.messages is None and getattr(self, name):
-                raise ValueError(f"{name} goes with messages, not with a prompt")
+        if self.messages is None and self.chat_template_kwargs:
+            raise ValueError("chat_template_kwargs goes with messages, not with a prompt")
         return self
 
     def to_request(self) -> Request:
