@@ -12,7 +12,7 @@ import bentoml
 
 from tokenline.api.app import create_app
 from tokenline.engine import Engine
-from tokenline.hosting import bento, methods, process
+from tokenline.hosting import bento, methods, supervisor, worker
 from tokenline.hosting.asgi import GuardedService
 from tokenline.settings import read_settings
 
@@ -35,18 +35,18 @@ class Tokenline:
 
     @bentoml.on_deployment
     def prepare() -> None:
-        process.prepare_supervisor()
+        supervisor.prepare()
 
     @bentoml.on_startup
     async def start(self) -> None:
         try:
             settings = read_settings()
-            process.prepare_worker(settings)
+            worker.prepare(settings)
             self.engine = app.state.engine = Engine(settings)
             await self.engine.start()
         except Exception as error:
-            process.fail_start(error)
-        process.announce_playground()
+            supervisor.fail_start(error)
+        worker.announce_playground()
 
     @bentoml.on_shutdown
     async def stop(self) -> None:

@@ -1,0 +1,105 @@
+"""The first process of `bentoml serve`, which starts the worker and outlives it.
+
+BentoML restarts a worker that fails to start for ever, and keeps a container running after its
+worker has died. Here both end the service, with a non-zero exit.
+"""
+
+import atexit
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from types import FrameType
+from typing import NoReturn
+
+import psutil
+
+from tokenline.errors import StartupError
+from tokenline.hosting.bento import export_defaults
+from tokenline.hub import model_folder
+from tokenline.layout import choose_backend
+from tokenline.settings import PREFIX, read_settings, warn_of_unknown_variables
+
+_PID = "_TOKENLINE_SUPERVISOR_PID"
+_WORKER_MODULE = "_bentoml_impl.worker.service"
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR2}
+logger = logging.getLogger("tokenline")
+
+
+def prepare() -> None:
+    """Check what is quick to check, and download the model where Ctrl-C can stop it."""
+    warn_of_unknown_variables()
+    if os.getpid() == 1:  # a container's first process gets only the signals that it handles
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    try:
+        export_defaults()
+        settings = read_settings()
+        if settings.backend == "vllm":
+            choose_backend(settings)
+        folder = model_folder(settings.model)
+    except StartupError as error:
+        raise SystemExit(_line(error)) from None
+    if threading.current_thread() is not threading.main_thread():
+        return
+    os.environ[f"{PREFIX}MODEL"] = str(folder)  # spares the worker a second visit to the hub
+    os.environ[f"{PREFIX}SERVED_MODEL_NAME"] = settings.model_name
+    os.environ[_PID] = str(os.getpid())
+    signal.signal(signal.SIGUSR2, _stop_with_failure)
+    if "BENTOML_CONTAINERIZED" in os.environ and "--reload" not in sys.argv:
+        _stop_when_worker_dies()
+
+
+def find() -> int | None:
+    """In a worker, its supervisor's process id. None if the service is hosted in some other way."""
+    return os.getppid() if os.environ.get(_PID) == str(os.getppid()) else None
+
+
+def fail_start(error: Exception) -> NoReturn:
+    """In a worker: end it and its supervisor."""
+    if (supervisor := find()) is None:
+        raise error
+    if isinstance(error, StartupError):
+        print(_line(error), file=sys.stderr, flush=True)
+    else:
+        logger.error("tokenline failed to start", exc_info=error)
+    os.kill(supervisor, signal.SIGUSR2)
+    os._exit(1)
+
+
+def _line(error: StartupError) -> str:
+    return f"tokenline cannot start: {error}"
+
+
+def _stop_with_failure(signum: int, frame: FrameType | None) -> None:
+    atexit.register(os._exit, 1)  # BentoML's orderly stop would exit with 0
+    signal.raise_signal(signal.SIGTERM)
+
+
+def _stop_when_worker_dies() -> None:
+    """In a container BentoML starts no second worker, so exit and let the platform restart us."""
+    # BentoML will replace our signal handlers, but Python still notes each signal in this pipe.
+    noted, note = os.pipe()
+    os.set_blocking(note, False)
+    signal.set_wakeup_fd(note, warn_on_full_buffer=False)
+
+    def has_worker() -> bool:
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if _WORKER_MODULE in child.cmdline():
+                    return True
+        return False
+
+    def watch() -> None:
+        while not has_worker():
+            time.sleep(0.2)
+        while has_worker():
+            time.sleep(1)
+        os.write(note, b"\0")  # so that the read cannot block
+        if _STOP_SIGNALS.isdisjoint(os.read(noted, 1 << 16)):
+            print("tokenline stops: its worker has died", file=sys.stderr, flush=True)
+            os.kill(os.getpid(), signal.SIGUSR2)
+
+    threading.Thread(target=watch, name="watch", daemon=True).start()
