@@ -55,10 +55,6 @@ class Contents:
         return sum(map(len, self.tokenizer_files.values()))
 
 
-def read_adapter(folder: str | Path) -> Adapter:
-    return read_folder(Path(folder)).adapter
-
-
 def stamp_folder(folder: Path) -> Stamp:
     """A value that changes whenever an adapter's files do. It opens none of them."""
     try:

@@ -39,7 +39,7 @@ def load_model(config: RunnerConfig) -> Model:
 
         return load_general(config, architecture)
 
-    if not config.device_map and (compiled := compile_model(config, general)):
+    if not config.device_map and (compiled := compile_model(config, architecture, general)):
         return compiled
     if config.quantization:
         raise StartupError(

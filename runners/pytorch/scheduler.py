@@ -46,7 +46,6 @@ class Scheduler:
         self.policy = policy
         self.waiting: OrderedDict[Task, None] = OrderedDict()
         self.running: list[Task] = []  # oldest first
-        self.num_preemptions = 0
         self._on_release = on_release
         self._plan: Plan = []
         self._promised: list[int] = []  # pages that are cached, but that the plan has yet to fill
@@ -101,7 +100,6 @@ class Scheduler:
         task.state = "waiting"
         self.waiting[task] = None
         self.waiting.move_to_end(task, last=False)
-        self.num_preemptions += 1
 
     def _evict(self, task: Task) -> None:
         self.running.remove(task)

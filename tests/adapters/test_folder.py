@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from adapters import config, folder
-from adapters.folder import read_adapter, read_folder
-from tests.support.adapters import KEY, MODULE, lora_tensors, truncate, write_adapter
+from adapters.folder import read_folder
+from tests.support.adapters import KEY, MODULE, lora_tensors, read_adapter, truncate, write_adapter
 from tests.support.models import load_reference, save_adapter, save_tiny_model
 from tests.support.server import ROOT
 from tokenline.errors import AdapterError
@@ -61,7 +61,8 @@ def test_the_defaults_are_pefts():
 
 def test_reading_imports_neither_peft_nor_transformers(tmp_path):
     script = (
-        "import sys, adapters.registry, adapters.folder; adapters.folder.read_adapter(sys.argv[1]);"
+        "import pathlib, sys, adapters.registry, adapters.folder;"
+        "adapters.folder.read_folder(pathlib.Path(sys.argv[1]));"
         "assert not {'peft', 'transformers'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script, write_adapter(tmp_path)], cwd=ROOT, check=True)

@@ -9,9 +9,8 @@ import huggingface_hub
 import pytest
 
 from adapters import registry as registry_module
-from adapters.folder import read_adapter
 from adapters.registry import AdapterRegistry, Entry
-from tests.support.adapters import ADAPTER_BYTES, truncate, write_adapter
+from tests.support.adapters import ADAPTER_BYTES, read_adapter, truncate, write_adapter
 from tokenline.contract import LoadedAdapter
 from tokenline.errors import AdapterError, BadRequestError, NotFoundError, StartupError
 

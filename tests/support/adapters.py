@@ -6,9 +6,15 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from adapters.folder import read_folder
+
 MODULE = "model.layers.0.self_attn.q_proj"
 KEY = f"base_model.model.{MODULE}"
 ADAPTER_BYTES = 4 * 2 * (16 + 16)  # at the default rank
+
+
+def read_adapter(folder):
+    return read_folder(Path(folder)).adapter
 
 
 def lora_tensors(seed=0, rank=2):

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import random
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +10,9 @@ import tokenizers
 import transformers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from adapters.folder import read_adapter
 from tests.support import models
+from tests.support.adapters import read_adapter
+from tests.support.stepping import random_ids
 from tokenline.contract import Job, RunnerConfig, Sampling
 
 CONTEXT = 320
@@ -94,7 +94,7 @@ class Tiny:
 
 
 def prompt(length, seed=0):
-    return random.Random(seed).choices(range(len(SPECIALS), len(Bytes.pieces)), k=length)
+    return random_ids(length, seed, vocab_size=len(Bytes.pieces))
 
 
 def job(prompt_ids, max_tokens=8, *, end_ids=(), adapter=None, grammar=None, **sampling):

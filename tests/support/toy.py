@@ -18,6 +18,7 @@ from runners.pytorch.grammar import GrammarCompiler
 from runners.pytorch.sampling import Sampler
 from runners.pytorch.scheduler import Policy
 from runners.pytorch.task import Task
+from tests.support.stepping import random_ids
 from tokenline.contract import LoadedAdapter, ModelInfo
 
 VOCAB = 300
@@ -49,7 +50,7 @@ def greedy(job, logits_after=noise):
 
 
 def prompt(length, seed=0):
-    return np.random.default_rng(seed).integers(0, 256, length).tolist()
+    return random_ids(length, seed, vocab_size=END)
 
 
 class ToyModel:
@@ -131,6 +132,7 @@ class Rig:
         self.batcher = Batcher(model, self.pool, Policy(**{"max_running": 256, **kind, **policy}))
         self.scheduler = self.batcher.scheduler
         self.outcomes = defaultdict(list)
+        self.num_preemptions = 0
 
     def add(self, job):
         matcher = job.grammar and GRAMMARS.matcher(job.grammar)
@@ -139,7 +141,9 @@ class Rig:
         return task
 
     def step(self):
+        held = {task: task.pages for task in self.scheduler.running}
         plan = self.scheduler.schedule()
+        self.num_preemptions += sum(task.pages is not pages for task, pages in held.items())
         with torch.inference_mode():
             for task, outcome in self.batcher.run(plan) if plan else []:
                 self.outcomes[task].append(outcome)

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -11,10 +12,15 @@ from tokenline.contract import RunnerConfig
 
 from ..batch import Model
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 logger = logging.getLogger("tokenline")
 
 
-def compile_model(config: RunnerConfig, general: Callable[[], Model]) -> Model | None:
+def compile_model(
+    config: RunnerConfig, architecture: "PreTrainedConfig", general: Callable[[], Model]
+) -> Model | None:
     """A model that has passed its self-check, or None if the kernels do not cover this one.
 
     `general` is called once an adapter needs it.
@@ -23,7 +29,7 @@ def compile_model(config: RunnerConfig, general: Callable[[], Model]) -> Model |
     if config.device != "cpu" or os.name != "posix" or not (is_int8 or config.dtype == "auto"):
         return None
     # Imported late: a GPU needs no numba, and the kernels can be imported without transformers.
-    from ..checkpoint import context_length, read_architecture
+    from ..checkpoint import context_length
     from ..quotas import usable_cpus
     from ..selfcheck import TOLERANCES, find_fault, probe_ids
     from .arena import return_freed_memory
@@ -35,7 +41,6 @@ def compile_model(config: RunnerConfig, general: Callable[[], Model]) -> Model |
     from .tile import best_tile
     from .weights import Weights
 
-    architecture = read_architecture(config)
     try:
         decoder = describe(architecture)
         checkpoint = Checkpoint(Path(config.model), decoder)

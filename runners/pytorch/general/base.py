@@ -22,25 +22,24 @@ class GeneralModel:
         self._network: Any = network  # its arguments and methods vary with the architecture
         self._arguments = inspect.signature(network.forward).parameters
         self._lora = LoraLayers(network)
-        self._vocab_sizes: dict[str | None, int] = {None: info.vocab_size}
 
     def load_adapter(self, adapter: Adapter) -> LoadedAdapter:
-        loaded = self._lora.load(adapter)
-        self._vocab_sizes[adapter.digest] = loaded.vocab_size
-        return loaded
+        return self._lora.load(adapter)
 
     def unload_adapter(self, digest: str) -> None:
         self._lora.unload(digest)
-        self._vocab_sizes.pop(digest, None)
 
     def close(self) -> None:
         """The weights go with the last reference to the model."""
+
+    def _vocab_size(self, span: Span) -> int:
+        return self._lora.vocab_sizes[span.adapter] if span.adapter else self.info.vocab_size
 
     def _mask_foreign_ids(self, logits: Tensor, spans: Sequence[Span]) -> Tensor:
         """Rule out the ids that only another row's adapter has, which softcapping lets back in."""
         row = 0
         for span in spans:
-            if (own := self._vocab_sizes[span.adapter]) < logits.shape[1]:
+            if (own := self._vocab_size(span)) < logits.shape[1]:
                 logits[row : row + span.num_logits, own:] = -torch.inf
             row += span.num_logits
         return logits

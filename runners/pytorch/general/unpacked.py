@@ -58,7 +58,7 @@ class UnpackedModel(GeneralModel):
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> Tensor:
-        width = max(self._vocab_sizes[span.adapter] for span in spans)
+        width = max(map(self._vocab_size, spans))
         logits = torch.empty(sum(span.num_logits for span in spans), width, device=self.device)
         row = 0
         for span in spans:

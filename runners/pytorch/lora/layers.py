@@ -66,7 +66,7 @@ class LoraLayers:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._patches: dict[str | None, dict[str, Patch]] = {None: {}}
-        self._vocab_sizes: dict[str | None, int] = {}
+        self.vocab_sizes: dict[str, int] = {}  # by digest
 
     @functools.cached_property
     def _network(self) -> Network:
@@ -75,12 +75,12 @@ class LoraLayers:
     @torch.no_grad()
     def load(self, adapter: Adapter) -> LoadedAdapter:
         patches, vocab_size = fit(adapter, self._network)
-        self._patches[adapter.digest], self._vocab_sizes[adapter.digest] = patches, vocab_size
+        self._patches[adapter.digest], self.vocab_sizes[adapter.digest] = patches, vocab_size
         return LoadedAdapter(size_bytes=_size_bytes(patches), vocab_size=vocab_size)
 
     def unload(self, digest: str) -> None:
         self._patches.pop(digest, None)
-        self._vocab_sizes.pop(digest, None)
+        self.vocab_sizes.pop(digest, None)
 
     @contextlib.contextmanager
     def applied(self, segments: Segments, head_segments: Segments) -> Iterator[None]:
@@ -90,7 +90,7 @@ class LoraLayers:
             yield
             return
         network, body, head = self._network, _Groups(segments), _Groups(head_segments)
-        width = max(network.vocab_size, *(self._vocab_sizes[digest] for digest in digests))
+        width = max(network.vocab_size, *(self.vocab_sizes[digest] for digest in digests))
         originals = []
         try:
             for name in {name for digest in digests for name in self._patches[digest]}:

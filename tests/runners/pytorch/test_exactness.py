@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from adapters.folder import read_adapter
 from runners.pytorch.load import load_model
 from runners.pytorch.runner import PyTorchRunner
 from tests.support import models
+from tests.support.adapters import read_adapter
 from tests.support.compare import assert_greedy, reference_logprobs
 from tests.support.toy import Rig, prompt
 from tokenline.contract import Job, RunnerConfig, Sampling
@@ -94,7 +94,7 @@ def test_with_a_prefix_that_another_job_computes_in_the_same_step(tiny):
 def test_after_preemption(tiny):
     rig = Rig(tiny.model, num_pages=7, headroom_tokens=0)
     tiny.check(rig, rig.run(*tiny.jobs))
-    assert rig.scheduler.num_preemptions >= 2
+    assert rig.num_preemptions >= 2
 
 
 def test_with_speculation(tiny):
@@ -134,7 +134,7 @@ def test_an_encoder_decoder_model_after_preemption():
     for task in rig.run(*jobs):
         logprobs = [entry.logprob for entry in rig.logprobs(task)]
         assert_greedy(reference, task.job.prompt_ids, rig.ids(task), logprobs)
-    assert rig.scheduler.num_preemptions == 1
+    assert rig.num_preemptions == 1
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

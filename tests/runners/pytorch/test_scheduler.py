@@ -113,7 +113,7 @@ def test_preemption_changes_neither_greedy_nor_seeded_output(kind):
     jobs.append(Job(prompt_ids=prompt(30, 9), max_tokens=70, sampling=Sampling(seed=5, **options)))
     rig, roomy = Rig(ToyModel(**kind), num_pages=5, headroom_tokens=0), Rig()
     *tasks, seeded = rig.run(*jobs)
-    assert rig.scheduler.num_preemptions >= 3
+    assert rig.num_preemptions >= 3
     assert all(rig.ids(task) == greedy(task.job) for task in tasks)
     assert rig.ids(seeded) == roomy.ids(*roomy.run(jobs[-1]))
     assert not rig.model.caches
@@ -234,7 +234,7 @@ def test_random_arrivals_cancels_and_failures_leave_every_output_and_page_right(
     rig.model.before_step = lambda spans: None
     rig.run()
 
-    assert rig.scheduler.num_preemptions
+    assert rig.num_preemptions
     for task in set(tasks) - lost:
         if not isinstance(rig.outcomes[task][-1], TokenlineError):
             assert rig.ids(task) == greedy(task.job, logits_after)

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from adapters.folder import read_adapter
 from tests.runners.vllm.processes import descendants, living
 from tests.support import models
+from tests.support.adapters import read_adapter
 from tests.support.compare import assert_greedy
 from tests.support.runners import CONTEXT, EOS, Bytes, eventually, job, prompt, run, run_together
 from tokenline.contract import Grammar, Lora

@@ -8,11 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from adapters.folder import read_adapter
 from runners.pytorch.batch import Span
+from runners.pytorch.checkpoint import read_architecture
 from runners.pytorch.compiled import compile_model, model, routing, tile, weights
 from runners.pytorch.load import load_model
 from tests.support import models
+from tests.support.adapters import read_adapter
 from tests.support.stepping import attach_dirty_pool, random_ids, run_side_by_side
 from tokenline.contract import RunnerConfig
 from tokenline.errors import AdapterError
@@ -46,9 +47,8 @@ def no_general():
 
 
 def compile_folder(folder, **settings):
-    return compile_model(
-        RunnerConfig(model=str(folder), **{"device": "cpu", **settings}), no_general
-    )
+    config = RunnerConfig(model=str(folder), **{"device": "cpu", **settings})
+    return compile_model(config, read_architecture(config), no_general)
 
 
 def expected_logprobs(folder, ids, adapter=None):
@@ -104,12 +104,13 @@ def test_each_family_gives_transformers_logprobs(tmp_path, family, config):
     assert_equals_reference(compile_folder(save_model(tmp_path, family, **config)), tmp_path)
 
 
-def test_the_widest_tile_runs_a_whole_model_with_adapters(folder, adapters, monkeypatch):
-    monkeypatch.setattr(tile, "best_tile", lambda: tile.AVX512)
-    wide = compile_folder(folder)
-    wide.load_adapter(read_adapter(adapters["all"]))
-    assert "AVX-512" in wide.description
-    assert_equals_reference(wide, folder, [adapters["all"], None, None, None])
+@pytest.mark.parametrize(("shape", "name"), tile.TILE_NAMES.items())
+def test_each_tile_runs_a_whole_model_with_adapters(folder, adapters, monkeypatch, shape, name):
+    monkeypatch.setattr(tile, "best_tile", lambda: shape)
+    loaded = compile_folder(folder)
+    loaded.load_adapter(read_adapter(adapters["all"]))
+    assert name in loaded.description
+    assert_equals_reference(loaded, folder, [adapters["all"], None, None, None])
 
 
 def test_plain_adapters_give_pefts_logprobs_side_by_side(compiled, folder, adapters):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from adapters.folder import read_adapter
+from tests.support.adapters import read_adapter
 from tests.support.compare import reference_logprobs
 from tests.support.models import load_reference, save_adapter
 from tests.support.stepping import assert_close, plain_logprobs, random_ids, run_side_by_side

@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 
-from adapters.folder import read_adapter
 from runners.pytorch.batch import Span
 from runners.pytorch.runner import PyTorchRunner
+from tests.support.adapters import read_adapter
 from tests.support.compare import assert_greedy
 from tests.support.models import hub_folder, load_reference, save_adapter
 from tests.support.stepping import assert_close, plain_logprobs, random_ids, run_side_by_side
