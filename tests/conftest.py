@@ -1,6 +1,8 @@
 """Fixtures that many folders share. Each server is started once, on first use."""
 
+import functools
 import os
+import ssl
 
 import pytest
 
@@ -32,6 +34,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(QUICK) and "backend" not in item.fixturenames:
             item.add_marker(pytest.mark.quick)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _certificates_read_once():
+    """httpx reads them for each call, even to loopback, which is a quarter of the quick run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ssl, "create_default_context", functools.cache(ssl.create_default_context))
+        yield
 
 
 @pytest.fixture(scope="session", params=["pytorch", pytest.param("vllm", marks=pytest.mark.vllm)])
