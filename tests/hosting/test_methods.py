@@ -1,5 +1,6 @@
 """The streaming method over a scripted runner. `tests/service/` calls it through BentoML."""
 
+import asyncio
 import json
 from contextlib import aclosing
 from types import SimpleNamespace
@@ -18,6 +19,8 @@ from tokenline.engine import Engine
 from tokenline.errors import UnavailableError
 from tokenline.hosting.methods import reply_lines
 from tokenline.settings import Settings
+
+PING = '{"type":"ping"}\n'
 
 
 @pytest.fixture(scope="module")
@@ -56,11 +59,19 @@ async def test_a_failure_takes_the_next_seq(runner, lines):
     assert (error["type"], error["seq"], error["error"]["code"]) == ("error", 2, "not_ready")
 
 
+async def test_a_long_wait_before_the_start_gets_pings(runner, lines, monkeypatch):
+    monkeypatch.setattr(streaming, "HEARTBEAT_SECONDS", 0.02)
+    monkeypatch.setattr(runner, "check", lambda job: asyncio.Event().wait())
+    async with aclosing(lines):
+        assert await anext(lines) == PING
+
+
 async def test_a_quiet_stream_gets_pings_and_closing_it_ends_the_work(runner, lines, monkeypatch):
     monkeypatch.setattr(streaming, "HEARTBEAT_SECONDS", 0.02)
     runner.paused = True
     async with aclosing(lines):
-        assert json.loads(await anext(lines))["type"] == "start"
-        assert await anext(lines) == await anext(lines) == '{"type":"ping"}\n'
+        start = await anext(line async for line in lines if line != PING)
+        assert json.loads(start)["type"] == "start"
+        assert await anext(lines) == await anext(lines) == PING
         assert runner.running == 1
     await eventually(lambda: runner.running == 0)

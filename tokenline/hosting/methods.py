@@ -5,12 +5,13 @@ import json
 import logging
 import re
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any
 
 import bentoml
 from pydantic import create_model
 
-from tokenline.api.errors import counted, error_response
+from tokenline.api.errors import error_response
 from tokenline.api.guards.body import FIELDS
 from tokenline.api.native.fields import StreamBody
 from tokenline.api.native.wire import framing, wire_completion, wire_lines
@@ -39,14 +40,17 @@ async def whole_reply(engine: Engine, ctx: bentoml.Context) -> Any:
 async def reply_lines(engine: Engine, ctx: bentoml.Context) -> Chunks:
     """The lines of `/v1/stream`, for BentoML to send. It answers 200 whatever happens."""
     ctx.response.headers["X-Accel-Buffering"] = "no"
-    scope = ctx.request.scope
     lines: asyncio.Queue[str | None] = asyncio.Queue(1)
+
+    async def chunks() -> Chunks:
+        yield ""  # from here on there are pings, and an error is an event
+        async with aclosing(wire_lines(_events(engine, ctx))) as made:
+            async for line in made:
+                yield line
 
     async def produce() -> None:
         try:
-            await relay(wire_lines(_events(engine, ctx)), framing(), scope, lines.put)
-        except TokenlineError as error:
-            await lines.put(framing().error(counted(scope, error), 0))
+            await relay(chunks(), framing(), ctx.request.scope, lines.put)
         except Exception:
             logger.exception("A stream was cut.")
         await lines.put(None)
@@ -54,7 +58,8 @@ async def reply_lines(engine: Engine, ctx: bentoml.Context) -> Chunks:
     producing = asyncio.create_task(produce())
     try:
         while (line := await lines.get()) is not None:
-            yield _in_ascii(line)
+            if line:
+                yield _in_ascii(line)
     finally:
         producing.cancel()
 
