@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tokenline.contract import Sampling
+from tokenline.errors import BadRequestError, shown
 
 # OpenAI's shapes, as chat templates take them: `content` is a string, a call's `arguments` a dict.
 Message = Mapping[str, Any]
@@ -40,3 +41,17 @@ class Request:
     tools: Sequence[Tool] = ()
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
+
+    def __post_init__(self) -> None:
+        names, choice = {tool["function"]["name"] for tool in self.tools}, self.tool_choice
+        if len(names) < len(self.tools):
+            raise BadRequestError("tools: two functions have the same name", param="tools")
+        if names and self.messages is None:
+            message = "tools need messages; a prompt has no place for them"
+            raise BadRequestError(message, param="tools")
+        if choice == "required" and not names:
+            message = 'tool_choice is "required", but there are no tools'
+            raise BadRequestError(message, param="tool_choice")
+        if isinstance(choice, NamedTool) and choice.name not in names:
+            message = f"tool_choice names {shown(choice.name)}, which is not among the tools"
+            raise BadRequestError(message, param="tool_choice")

@@ -24,11 +24,13 @@ def test_a_full_queue_gives_429_until_someone_hangs_up(small):
         with posted(small.url, "/v1/stream", BODY | {"n": 2}):
             eventually(lambda: counts(small) == (1, 2))
             refused = small.post("/v1/stream", BODY)
+            hopeless = small.post("/v1/stream", BODY | {"tool_choice": "required"})
         eventually(lambda: counts(small) == (1, 0))
         small.runner.paused = False
         assert_whole(small.stream(**BODY, n=2), choices=2)
     assert (refused.status_code, refused.json()["error"]["code"]) == (429, "queue_full")
     assert refused.headers["retry-after"].isdigit()
+    assert hopeless.status_code == 400  # a client must not be told to send it again
 
 
 def test_more_choices_than_could_ever_fit_is_not_worth_a_retry(small):

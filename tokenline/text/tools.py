@@ -24,18 +24,8 @@ def callable_tools(request: Request) -> dict[str, Schema]:
     functions = [tool["function"] for tool in request.tools]
     tools = {function["name"]: function.get("parameters") or {} for function in functions}
     choice = request.tool_choice
-    if len(tools) < len(functions):
-        raise BadRequestError("tools: two functions have the same name", param="tools")
-    if tools and request.messages is None:
-        raise BadRequestError("tools need messages; a prompt has no place for them", param="tools")
     if isinstance(choice, NamedTool):
-        if choice.name not in tools:
-            message = f"tool_choice names {shown(choice.name)}, which is not among the tools"
-            raise BadRequestError(message, param="tool_choice")
         return {choice.name: tools[choice.name]}
-    if choice == "required" and not tools:
-        message = 'tool_choice is "required", but there are no tools'
-        raise BadRequestError(message, param="tool_choice")
     return {} if choice == "none" else tools
 
 
