@@ -123,7 +123,7 @@ async def test_speeds_are_worked_out_from_when_the_tokens_came(chat):
           yield { type: "delta", text: "", token_ids, finish_reason: "length" };
         }
       };
-      const reply = new Reply("", { prompt: "" });
+      const reply = new Reply("", { prompt: "", max_tokens: 5 });
       await reply.run();
       return reply.node.querySelector(".figures").textContent;
     }""")
@@ -181,3 +181,10 @@ async def test_columns_stream_at_once_and_a_new_one_takes_up_the_history(chat, f
     await chat.button("Remove column 1").click()
     await chat.button("Regenerate").click()
     await expect(chat.replies).to_have_count(3)
+
+
+async def test_a_reply_with_no_limit_says_that_it_filled_the_context(chat, fake):
+    fake.says(" word" * 100)
+    await chat.field("Max tokens").clear()
+    await chat.say(" word" * 1980)
+    await expect(chat.replies).to_contain_text("filled the context")

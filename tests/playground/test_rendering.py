@@ -190,6 +190,8 @@ async def test_three_columns_and_the_settings_fit_a_phone(chat, fake):
     boxes = [await reply.bounding_box() for reply in await chat.replies.all()]
     assert len(boxes) == 3
     assert all(box["width"] > 300 and box["x"] + box["width"] <= 360 for box in boxes)
+    for picker in await chat.page.get_by_label("Adapter of column").all():
+        assert (await picker.bounding_box())["width"] > 120  # enough for "Base model"
     for part in ("html", "#scroller", "#pickers"):
         assert await chat.page.locator(part).evaluate("node => node.scrollWidth") <= 360
     await expect(chat.button("Send")).to_be_in_viewport(ratio=1)

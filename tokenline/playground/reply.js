@@ -8,7 +8,6 @@ import { Stream } from "./stream.js";
 import { TokenView } from "./tokens.js";
 
 const SHORTEST_TIMED_MS = 50; // tokens that came in one burst say nothing of the model's speed
-const ENDINGS = { length: "reached Max tokens", cancelled: "stopped" };
 
 export class Reply {
   text = "";
@@ -62,7 +61,7 @@ export class Reply {
         if (event.type === "delta") this.#add(event);
         this.#frame ??= requestAnimationFrame(() => this.#draw());
       }
-      this.#note = ENDINGS[this.#deltas.at(-1)?.finish_reason ?? "cancelled"];
+      this.#note = this.#ending();
     } catch (error) {
       this.error = error;
       this.#note = "";
@@ -106,7 +105,14 @@ export class Reply {
     this.#tokens.node.hidden = !this.#showsTokens;
     this.#body.hidden = this.#showsTokens;
     this.#reasoning.hidden = this.#showsTokens || !this.#thoughts.firstChild;
-    this.#figures.textContent = [...this.#speeds(), this.#note].filter(Boolean).join(" · ");
+    const figures = [...this.#speeds(), this.#note].filter(Boolean);
+    const parts = figures.flatMap((figure) => [" · ", element("span", {}, figure)]);
+    this.#figures.replaceChildren(...parts.slice(1));
+  }
+
+  #ending() {
+    const length = this.#stream.request.max_tokens ? "reached Max tokens" : "filled the context";
+    return { length, cancelled: "stopped" }[this.#deltas.at(-1)?.finish_reason ?? "cancelled"];
   }
 
   #speeds() {
