@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 import threading
 import time
+from unittest import mock
 
 import uvicorn
 
@@ -15,8 +17,10 @@ from tokenline.api.guards.gate import Guards
 from tokenline.contract import LoadedAdapter, Logprobs, ModelInfo, RunnerStatus, Step
 from tokenline.engine import Engine
 from tokenline.settings import Settings
+from tokenline.text.codec import Codec
 
 VOCAB_SIZE = 49152
+_shared_codec = functools.cache(Codec.load)  # loading one is most of a start
 
 
 class FakeRunner:
@@ -118,7 +122,8 @@ def serve_fake(**settings):
     )
 
     async def run():
-        await engine.start(runner)
+        with mock.patch.object(Codec, "load", _shared_codec):
+            await engine.start(runner)
         await server.serve([listener])
         await engine.stop()
 
