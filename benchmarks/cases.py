@@ -29,7 +29,7 @@ LONG_BATCH = Workload(clients=4, prompt_tokens=1920)
 
 # The fastest of the candidates in docs/performance.md.
 LLAMA_FLAGS = {
-    SINGLE: "-np 1 -c 2304 -fa off --cache-ram 0",
+    SINGLE: "-np 1 -c 2304 -fa on --cache-ram 0",
     BATCH: "-np 16 -c 8192 -fa on --cache-ram 0",
     ADAPTERS: "-np 16 -c 8192 -fa on --cache-ram 0",
     PREFIX: "-np 8 -c 10240 -fa off --cache-ram 0",
