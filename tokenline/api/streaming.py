@@ -33,6 +33,7 @@ async def relay(chunks: Chunks, framing: Framing, scope: Scope, write: Write) ->
     The first chunk is written even if it is empty. An error before it is raised, so that it can
     still get its status code.
     """
+    last_write: float
 
     async def beat() -> None:
         nonlocal last_write
