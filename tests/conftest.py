@@ -19,7 +19,6 @@ QUICK = (
     "tests/engine/",
     "tests/hosting/",
     "tests/text/",
-    "tests/adapters/test_folder",
     "tests/adapters/test_registry",
     "tests/runners/pytorch/test_runner",
     "tests/runners/pytorch/test_sampling",
@@ -27,6 +26,13 @@ QUICK = (
     "tests/test_docs",
     "tests/test_settings",
 )
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing the other files would take a third of the quick run."""
+    if config.option.markexpr == "quick" and collection_path.match("test_*.py"):
+        return not collection_path.relative_to(config.rootpath).as_posix().startswith(QUICK) or None
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -37,7 +37,7 @@ def runner(fake, monkeypatch):
     """The runner of the next `LLM`, which takes the served tokenizer so as to start at once."""
     scripted = FakeRunner()
     monkeypatch.setattr(layout, "make_runner", lambda *_: scripted)
-    monkeypatch.setattr("tokenline.engine.Codec.load", lambda *_, **__: fake.engine.codec)
+    monkeypatch.setattr("tokenline.text.codec.Codec.load", lambda *_, **__: fake.engine.codec)
     return scripted
 
 

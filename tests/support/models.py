@@ -3,7 +3,6 @@
 import functools
 from pathlib import Path
 
-import peft
 import torch
 import transformers
 from huggingface_hub import snapshot_download
@@ -45,6 +44,8 @@ def load_reference(folder, adapter=None):
         loader = transformers.AutoModelForSeq2SeqLM
     model = loader.from_pretrained(folder, dtype=torch.float32)
     if adapter:
+        import peft  # takes seconds, and the quick tests never get here
+
         model = peft.PeftModel.from_pretrained(model, adapter)
     return model.eval().requires_grad_(False)
 
@@ -63,6 +64,8 @@ def save_tiny_model(folder, family="llama", *, tokenizer=None, dtype=torch.float
 
 def save_adapter(model_folder, folder, *, seed=0, spread=0.05, **config):
     """A LoRA adapter with every trained tensor moved, as a fresh one changes nothing."""
+    import peft
+
     torch.manual_seed(seed)
     options = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear", **config}
     model = peft.get_peft_model(load_reference(model_folder), peft.LoraConfig(**options))
