@@ -157,6 +157,8 @@ class Engine:
         if not self._ended.done():
             self._ended.set_result(None)
             self.llm.output_processor.propagate_error(EngineDeadError())
+        if handler := self.llm.output_handler:
+            handler.cancel()  # vLLM does this last, so the handler may log the end as a crash
         # One that still answers gets to free its workers' shared memory.
         with contextlib.suppress(Exception):
             async with asyncio.timeout(EXIT_SECONDS):
