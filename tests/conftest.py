@@ -1,6 +1,7 @@
 """Fixtures that many folders share. Each server is started once, on first use."""
 
 import functools
+import gc
 import os
 import ssl
 
@@ -30,9 +31,14 @@ QUICK = (
 
 def pytest_ignore_collect(collection_path, config):
     """Importing the other files would take a third of the quick run."""
-    if config.option.markexpr == "quick" and collection_path.match("test_*.py"):
-        return not collection_path.relative_to(config.rootpath).as_posix().startswith(QUICK) or None
-    return None
+    if config.option.markexpr != "quick":
+        return None
+    path = collection_path.relative_to(config.rootpath).as_posix()
+    return not any(path.startswith(quick) or quick.startswith(path) for quick in QUICK) or None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch and transformers
 
 
 @pytest.hookimpl(tryfirst=True)
