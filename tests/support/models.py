@@ -7,6 +7,8 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
+import runners  # noqa: F401 (its import keeps a reference's cosines exact, too)
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_SIZES = {
     "vocab_size": 512,
