@@ -42,7 +42,7 @@ def test_it_serves_by_tag_and_as_in_a_container_ends_with_its_worker(built, voic
         voiced.assert_served_by(server)
         worker_of(server).kill()
         assert server.process.wait(120) != 0
-        assert "its worker has died" in server.log
+        assert "No active process found for watcher" in server.log
 
 
 def test_a_model_is_stored_once_and_without_what_training_left(voiced, home, tmp_path):

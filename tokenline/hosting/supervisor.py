@@ -1,21 +1,17 @@
 """The first process of `bentoml serve`, which starts the worker and outlives it.
 
-BentoML restarts a worker that fails to start for ever, and keeps a container running after its
-worker has died. Here both end the service, with a non-zero exit.
+BentoML restarts a worker that fails to start for ever. Here that ends the service, with one line
+and a non-zero exit.
 """
 
 import atexit
-import contextlib
 import logging
 import os
 import signal
 import sys
 import threading
-import time
 from types import FrameType
 from typing import NoReturn
-
-import psutil
 
 from tokenline.errors import StartupError
 from tokenline.hosting.bento import export_defaults
@@ -24,8 +20,6 @@ from tokenline.layout import choose_backend
 from tokenline.settings import PREFIX, read_settings, warn_of_unknown_variables
 
 _PID = "_TOKENLINE_SUPERVISOR_PID"
-_WORKER_MODULE = "_bentoml_impl.worker.service"
-_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR2}
 logger = logging.getLogger("tokenline")
 
 
@@ -48,8 +42,6 @@ def prepare() -> None:
     os.environ[f"{PREFIX}SERVED_MODEL_NAME"] = settings.model_name
     os.environ[_PID] = str(os.getpid())
     signal.signal(signal.SIGUSR2, _stop_with_failure)
-    if "BENTOML_CONTAINERIZED" in os.environ and "--reload" not in sys.argv:
-        _stop_when_worker_dies()
 
 
 def find() -> int | None:
@@ -76,30 +68,3 @@ def _line(error: StartupError) -> str:
 def _stop_with_failure(signum: int, frame: FrameType | None) -> None:
     atexit.register(os._exit, 1)  # BentoML's orderly stop would exit with 0
     signal.raise_signal(signal.SIGTERM)
-
-
-def _stop_when_worker_dies() -> None:
-    """In a container BentoML starts no second worker, so exit and let the platform restart us."""
-    # BentoML will replace our signal handlers, but Python still notes each signal in this pipe.
-    noted, note = os.pipe()
-    os.set_blocking(note, False)
-    signal.set_wakeup_fd(note, warn_on_full_buffer=False)
-
-    def has_worker() -> bool:
-        for child in psutil.Process().children():
-            with contextlib.suppress(psutil.Error):
-                if _WORKER_MODULE in child.cmdline():
-                    return True
-        return False
-
-    def watch() -> None:
-        while not has_worker():
-            time.sleep(0.2)
-        while has_worker():
-            time.sleep(1)
-        os.write(note, b"\0")  # so that the read cannot block
-        if _STOP_SIGNALS.isdisjoint(os.read(noted, 1 << 16)):
-            print("tokenline stops: its worker has died", file=sys.stderr, flush=True)
-            os.kill(os.getpid(), signal.SIGUSR2)
-
-    threading.Thread(target=watch, name="watch", daemon=True).start()
