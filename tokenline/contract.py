@@ -3,7 +3,6 @@
 A runner takes a `Job` (one choice, as ids) and yields `Step`s. It never sees text.
 """
 
-import json
 from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -49,20 +48,12 @@ class Vocabulary(Protocol):
 
 @dataclass(frozen=True)
 class Grammar:
-    """The output must be JSON that is valid under `schema`, and then an end id."""
+    """The output must match `lark`, and then be an end id."""
 
-    schema: Mapping[str, Any]
+    lark: str  # in llguidance's dialect of Lark; it may name special tokens, as `<[id]>`
     vocabulary: Vocabulary  # long-lived, so a runner may cache on its identity
-
-    def styled_schema(self) -> str:
-        """As JSON, with our llguidance options in place of a client's, which could loosen it."""
-        # Given more whitespace than this, small models pad until they run out of tokens.
-        style = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-        return json.dumps({**self.schema, "x-guidance": style}, allow_nan=False)
-
-    def lark(self) -> str:
-        """For llguidance. The model picks its own tokens even for text that the schema fixes."""
-        return f'%llguidance {{"no_forcing": true}}\nstart: %json {self.styled_schema()}'
+    json_schema: str | None = None  # the same rule as a schema, if the output is one JSON value
+    param: str = "response_format"  # the request's field, for errors
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,6 +47,7 @@ class Start:
     model: str
     adapter: str | dict[str, float] | None
     prompt_ids: Sequence[int]
+    ignored: Sequence[str] = ()  # the parts of the request's schemas that are not enforced
 
 
 @dataclass(frozen=True, slots=True)

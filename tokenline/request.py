@@ -38,7 +38,10 @@ class Request:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     json_schema: Mapping[str, Any] | None = None  # from `response_format`
+    strict_schema: bool = False  # refuse `json_schema` unless all of it can be enforced
+    reasoning_effort: str | None = None  # "none" turns thinking off
     tools: Sequence[Tool] = ()
+    allowed_tools: Sequence[str] | None = None  # the names that may be called; None is all
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
 

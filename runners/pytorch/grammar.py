@@ -58,7 +58,7 @@ class GrammarCompiler:
     def matcher(self, grammar: Grammar) -> Matcher:
         pieces = _Pieces(grammar.vocabulary)
         try:
-            compiled = self._compiled(pieces, grammar.lark())
+            compiled = self._compiled(pieces, grammar.lark)
         except (ValueError, RecursionError) as error:
             raise _refusal(str(error)) from None
         with self._lock:

@@ -160,8 +160,8 @@ def _sampling_options(job: Job) -> dict[str, Any]:
 
 def _structured_outputs(grammar: Grammar, llm: Any) -> Any:
     if llm.vllm_config.structured_outputs_config.backend == "guidance":
-        return StructuredOutputsParams(grammar=grammar.lark())
-    return StructuredOutputsParams(json=grammar.styled_schema())
+        return StructuredOutputsParams(grammar=grammar.lark)
+    return StructuredOutputsParams(json=grammar.json_schema)
 
 
 def _require_whole_json(grammar: Grammar, ids: list[int]) -> None:

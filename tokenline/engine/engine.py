@@ -9,7 +9,7 @@ import itertools
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -18,6 +18,7 @@ from tokenline import layout
 from tokenline.contract import ModelInfo, Runner, RunnerStatus
 from tokenline.engine.admission import Admission
 from tokenline.engine.generation import Generation
+from tokenline.engine.grammars import GrammarCompiler
 from tokenline.engine.jobs import check_limits, make_jobs
 from tokenline.errors import StartupError, TokenlineError, UnavailableError, UnsupportedError, shown
 from tokenline.events import EVENTS_PER_TURN, Done, Event, Start
@@ -47,6 +48,7 @@ class Engine:
         self._admission = Admission(
             settings.max_num_seqs, settings.max_queue, settings.max_queue_seconds
         )
+        self._grammars = GrammarCompiler(settings)
         self._open: dict[Generation, asyncio.Task[None]] = {}
         self._adapter_codecs: OrderedDict[str, asyncio.Future[Codec]] = OrderedDict()
         self._serving = False
@@ -79,6 +81,7 @@ class Engine:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        await self._grammars.close()
         await self._runner.stop()
 
     def status(self) -> RunnerStatus:
@@ -145,11 +148,16 @@ class Engine:
             self._using(request.adapter) as (codec, info, digest),
         ):
             prompt, jobs = await asyncio.to_thread(make_jobs, request, codec, info, digest)
+            ignored: Sequence[str] = ()
+            if prompt.constraint:
+                grammar, ignored = await self._grammars.compile(prompt.constraint, codec.vocabulary)
+                jobs = [replace(job, grammar=grammar) for job in jobs]
             await self._runner.check(jobs[0])
             replies = [codec.reply(request, prompt, i, job.end_ids) for i, job in enumerate(jobs)]
             adapter = request.adapter
             named = dict(adapter) if isinstance(adapter, Mapping) else adapter
-            generation.outbox.put_nowait(Start(generation.id, self.model_name, named, prompt.ids))
+            start = Start(generation.id, self.model_name, named, prompt.ids, ignored)
+            generation.outbox.put_nowait(start)
             await generation.run(jobs, replies, deadline)
 
     def _close(self, generation: Generation) -> None:

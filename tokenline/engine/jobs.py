@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tokenline.contract import Grammar, Job, ModelInfo
+from tokenline.contract import Job, ModelInfo
 from tokenline.errors import BadRequestError
 from tokenline.request import Request
 from tokenline.settings import Settings
@@ -33,14 +33,12 @@ def make_jobs(
     end_ids = set(request.stop_token_ids)
     if not request.ignore_eos:
         end_ids.update(token for token in codec.end_ids if token < info.vocab_size)
-    schema = prompt.json_schema
     job = Job(
         prompt_ids=prompt.ids,
         max_tokens=_max_tokens(request, len(prompt.ids), info),
         sampling=request.sampling,
         end_ids=frozenset(end_ids),
         adapter=adapter,
-        grammar=None if schema is None else Grammar(schema, codec.vocabulary),
     )
     return prompt, [_choice(job, index) for index in range(request.n)]
 

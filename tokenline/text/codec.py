@@ -13,6 +13,7 @@ from tokenline.errors import AdapterError, BadRequestError, StartupError
 from tokenline.request import NamedTool, Request
 from tokenline.text import detokenizer, files, tools
 from tokenline.text.calls import OPENERS
+from tokenline.text.constraint import Constraint, RequestSchema, plain_json_lark
 from tokenline.text.encoder import Encoder
 from tokenline.text.failure import failing_as, tokenizer_error
 from tokenline.text.parser import THINK_TAGS, Expected
@@ -120,7 +121,11 @@ class Codec:
         ids = ids or [self._begin_id(param)]
         if len(ids) > max_tokens:
             raise _too_long(str(len(ids)), max_tokens, param)
-        return Prompt(ids, schema, StopStrings(request.stop), expected)
+        constraint = None
+        if schema is not None:
+            given = RequestSchema("response_format", schema, request.strict_schema)
+            constraint = Constraint([given], plain_json_lark, is_plain_json=True)
+        return Prompt(ids, constraint, StopStrings(request.stop), expected)
 
     def _chat_ids(
         self, request: Request, expected: Expected, max_tokens: int
