@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import pytest
 
-from tokenline.text.calls import HELD_CHARS, OPENERS
-from tokenline.text.parser import Expected, ReplyParser
-from tokenline.text.reader import MARKS, Reader
+from tokenline.text.decode.parser import Expected, ReplyParser
+from tokenline.text.formats.calls import HELD_CHARS, OPENERS
+from tokenline.text.formats.reader import MARKS, Reader
 
 TOOLS = {
     "weather": {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}},

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from tokenline.contract import Logprobs, Sampling, Step
-from tokenline.text.stops import StopFilter, StopStrings
+from tokenline.text.decode.stops import StopFilter, StopStrings
 
 
 def by_search(pieces, stops):

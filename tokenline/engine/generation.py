@@ -15,7 +15,7 @@ from tokenline.engine.admission import Admission
 from tokenline.errors import BadRequestError, TokenlineError
 from tokenline.events import Delta, Event, TokenLogprob, Usage
 from tokenline.metrics import Metrics
-from tokenline.text.reply import Reply
+from tokenline.text.decode.reply import Reply
 
 MAX_UNREAD_EVENTS = 16384
 

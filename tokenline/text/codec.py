@@ -11,16 +11,17 @@ from typing import Any
 
 from tokenline.errors import AdapterError, BadRequestError, StartupError
 from tokenline.request import NamedTool, Request
-from tokenline.text import detokenizer, files, tools
-from tokenline.text.calls import OPENERS
+from tokenline.text import files, tools
 from tokenline.text.constraint import Constraint, RequestSchema, plain_json_lark
-from tokenline.text.encoder import Encoder
+from tokenline.text.decode import detokenizer
+from tokenline.text.decode.parser import THINK_TAGS, Expected
+from tokenline.text.decode.reply import Reply
+from tokenline.text.decode.stops import StopStrings
 from tokenline.text.failure import failing_as, tokenizer_error
-from tokenline.text.parser import THINK_TAGS, Expected
+from tokenline.text.formats.calls import OPENERS
 from tokenline.text.prompt import Prompt
-from tokenline.text.reply import Reply
-from tokenline.text.stops import StopStrings
-from tokenline.text.template import ChatTemplate, Source
+from tokenline.text.prompt.encoder import Encoder
+from tokenline.text.prompt.template import ChatTemplate, Source
 from tokenline.text.vocabulary import Vocabulary
 
 _MAX_DEPTH = 128

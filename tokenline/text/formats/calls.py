@@ -17,7 +17,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenline.events import ToolCallDelta
-from tokenline.text.reader import SPACE, Parse, Reader, without_marks
+from tokenline.text.formats.reader import SPACE, Parse, Reader, without_marks
 
 OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<function=", "<|assistant|>")
 HELD_CHARS = 256  # of arguments that no grammar vouches for

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenline.events import ToolCallDelta
-from tokenline.text.calls import new_call_id
-from tokenline.text.parser import Expected
-from tokenline.text.reader import without_marks
+from tokenline.text.decode.parser import Expected
+from tokenline.text.formats.calls import new_call_id
+from tokenline.text.formats.reader import without_marks
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 

@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 
 from tokenline.contract import Logprobs, Step
 from tokenline.events import Delta, FinishReason, TokenLogprob
-from tokenline.text.declared import DeclaredParser
-from tokenline.text.detokenizer import Detokenizer
-from tokenline.text.parser import ReplyParser
+from tokenline.text.decode.declared import DeclaredParser
+from tokenline.text.decode.detokenizer import Detokenizer
+from tokenline.text.decode.parser import ReplyParser
+from tokenline.text.decode.stops import StopFilter
 from tokenline.text.prompt import Prompt
-from tokenline.text.stops import StopFilter
 from tokenline.text.vocabulary import Vocabulary
 
 

@@ -10,8 +10,8 @@ from itertools import groupby
 from typing import Any
 
 from tokenline.events import ToolCallDelta
-from tokenline.text.calls import HELD_CHARS, OPENERS, CallReader
-from tokenline.text.reader import MARKS, SPACE, Parse, Reader
+from tokenline.text.formats.calls import HELD_CHARS, OPENERS, CallReader
+from tokenline.text.formats.reader import MARKS, SPACE, Parse, Reader
 
 THINK_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 

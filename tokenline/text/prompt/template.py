@@ -13,7 +13,7 @@ import jinja2
 
 from tokenline.errors import BadRequestError, first_line, shown
 from tokenline.request import Message, Request, Tool
-from tokenline.text import tool_text
+from tokenline.text.prompt import tool_text
 
 Source = str | Mapping[str, str]  # one template, or several by name
 Rewrite = Callable[[Sequence[Message]], Sequence[Message]]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenline.text.constraint import Constraint
-from tokenline.text.parser import Expected
-from tokenline.text.stops import StopStrings
+from tokenline.text.decode.parser import Expected
+from tokenline.text.decode.stops import StopStrings
 
 
 @dataclass(frozen=True)

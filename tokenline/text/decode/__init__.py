@@ -1,0 +1,1 @@
+"""From a reply's ids to its deltas: bytes, stop strings, then reasoning and calls."""
