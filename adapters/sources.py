@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from tokenline.errors import AdapterError
+from tokenline.errors import AdapterError, hub_refusal
 
 from .config import CONFIG_FILE
 from .folder import NAMED_TEMPLATES, TOKENIZER_FILES
@@ -60,7 +60,7 @@ def fetch(source: str) -> Path:
         except Exception as error:  # the hub's messages hold addresses and paths
             raise AdapterError(
                 "its source is not a folder on the server, and could not be fetched from the hub "
-                f"({type(error).__name__})"
+                f"({hub_refusal(error) or type(error).__name__})"
             ) from error
         if Path(found, weights).exists():
             break

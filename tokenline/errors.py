@@ -89,6 +89,24 @@ def first_line(error: BaseException) -> str:
     return lines[0] if lines else type(error).__name__
 
 
+def hub_refusal(error: BaseException | None) -> str | None:
+    """Why the model hub refused a download, if it did. Its own message is "401 Client Error"."""
+    reasons = {
+        "GatedRepoError": "it is gated: accept its terms on the hub, and set HF_TOKEN to a token "
+        "of that account",
+        "RepositoryNotFoundError": "the hub has no such repository, or it is private and needs "
+        "HF_TOKEN",
+        "RevisionNotFoundError": "its repository has no such revision",
+    }
+    while error is not None:
+        if reason := reasons.get(type(error).__name__):
+            return reason
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            return "the hub denies access: if it is gated or private, check HF_TOKEN"
+        error = error.__cause__
+    return None
+
+
 def shown(value: object, limit: int = 80) -> str:
     """A user's value as it may stand in a message: quoted, escaped and short."""
     text = repr(value[: limit + 1] if isinstance(value, str | list | tuple) else value)

@@ -1,49 +1,42 @@
 """Turns the `MODEL` setting into a folder on this machine."""
 
 import atexit
+import glob
 import json
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub.errors import RevisionNotFoundError
 
-from tokenline.errors import StartupError, first_line, shown
-
-_SMALL_FILES = [
-    "*.json",
-    "*.txt",
-    "*.model",
-    "*.model.v*",
-    "*.tiktoken",
-    "*.spm",
-    "*.jinja",
-    "*.py",
-]
-_OTHER_FORMATS = ["onnx/*", "original/*", "runs/*", "consolidated*"]
+from tokenline import repository
+from tokenline.errors import StartupError, first_line, hub_refusal, shown
 
 
 def model_folder(source: str) -> Path:
-    """`source` itself if it is a folder; otherwise a hub id, downloaded with a progress bar."""
+    """`source` itself if it is a folder; otherwise `hub id[@revision]`, which is downloaded."""
     folder = Path(source).expanduser()
     if not folder.is_dir():
         if folder.exists() or source.startswith((".", "/", "~")):
             raise StartupError(f"TOKENLINE_MODEL={shown(source, 200)} is not a folder")
         folder = _download(source)
-    if not (folder / "config.json").is_file():
-        hint = ": it is an adapter" if (folder / "adapter_config.json").is_file() else ""
-        raise StartupError(f"TOKENLINE_MODEL={shown(source, 200)} has no config.json{hint}")
+    _check_kind(source, folder, repository.list_files(folder))
     return _without_byte_order_marks(folder.resolve())
 
 
 def model_files(folder: Path) -> list[str]:
     """The files that serving reads, relative to `folder`: no optimizer state, no other format."""
-    weights = [*folder.glob("*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
-    if not weights:
-        raise StartupError("the model has no *.safetensors or pytorch_model*.bin")
-    patterns = [*_SMALL_FILES, "additional_chat_templates/*.jinja"]
-    found = {*weights, *(path for pattern in patterns for path in folder.glob(pattern))}
-    return [path.relative_to(folder).as_posix() for path in found if path.is_file()]
+    names = repository.list_files(folder)
+    if not (weights := repository.weight_files(folder, names)):
+        raise StartupError(f"the model cannot be stored: {repository.NO_WEIGHTS}")
+    return [*repository.small_files(names), *weights]
+
+
+def _check_kind(source: str, folder: Path, names: list[str]) -> None:
+    if reason := repository.why_not_a_language_model(folder, names):
+        raise StartupError(f"TOKENLINE_MODEL={shown(source, 200)} cannot be served: {reason}")
 
 
 def _without_byte_order_marks(folder: Path) -> Path:
@@ -68,29 +61,41 @@ def _has_mark(path: Path) -> bool:
         return json.detect_encoding(file.read(4)) != "utf-8"
 
 
-def _download(name: str) -> Path:
+def _download(source: str) -> Path:
+    name, _, revision = source.partition("@")
     try:
-        try:
-            files = [file.rfilename for file in HfApi().model_info(name, timeout=10).siblings or ()]
-        except Exception as unreachable:
-            return _cached(name, unreachable)
-        # Many repositories hold the same weights in several formats: take one.
-        has_safetensors = any(file.endswith(".safetensors") for file in files)
-        return _snapshot(name, "*.safetensors" if has_safetensors else "pytorch_model*.bin")
+        return _snapshot(source, name, revision or None)
+    except StartupError:
+        raise
     except Exception as error:
         raise StartupError(
-            f"TOKENLINE_MODEL={shown(name, 200)} is not a folder, and did not download: "
-            f"{first_line(error)}"
+            f"TOKENLINE_MODEL={shown(source, 200)} is not a folder, and did not download: "
+            f"{hub_refusal(error) or first_line(error)}"
         ) from error
 
 
-def _snapshot(name: str, weights: str) -> Path:
-    patterns = [*_SMALL_FILES, weights]
-    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS))
+def _snapshot(source: str, name: str, revision: str | None) -> Path:
+    def fetch(files: Iterable[str], revision: str | None, *, offline: bool = False) -> Path:
+        patterns = [glob.escape(file) for file in files]
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, local_files_only=offline
+            )
+        )
 
-
-def _cached(name: str, unreachable: Exception) -> Path:
     try:
-        return Path(snapshot_download(name, allow_patterns=["config.json"], local_files_only=True))
-    except Exception:
-        raise unreachable from None
+        listing = HfApi().model_info(name, revision=revision, timeout=10)
+    except RevisionNotFoundError:
+        raise
+    except Exception as unreachable:
+        try:
+            return fetch(["config.json"], revision, offline=True)
+        except Exception:
+            raise unreachable from None
+    names = [file.rfilename for file in listing.siblings or ()]
+    # The small files say whether this is a language model, and which weights are its own.
+    folder = fetch(repository.small_files(names), revision)
+    _check_kind(source, folder, names)
+    if not (weights := repository.weight_files(folder, names)):
+        raise FileNotFoundError(repository.NO_WEIGHTS)
+    return fetch(weights, folder.name)  # the same commit, even if the branch has moved

@@ -24,7 +24,7 @@ def build_bento(model: str, adapters: Mapping[str, str], arguments: Arguments, n
     folder = model_folder(model)
     files = model_files(folder)
     adapter_files = {name: _adapter_files(name, source) for name, source in adapters.items()}
-    model_tag = _store(model, folder, files)
+    model_tag = _store(model.partition("@")[0], folder, files)
     adapter_tags = {name: _store(name, *found) for name, found in adapter_files.items()}
     stored = {"model_name": model, "model_tag": model_tag, "adapter_tags": adapter_tags}
 
@@ -70,7 +70,7 @@ def _store(name: str, folder: Path, files: Iterable[str]) -> str:
         with bentoml.models.create(tag) as stored:
             for file in files:
                 copy = Path(stored.path, file)
-                copy.parent.mkdir(exist_ok=True)
+                copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(folder / file, copy)
     return tag
 

@@ -1,0 +1,108 @@
+"""What a model's repository holds: which files are the model's own, and what kind of thing it is.
+
+`names` lists a folder or a repository on the hub. Only small files are read from `folder`, so all
+this is known before any weights are fetched.
+"""
+
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+NO_WEIGHTS = "it has no *.safetensors or pytorch_model*.bin of its own"
+
+_SMALL_FILE = re.compile(
+    r"[^/]*\.(json|txt|model|model\.v\w+|tiktoken|spm|jinja|py)"
+    r"|additional_chat_templates/[^/]*\.jinja"
+)
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of choice
+_OTHER_WEIGHTS = re.compile(r"(?!adapter)[^/]*\.safetensors")
+# By how the name of the architecture ends.
+_OTHER_TASKS = {
+    "ForSequenceClassification": "a classifier, reranker or reward model",
+    "Classification": "a classifier",
+    "ForQuestionAnswering": "an extractive question-answering model",
+    "ForMaskedLM": "a masked language model, as embedding models are",
+    "ForObjectDetection": "an object detector",
+    "ForCTC": "a speech recognizer",
+    "WhisperForConditionalGeneration": "a speech recognizer",
+}
+
+
+def list_files(folder: Path) -> list[str]:
+    """As deep as the functions below look."""
+    paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
+    paths += [path for init in folder.glob("*/__init__.py") for path in init.parent.rglob("*.py")]
+    return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
+
+
+def small_files(names: Collection[str]) -> list[str]:
+    """Configs, the tokenizer, templates and code; none of a training checkpoint's."""
+    packages = {name.removesuffix("/__init__.py") for name in names if "/__init__.py" in name}
+    return [
+        name
+        for name in names
+        if _SMALL_FILE.fullmatch(name) or (name.endswith(".py") and name.split("/")[0] in packages)
+    ]
+
+
+def weight_files(folder: Path, names: Collection[str]) -> list[str]:
+    """The one set of weights that loading reads. A repository often holds several."""
+    choices = [file for name in _WEIGHTS for file in (name, f"{name}.index.json")]
+    if chosen := _read_object(folder / "config.json").get("transformers_weights"):
+        choices.insert(0, str(chosen))
+    for name in choices:
+        if name not in names:
+            continue
+        if not name.endswith(".json"):
+            return [name]
+        shards = set(map(str, _read_object(folder / name).get("weight_map", {}).values()))
+        # An index may be left over from weights that are gone.
+        if shards and all(_is_there(shard, folder, names) for shard in shards):
+            return sorted(shards)
+    # vLLM reads safetensors of any name.
+    others = [name for name in names if _OTHER_WEIGHTS.fullmatch(name)]
+    return [name for name in others if not name.startswith("consolidated")] or others
+
+
+def why_not_a_language_model(folder: Path, names: Collection[str]) -> str | None:
+    """Names what the repository holds instead. A runner judges whatever passes."""
+    has_weights = bool(weight_files(folder, names))
+    if "adapter_config.json" in names and not (has_weights and "config.json" in names):
+        base = _read_object(folder / "adapter_config.json").get("base_model_name_or_path")
+        advice = f"serve its base model, {base}, " if base else "serve its base model, "
+        return f"it is an adapter; {advice}and name it in TOKENLINE_ADAPTERS"
+    for suffix, kind in {".gguf": "GGUF", ".onnx": "ONNX"}.items():
+        if not has_weights and any(name.endswith(suffix) for name in names):
+            return f"its weights are in {kind} files, and tokenline reads transformers' format"
+    if "model_index.json" in names and "config.json" not in names:
+        return "it is a diffusers pipeline"
+    if "config.json" not in names:
+        return "it has no config.json"
+    if "modules.json" in names and b"Pooling" in (folder / "modules.json").read_bytes():
+        return "it is an embedding model, for sentence-transformers, and does not generate text"
+    config = _read_object(folder / "config.json")
+    quantization = config.get("quantization")
+    if isinstance(quantization, dict) and {"bits", "group_size"} <= quantization.keys():
+        return "it is quantized for MLX; serve the model that it was converted from"
+    for architecture in map(str, (config.get("architectures") or [])[:1]):
+        for ending, kind in _OTHER_TASKS.items():
+            if architecture.endswith(ending) and not config.get("is_decoder"):
+                return f"it is {kind} ({architecture}), and does not continue text"
+    return None
+
+
+def _is_there(name: str, folder: Path, names: Collection[str]) -> bool:
+    path = PurePosixPath(name)
+    is_inside = not path.is_absolute() and ".." not in path.parts
+    return name in names or (is_inside and (folder / name).is_file())
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    """Empty if it cannot be read: the loader's own message says more."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
