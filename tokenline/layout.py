@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 _PREFIX = "tokenline." if (Path(__file__).parent / "runners").is_dir() else ""
 SERVICE = f"{_PREFIX}service:Tokenline"
 PROJECT = Path(__file__).parents[0 if _PREFIX else 1]  # holds pyproject.toml and bentofile.yaml
+# For BentoML to put first on the import path. In a wheel it is a folder that holds no module.
+IMPORT_FOLDER = PROJECT / "playground" if _PREFIX else PROJECT
 
 
 def choose_backend(settings: Settings) -> str:

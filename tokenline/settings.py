@@ -60,6 +60,9 @@ class Settings(BaseSettings):
         "auto", description="auto, pytorch (or pt) or vllm."
     )
     chat_template: FilePath | None = Field(None, description="A Jinja file to use for chats.")
+    generation_config: Literal["auto", "off"] = Field(
+        "auto", description="auto takes default sampling from the model's file; off does not."
+    )
     trust_remote_code: bool = Field(False, description="Run code that comes with the model.")
 
     adapters: Annotated[dict[str, str], NoDecode] = Field(
@@ -96,6 +99,9 @@ class Settings(BaseSettings):
     max_queue: int = Field(1024, ge=0, description="Sequences that may wait for their turn.")
     max_queue_seconds: Seconds = Field(600, description="How long a request may wait its turn.")
     max_body_bytes: Bytes = Field(ByteSize(4 << 20), description="The largest request body.")
+    max_total_body_bytes: Bytes = Field(
+        ByteSize(128 << 20), description="The bodies of all open requests together."
+    )
     max_json_depth: int = Field(
         64, ge=8, le=128, description="The deepest nesting in a body, its schemas included."
     )
@@ -105,6 +111,7 @@ class Settings(BaseSettings):
     max_stop_length: Count = Field(4096, description="Characters in all of them together.")
     max_n: Count = Field(128, description="Choices in one request.")
     max_logprobs: int = Field(20, ge=0, description="Alternatives for one token.")
+    max_reply_logprobs: Count = Field(1 << 20, description="Logprobs that one reply may hold.")
     resume_seconds: Seconds = Field(30, description="How long a resumable stream waits for you.")
     resume_buffer_bytes: Bytes = Field(
         ByteSize(4 << 20), description="How much of a resumable stream is kept."
@@ -120,6 +127,12 @@ class Settings(BaseSettings):
     @classmethod
     def _read_backend(cls, value: Any) -> Any:
         return "pytorch" if _word(value) == "pt" else _word(value)
+
+    @field_validator("generation_config", mode="before")
+    @classmethod
+    def _read_generation_config(cls, value: Any) -> Any:
+        """`vllm` is that server's word for off."""
+        return "off" if _word(value) == "vllm" else _word(value)
 
     @field_validator("adapters", mode="before")
     @classmethod
@@ -193,6 +206,7 @@ def read_settings(**overrides: Any) -> Settings:
 
 def warn_of_unknown_variables() -> None:
     known = [PREFIX + name.upper() for name in Settings.model_fields]
+    known.append(f"{PREFIX}ENDPOINT")  # for the commands that call a server
     for name in os.environ:
         if name.upper().startswith(PREFIX) and name.upper() not in known:
             close = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0.85)

@@ -1,5 +1,7 @@
+import importlib.metadata
 import json
 import os
+import socket
 import subprocess
 import sys
 
@@ -37,6 +39,7 @@ def as_chat(*turns):
 def execs(monkeypatch):
     """What `serve` would become: (command, environment)."""
     calls = []
+    monkeypatch.setattr("tokenline.cli.serve._check_address", lambda host, port: None)
     monkeypatch.setattr(os, "execve", lambda _, command, env: calls.append((command, env)))
     return calls
 
@@ -84,6 +87,45 @@ def test_serve_ends_with_the_services_line_and_exit_code(tmp_path):
     )
     assert result.returncode == 1
     assert "TOKENLINE_MAX_NUM_SEQS='none'" in result.stderr.splitlines()[-1]
+
+
+def test_serve_imports_nothing_from_the_working_folder_but_reads_paths_from_it(tmp_path):
+    for name in ("h2", "tokenline", "bentoml", "service", "runners", "torch", "yaml", "random"):
+        (tmp_path / f"{name}.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')")
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "config.json").write_text("{}")
+    (tmp_path / "chat.jinja").write_text("")
+    # Only the worker refuses an adapter with the model's name, once it has found both paths.
+    flags = f"model --chat-template chat.jinja --adapter model=x --port {free_port()}"
+    result = subprocess.run(
+        [sys.executable, "-P", "-m", "tokenline", "serve", *flags.split()],
+        cwd=tmp_path,
+        env=os.environ | {"BENTOML_HOME": "home"},
+        capture_output=True,
+        text=True,
+    )
+    assert "'model' is the model's name" in result.stderr
+    assert not (tmp_path / "imported").exists()
+
+
+def test_an_address_that_cannot_be_listened_on_gives_one_line(monkeypatch):
+    monkeypatch.delattr(os, "execve")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        for host, cause in [("localhost", "already in use"), ("my host", "not an IP address")]:
+            result = run("serve", "--host", host, "--port", port)
+            [line] = result.stderr.splitlines()
+            assert result.exit_code == 1 and cause in line
+
+
+def test_version_is_that_of_the_installed_package():
+    assert run("--version").stdout == f"tokenline {importlib.metadata.version('tokenline')}\n"
+
+
+def test_the_endpoint_comes_from_the_environment_unless_a_flag_gives_it(fake):
+    fake.says("Yes.")
+    assert run("query", "Hi", env={"TOKENLINE_ENDPOINT": fake.url}).stdout == "Yes.\n"
+    assert run("query", "Hi", server=fake, env={"TOKENLINE_ENDPOINT": "::"}).stdout == "Yes.\n"
 
 
 def test_query_prints_the_text_as_it_is(fake):
@@ -146,6 +188,20 @@ def test_chat_remembers_until_it_is_cleared_and_survives_a_long_turn(fake):
     result = run("chat", server=fake, input="\n".join(lines))
     assert prompts(fake) == [as_chat("One"), as_chat("One", "Yes.", "Two"), as_chat("Three")]
     assert result.stdout == "Yes.\n" * 3 and "/clear starts anew" in result.stderr
+
+
+def test_chat_keeps_its_commands_from_the_model_and_switches_adapters(fake, adapter_folder):
+    key = {"TOKENLINE_ADMIN_KEY": ADMIN_KEY}
+    run("adapters", "add", "my voice", str(adapter_folder), server=fake, env=key)
+    fake.says("Yes.")
+    lines = ["/help", "/hlep", "/adapter my voice", "One", "/adapter nope", "/etc/hosts"]
+    result = run("chat", server=fake, input="\n".join([*lines, "/adapter", "/clear", "Two"]))
+    run("adapters", "remove", "my voice", server=fake, env=key)
+    assert prompts(fake) == [as_chat("One"), as_chat("One", "Yes.", "/etc/hosts"), as_chat("Two")]
+    assert [bool(job.adapter) for job in fake.runner.jobs] == [True, True, False]
+    assert result.stdout == "Yes.\n" * 3
+    for told in ("/adapter NAME", "/hlep is not a command", "no adapter named 'nope'"):
+        assert told in result.stderr
 
 
 def test_adapters_are_added_from_a_relative_folder_used_and_removed(

@@ -2,10 +2,13 @@
 
 import io
 import sys
+import tomllib
+from typing import Annotated
 
 import typer
 
 from tokenline.cli import adapters, bench, build, serve, talk
+from tokenline.layout import PROJECT
 
 app = typer.Typer(
     help="Serve a language model and its LoRA adapters as an exact, fast stream.",
@@ -18,6 +21,23 @@ app = typer.Typer(
 for command in (serve.serve, build.build, talk.query, talk.chat, bench.bench):
     app.command()(command)
 app.add_typer(adapters.app, name="adapters")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        project = tomllib.loads((PROJECT / "pyproject.toml").read_text("utf-8"))["project"]
+        typer.echo(f"tokenline {project['version']}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -34,7 +34,9 @@ def _checked_key(key: str | None) -> str | None:
     return key
 
 
-Endpoint = Annotated[str, Option(help="The server's URL.", callback=_checked_endpoint)]
+Endpoint = Annotated[
+    str, Option(envvar="TOKENLINE_ENDPOINT", help="The server's URL.", callback=_checked_endpoint)
+]
 Timeout = Annotated[float, Option(min=0.001, max=1e6, help="Seconds of silence to wait out.")]
 ApiKey = Annotated[
     str | None, Option(envvar=["TOKENLINE_API_KEY", "TOKENLINE_ADMIN_KEY"], callback=_checked_key)

@@ -1,16 +1,10 @@
-"""What `tokenline serve` hands to BentoML.
+"""What `tokenline serve` hands to BentoML, which imports it from a folder of ours."""
 
-BentoML looks in the working folder first, where another project's `service.py` may lie. So in a
-checkout, our own folder goes before it.
-"""
-
+import os
 import pkgutil
-import sys
-from pathlib import Path
 
+from tokenline.cli.serve import WORKING_FOLDER
 from tokenline.layout import SERVICE
 
-if not SERVICE.startswith("tokenline."):
-    sys.path.insert(0, str(Path(__file__).parents[2]))
-
+os.chdir(os.environ[WORKING_FOLDER])  # relative paths are the user's; the import path stays ours
 Tokenline = pkgutil.resolve_name(SERVICE)

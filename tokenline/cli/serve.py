@@ -5,14 +5,24 @@ variable are read by the same code.
 """
 
 import inspect
+import ipaddress
 import os
+import socket
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic.fields import FieldInfo
 from typer import Argument, Option
 
+from tokenline.cli.common import fail
+from tokenline.errors import shown
+from tokenline.layout import IMPORT_FOLDER
 from tokenline.settings import PREFIX, Settings
+
+WORKING_FOLDER = "_TOKENLINE_WORKING_FOLDER"
+# Paths that a worker reads before `entry.py` has taken it back to the working folder.
+_EARLY_PATHS = ("BENTOML_HOME", "BENTOML_CONFIG", "PYTHONPATH")
 
 
 def _help(field: FieldInfo) -> str:
@@ -33,6 +43,8 @@ def serve(
     **settings: Any,
 ) -> None:
     """Serve a model. A setting's flag wins over its TOKENLINE_* variable."""
+    host = "127.0.0.1" if host == "localhost" else host
+    _check_address(host, port)
     settings["model"] = model
     if adapter:
         settings["adapters"] = ",".join(filter(None, [settings["adapters"], *adapter]))
@@ -41,7 +53,32 @@ def serve(
     inherited = {name: value for name, value in os.environ.items() if name.upper() not in variables}
     environment = {"BENTOML_DO_NOT_TRACK": "true"} | inherited | variables
     command = [sys.executable, "-m", "bentoml", "serve", "tokenline.cli.entry:Tokenline"]
-    os.execve(sys.executable, [*command, "--host", host, "--port", str(port)], environment)
+    command += ["--working-dir", str(IMPORT_FOLDER), "--host", host, "--port", str(port)]
+    os.execve(sys.executable, command, environment | _import_variables())
+
+
+def _check_address(host: str, port: int) -> None:
+    """BentoML binds only after the download, and fails with a traceback."""
+    try:
+        family = socket.AF_INET6 if ipaddress.ip_address(host).version == 6 else socket.AF_INET
+    except ValueError:
+        fail(f"--host {shown(host)} is not an IP address")
+    try:
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as the server does
+            probe.bind((host, port))
+    except OSError as error:
+        fail(f"cannot listen on --host {host} --port {port}: {error.strerror}")
+
+
+def _import_variables() -> dict[str, str]:
+    """Keep the working folder off the import path, where Python and BentoML would each put it."""
+    variables = {"PYTHONSAFEPATH": "1", WORKING_FOLDER: str(Path.cwd())}
+    for name in _EARLY_PATHS:
+        if value := os.environ.get(name):
+            paths = (Path(path).expanduser().absolute() for path in value.split(os.pathsep))
+            variables[name] = os.pathsep.join(map(str, paths))
+    return variables
 
 
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import re
 import sys
 from collections.abc import Generator
 from typing import Annotated
@@ -21,7 +22,7 @@ from tokenline.cli.common import (
 )
 from tokenline.client.shapes import Event, Fields
 from tokenline.client.url import DEFAULT_ENDPOINT
-from tokenline.errors import BadRequestError
+from tokenline.errors import BadRequestError, shown
 from tokenline.events import Delta
 
 Adapter = Annotated[str | None, Option(help="An adapter's name.", show_default="the base model")]
@@ -29,6 +30,13 @@ System = Annotated[str | None, Option(help="A system message.")]
 MaxTokens = Annotated[int | None, Option(show_default="the rest of the context")]
 Temperature = Annotated[float, Option(help="0 is greedy.")]
 Seed = Annotated[int | None, Option(help="Makes a sample repeatable.")]
+
+CHAT_HELP = """\
+/adapter NAME  answer with this adapter from now on; with no name, with the base model
+/clear         forget the conversation
+/exit          leave, as Ctrl-D does
+/help          show this
+Ctrl-C stops an answer."""
 
 
 def query(
@@ -70,14 +78,26 @@ def chat(
     api_key: ApiKey = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Hold a conversation. Ctrl-C stops an answer, /clear forgets, /exit or Ctrl-D leaves."""
+    """Hold a conversation. Ctrl-C stops an answer, and /help lists the commands."""
     fields = Fields(adapter=adapter, max_tokens=max_tokens, temperature=temperature, seed=seed)
     history = _opening(system)
     with connect(endpoint, api_key, timeout) as client:
         client.list_adapters()  # find a wrong address or key before anything is typed
         while (line := _next_line()) != "/exit":
+            command, _, name = line.partition(" ")
             if line == "/clear":
                 history = _opening(system)
+            elif command in ("/help", "/?"):
+                typer.echo(CHAT_HELP, err=True)
+            elif command == "/adapter":
+                names = [entry.name for entry in client.list_adapters()]
+                if (name := name.strip()) and name not in names:
+                    served = ", ".join(names) or "none"
+                    complain(f"there is no adapter named {shown(name)}; the server has {served}")
+                else:
+                    fields["adapter"] = name or None
+            elif re.fullmatch(r"/[A-Za-z]+", line):  # "/etc/hosts" and "/think Why?" are text
+                complain(f"{line} is not a command; /help lists them")
             elif line:
                 messages = [*history, {"role": "user", "content": line}]
                 pieces: list[str] = []
