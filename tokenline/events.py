@@ -3,9 +3,11 @@
 A stream that fails raises a `TokenlineError` instead of its next event.
 """
 
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from io import StringIO
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
@@ -84,38 +86,73 @@ class Completion:
 
 
 async def collect(events: AsyncGenerator[Event, None]) -> Completion:
+    joiner = _Joiner()
     async with aclosing(events):
-        start, *rest = [event async for event in events]
+        start = await anext(events)
+        async for event in events:
+            joiner.add(event)
     assert isinstance(start, Start)
-    return Completion(start, *join_choices(rest))
+    return Completion(start, *joiner.result())
 
 
 def join_choices(events: Iterable[object]) -> tuple[list[Delta], Usage]:
     """The choices and the usage, from what follows a stream's start."""
-    deltas: dict[int, list[Delta]] = {}
+    joiner = _Joiner()
     for event in events:
+        joiner.add(event)
+    return joiner.result()
+
+
+class _Joiner:
+    """Folds events in as they come, so that a long reply is not gone through at its end."""
+
+    def __init__(self) -> None:
+        self._choices: dict[int, _Choice] = {}
+
+    def add(self, event: object) -> None:
         if isinstance(event, Delta):
-            deltas.setdefault(event.index, []).append(event)
+            if event.index not in self._choices:
+                self._choices[event.index] = _Choice(event)
+            self._choices[event.index].add(event)
         elif isinstance(event, Done):
-            usage = event.usage
-    return [_join(deltas[index]) for index in sorted(deltas)], usage
+            self._usage = event.usage
+
+    def result(self) -> tuple[list[Delta], Usage]:
+        return [self._choices[index].joined() for index in sorted(self._choices)], self._usage
 
 
-def _join(deltas: Sequence[Delta]) -> Delta:
-    calls: dict[int, list[ToolCallDelta]] = {}
-    for delta in deltas:
+class _Choice:
+    def __init__(self, first: Delta) -> None:
+        self._first = first
+        self._text, self._reasoning = StringIO(newline=""), StringIO(newline="")
+        self._token_ids: list[int] = []
+        self._logprobs: list[TokenLogprob] | None = None
+        self._calls: dict[int, ToolCallDelta] = {}  # the first part of each
+        self._arguments: dict[int, list[str]] = defaultdict(list)
+        self._finish_reason: FinishReason | None = None
+
+    def add(self, delta: Delta) -> None:
+        self._text.write(delta.text)
+        self._reasoning.write(delta.reasoning)
+        self._token_ids += delta.token_ids
+        self._finish_reason = delta.finish_reason
+        if delta.logprobs is not None:
+            self._logprobs = self._logprobs or []
+            self._logprobs += delta.logprobs
         for part in delta.tool_calls:
-            calls.setdefault(part.index, []).append(part)
-    has_logprobs = any(delta.logprobs is not None for delta in deltas)
-    return replace(
-        deltas[0],
-        text="".join(delta.text for delta in deltas),
-        token_ids=[token for delta in deltas for token in delta.token_ids],
-        finish_reason=deltas[-1].finish_reason,
-        logprobs=[entry for d in deltas for entry in d.logprobs or ()] if has_logprobs else None,
-        reasoning="".join(delta.reasoning for delta in deltas),
-        tool_calls=[
-            replace(parts[0], arguments="".join(part.arguments for part in parts))
-            for parts in calls.values()
-        ],
-    )
+            self._calls.setdefault(part.index, part)
+            self._arguments[part.index].append(part.arguments)
+
+    def joined(self) -> Delta:
+        return replace(
+            self._first,
+            text=self._text.getvalue(),
+            token_ids=self._token_ids,
+            finish_reason=self._finish_reason,
+            logprobs=self._logprobs,
+            reasoning=self._reasoning.getvalue(),
+            tool_calls=[
+                replace(call, arguments="".join(self._arguments[index]))
+                for index, call in self._calls.items()
+            ],
+        )

@@ -1,7 +1,7 @@
 """The one validated request that every dialect hands to the engine."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -31,9 +31,10 @@ class Request:
     messages: Sequence[Message] | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     adapter: str | Mapping[str, float] | None = None
-    max_tokens: int | None = None  # None is the rest of the context
+    max_tokens: int | None = None  # None is the model's default, or the rest of the context
     n: int = 1
     sampling: Sampling = field(default_factory=Sampling)
+    unset_sampling: Collection[str] = ()  # fields of `sampling` that take the model's defaults
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
@@ -44,6 +45,7 @@ class Request:
     allowed_tools: Sequence[str] | None = None  # the names that may be called; None is all
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
+    size_bytes: int = 0  # of the body that it came in, as a measure of the work of preparing it
 
     def __post_init__(self) -> None:
         names, choice = {tool["function"]["name"] for tool in self.tools}, self.tool_choice
@@ -57,4 +59,11 @@ class Request:
             raise BadRequestError(message, param="tool_choice")
         if isinstance(choice, NamedTool) and choice.name not in names:
             message = f"tool_choice names {shown(choice.name)}, which is not among the tools"
+            raise BadRequestError(message, param="tool_choice")
+        for name in self.allowed_tools or ():
+            if name not in names:
+                message = f"tool_choice allows {shown(name)}, which is not among the tools"
+                raise BadRequestError(message, param="tool_choice")
+        if choice == "required" and self.allowed_tools is not None and not self.allowed_tools:
+            message = "tool_choice requires a call, but allows no tool"
             raise BadRequestError(message, param="tool_choice")

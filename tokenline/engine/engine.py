@@ -17,11 +17,14 @@ from typing import TYPE_CHECKING
 from tokenline import layout
 from tokenline.contract import ModelInfo, Runner, RunnerStatus
 from tokenline.engine.admission import Admission
+from tokenline.engine.defaults import GenerationDefaults
 from tokenline.engine.generation import Generation
-from tokenline.engine.grammars import GrammarCompiler
-from tokenline.engine.jobs import check_limits, make_jobs
+from tokenline.engine.jobs import check_limits, job_of_choice, make_job
+from tokenline.engine.offload import offload, offload_unless_tiny
+from tokenline.engine.reply_budget import ReplyBudget
 from tokenline.errors import StartupError, TokenlineError, UnavailableError, UnsupportedError, shown
 from tokenline.events import EVENTS_PER_TURN, Done, Event, Start
+from tokenline.grammars.compiler import GrammarCompiler
 from tokenline.hub import model_folder
 from tokenline.metrics import Metrics
 from tokenline.request import Request
@@ -36,6 +39,8 @@ logger = logging.getLogger("tokenline")
 
 
 class Engine:
+    """Holds the model, its tokenizer and its adapters, and turns each `Request` into events."""
+
     info: ModelInfo
     codec: Codec
     adapters: "AdapterRegistry"
@@ -45,10 +50,11 @@ class Engine:
         self.settings = settings
         self.model_name = settings.model_name
         self.metrics = Metrics()
+        self.defaults = GenerationDefaults()
         self._admission = Admission(
             settings.max_num_seqs, settings.max_queue, settings.max_queue_seconds
         )
-        self._grammars = GrammarCompiler(settings)
+        self._grammars = GrammarCompiler()
         self._open: dict[Generation, asyncio.Task[None]] = {}
         self._adapter_codecs: OrderedDict[str, asyncio.Future[Codec]] = OrderedDict()
         self._serving = False
@@ -59,6 +65,8 @@ class Engine:
         if self.model_name in settings.adapters:
             raise StartupError(f"TOKENLINE_ADAPTERS: {shown(self.model_name)} is the model's name")
         folder = await asyncio.to_thread(model_folder, settings.model)
+        if settings.generation_config == "auto":
+            self.defaults = GenerationDefaults.read(folder)
         self._runner = runner or layout.make_runner(settings, settings.runner_config(folder))
         self.codec = await asyncio.to_thread(
             Codec.load,
@@ -93,10 +101,13 @@ class Engine:
         async with self._using(adapter) as (codec, _, _):
             return codec
 
-    async def stream(self, request: Request) -> AsyncGenerator[Event, None]:
+    async def stream(
+        self, request: Request, budget: ReplyBudget | None = None
+    ) -> AsyncGenerator[Event, None]:
         """Whatever can be known beforehand is raised before `Start`. Closing cancels the work."""
         generation = Generation(request.id, self._runner, self._admission, self.metrics)
-        task = asyncio.create_task(self._serve(request, generation))
+        budget = budget or ReplyBudget(self.settings, is_whole=False)
+        task = asyncio.create_task(self._serve(request, generation, budget))
         self._open[generation] = task
         task.add_done_callback(lambda _: self._close(generation))
         try:
@@ -119,10 +130,10 @@ class Engine:
             generation.cancel()
         return bool(found)
 
-    async def _serve(self, request: Request, generation: Generation) -> None:
+    async def _serve(self, request: Request, generation: Generation, budget: ReplyBudget) -> None:
         outcome = "cancelled"
         try:
-            await self._generate(request, generation)
+            await self._generate(request, generation, budget)
             outcome = ",".join(sorted(set(generation.finish_reasons.values())))
             generation.outbox.put_nowait(Done(generation.usage))
         except (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit):
@@ -139,7 +150,9 @@ class Engine:
         finally:
             _log(request, generation, outcome)
 
-    async def _generate(self, request: Request, generation: Generation) -> None:
+    async def _generate(
+        self, request: Request, generation: Generation, budget: ReplyBudget
+    ) -> None:
         check_limits(request, self.settings)
         if not self.status().ready:
             raise UnavailableError("the model is not ready")
@@ -147,13 +160,20 @@ class Engine:
             self._admission.admit(request.n) as deadline,
             self._using(request.adapter) as (codec, info, digest),
         ):
-            prompt, jobs = await asyncio.to_thread(make_jobs, request, codec, info, digest)
+            prompt, job = await offload(
+                request.size_bytes, lambda: make_job(request, codec, info, digest, self.defaults)
+            )
+            job = budget.fit(request, job)
             ignored: Sequence[str] = ()
             if prompt.constraint:
                 grammar, ignored = await self._grammars.compile(prompt.constraint, codec.vocabulary)
-                jobs = [replace(job, grammar=grammar) for job in jobs]
-            await self._runner.check(jobs[0])
-            replies = [codec.reply(request, prompt, i, job.end_ids) for i, job in enumerate(jobs)]
+                job = replace(job, grammar=grammar)
+            await self._runner.check(job)
+            jobs = [job_of_choice(job, index) for index in range(request.n)]
+            replies = await offload_unless_tiny(
+                request.n * len(prompt.ids),
+                lambda: [codec.reply(request, prompt, i, job.end_ids) for i in range(request.n)],
+            )
             adapter = request.adapter
             named = dict(adapter) if isinstance(adapter, Mapping) else adapter
             start = Start(generation.id, self.model_name, named, prompt.ids, ignored)

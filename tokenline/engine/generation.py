@@ -12,15 +12,19 @@ from dataclasses import replace
 
 from tokenline.contract import Job, Runner, Step
 from tokenline.engine.admission import Admission
+from tokenline.engine.offload import LOGPROB_BYTES, offload
 from tokenline.errors import BadRequestError, TokenlineError
 from tokenline.events import Delta, Event, TokenLogprob, Usage
 from tokenline.metrics import Metrics
 from tokenline.text.decode.reply import Reply
 
 MAX_UNREAD_EVENTS = 16384
+PROMPT_IDS_PER_TURN = 1 << 17
 
 
 class Generation:
+    """Runs one request's choices, counts their tokens, and queues their deltas for a reader."""
+
     def __init__(self, id: str, runner: Runner, admission: Admission, metrics: Metrics) -> None:
         self.id = id
         self.outbox: asyncio.Queue[Event | TokenlineError] = asyncio.Queue()
@@ -67,6 +71,9 @@ class Generation:
     async def _run_choice(
         self, index: int, job: Job, reply: Reply, deadline: asyncio.Timeout
     ) -> None:
+        # A runner copies the prompt for each choice, so those of a long one start in turns.
+        for _ in range(index * len(job.prompt_ids) // PROMPT_IDS_PER_TURN):
+            await asyncio.sleep(0)
         last_step = None
         async with self._admission.turn(deadline), aclosing(self._runner.generate(job)) as steps:
             async for step in steps:
@@ -89,7 +96,9 @@ class Generation:
             self._cached_tokens = step.cached_tokens
             self._metrics.tokens.update(prompt=self._prompt_tokens, cached=step.cached_tokens)
             if step.prompt_logprobs is not None:
-                self._scores = await asyncio.to_thread(reply.prompt_entries, step.prompt_logprobs)
+                scores, last = step.prompt_logprobs, step.prompt_logprobs[-1]
+                size = LOGPROB_BYTES * len(scores) * (1 + (len(last.top) if last else 0))
+                self._scores = await offload(size, lambda: reply.prompt_entries(scores))
                 self._scored.set()
         await self._scored.wait()
         return replace(reply.push(step), prompt_logprobs=self._scores)
