@@ -18,6 +18,7 @@ ADMIN_KEY = "admin-secret"
 QUICK = (
     "tests/api/",
     "tests/engine/",
+    "tests/grammars/",
     "tests/hosting/",
     "tests/text/",
     "tests/adapters/test_registry",

@@ -48,12 +48,17 @@ class Vocabulary(Protocol):
 
 @dataclass(frozen=True)
 class Grammar:
-    """The output must match `lark`, and then be an end id."""
+    """The output must match `lark`, and then be an end id, unless `lark` itself ends with one.
+
+    It has been compiled once in a sandbox, so a runner can compile it without risk.
+    """
 
     lark: str  # in llguidance's dialect of Lark; it may name special tokens, as `<[id]>`
     vocabulary: Vocabulary  # long-lived, so a runner may cache on its identity
     json_schema: str | None = None  # the same rule as a schema, if the output is one JSON value
     param: str = "response_format"  # the request's field, for errors
+    compile_seconds: float = 0.0  # the CPU time that it took there
+    mask_seconds: float = 0.0  # the same for one token's mask, in the slowest part that was tried
 
 
 @dataclass(frozen=True, kw_only=True)

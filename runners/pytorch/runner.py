@@ -8,6 +8,7 @@ up its pages, and leaves at most `max_tokens` steps in its queue.
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import logging
 import queue
 import threading
@@ -32,10 +33,10 @@ from tokenline.errors import (
     UnsupportedError,
     first_line,
 )
+from tokenline.grammars.matcher import Matchers
 
 from .batch import PAGE_TOKENS, Model
 from .batcher import Batcher, Outcome, is_last
-from .grammar import GrammarCompiler
 from .memory import make_cache
 from .sampling import Sampler
 from .scheduler import Policy
@@ -43,6 +44,8 @@ from .task import Task
 from .watchdog import Watchdog
 
 STOP_SECONDS = 30  # how long `stop` waits for a step to return
+WATCH_SECONDS = 1.0  # between two looks at the watchdog
+HUNG = "A step of the model hangs."
 
 logger = logging.getLogger("tokenline")
 
@@ -59,7 +62,7 @@ class PyTorchRunner:
     ) -> None:
         self._config = config
         self._load = load
-        self._grammars = GrammarCompiler()
+        self._matchers = Matchers()
         self._watchdog = Watchdog()
         self._orders: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -69,6 +72,8 @@ class PyTorchRunner:
         self._open: dict[Task, asyncio.Queue[Step | TokenlineError]] = {}
         self._vocab_sizes: dict[str | None, int] = {}  # by adapter
         self._unloading: dict[str, asyncio.Event] = {}
+        self._next_watch: asyncio.TimerHandle | None = None
+        self._is_hung = False
 
     async def start(self) -> ModelInfo:
         _refuse_vllm_settings(self._config)
@@ -86,6 +91,7 @@ class PyTorchRunner:
             raise
         self._batcher = None if self._stopped else batcher
         self._vocab_sizes[None] = info.vocab_size
+        self._watch()
         return info
 
     async def stop(self) -> None:
@@ -131,12 +137,12 @@ class PyTorchRunner:
                 param="prompt_logprobs",
             )
         if job.grammar:
-            await asyncio.to_thread(self._grammars.matcher, job.grammar)
+            await self._matchers.make(job.grammar)
 
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         matcher = None
         if job.grammar:
-            matcher = await asyncio.to_thread(self._grammars.matcher, job.grammar)
+            matcher = await self._matchers.make(job.grammar)
         scheduler = self._ready().scheduler
         if job.adapter not in self._vocab_sizes:
             raise TokenlineError("The request's adapter is not loaded.")
@@ -158,7 +164,23 @@ class PyTorchRunner:
     def _ready(self) -> Batcher:
         if self._batcher is None:
             raise UnavailableError("The model is not running.")
+        if self._is_hung and self._watchdog.is_hung():
+            raise UnavailableError(HUNG)
         return self._batcher
+
+    def _watch(self) -> None:
+        """Fail what waits on a hung step, whether or not anything probes the service."""
+        if self._batcher is None:
+            return
+        self._next_watch = asyncio.get_running_loop().call_later(WATCH_SECONDS, self._watch)
+        was_hung, self._is_hung = self._is_hung, self._watchdog.is_hung()
+        if not self._is_hung:
+            return
+        if not was_hung:
+            logger.error("%s Its %d open sequences fail.", HUNG, len(self._open))
+        for task in self._open:  # for when the step returns after all
+            self._orders.put(functools.partial(self._batcher.scheduler.end, task))
+        self._fail_waiters(HUNG)
 
     def _deliver(self, outcomes: list[Outcome]) -> None:
         for task, outcome in outcomes:
@@ -175,7 +197,12 @@ class PyTorchRunner:
         self._stopped = True
         self._batcher = None
         self._orders.put(lambda: None)  # wakes the thread
-        self._deliver([(task, UnavailableError("The model has stopped.")) for task in self._open])
+        if self._next_watch:
+            self._next_watch.cancel()
+        self._fail_waiters("The model has stopped.")
+
+    def _fail_waiters(self, message: str) -> None:
+        self._deliver([(task, UnavailableError(message)) for task in self._open])
         for digest in list(self._unloading):
             self._unloaded(digest)
 

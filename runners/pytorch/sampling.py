@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenline.contract import Job, Logprobs, Sampling
-from tokenline.errors import BadRequestError, TokenlineError
+from tokenline.errors import AdapterError, BadRequestError, TokenlineError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from .grammar import Matcher
+    from tokenline.grammars.matcher import Matcher
 
 Floats = NDArray[np.float32]  # [vocab]
 Row = Floats | int  # a row of logits, or just its best id
@@ -30,13 +30,18 @@ NO_BEST = -1
 
 
 class Sampler:
+    """Picks one job's tokens, and holds what that takes: its counts, seed and grammar."""
+
     def __init__(self, job: Job, vocab_size: int, matcher: "Matcher | None" = None) -> None:
         self._options = options = job.sampling
         self._vocab_size = vocab_size
-        self._matcher = matcher
+        self._adapter = job.adapter
+        self.matcher = matcher
         self._num_picked = 0
         self._end_ids = job.end_ids
         self._end_index = np.array([i for i in job.end_ids if i < vocab_size], dtype=np.intp)
+        special_ids = matcher.special_ids if matcher else ()
+        self._special_end_ids = [i for i in job.end_ids if i < vocab_size and i in special_ids]
         self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
         self._bias_index = np.array(list(options.logit_bias), dtype=np.intp)
         self._bias = np.array(list(options.logit_bias.values())).clip(-LARGEST, LARGEST)
@@ -61,7 +66,7 @@ class Sampler:
     def pick(self, row: Row) -> int:
         if isinstance(row, int):
             if row == NO_BEST:
-                raise _not_numbers()
+                raise _not_numbers(self._adapter)
             return row
         scores = self.adjust(row)
         token = int(scores.argmax())  # a NaN wins
@@ -69,7 +74,7 @@ class Sampler:
         if best == -math.inf:
             raise BadRequestError("The request's options leave no token that may come next.")
         if not math.isfinite(best):
-            raise _not_numbers()
+            raise _not_numbers(self._adapter)
         if self._options.temperature:
             weights = weigh(scores, best, self._options)
             token = _draw_within(self._options.top_p, weights, self._random)
@@ -78,8 +83,8 @@ class Sampler:
 
     def ends_with(self, token: int) -> bool:
         """Whether the token just picked is the last. With no end ids, a grammar's end serves."""
-        if self._matcher and not self._end_index.size:
-            return self._matcher.is_exhausted()
+        if self.matcher and not self._end_index.size:
+            return self.matcher.is_exhausted()
         return token in self._end_ids
 
     def logprobs(self, row: Row, token: int, num_top: int) -> Logprobs:
@@ -87,7 +92,7 @@ class Sampler:
         logits = row[: self._vocab_size]
         best = float(logits.max())
         if not math.isfinite(best):
-            raise _not_numbers()
+            raise _not_numbers(self._adapter)
         shift = best + math.log(np.exp(logits - best).sum())
         top = [(i, max(float(logits[i]) - shift, LOWEST_LOGPROB)) for i in _top(logits, num_top)]
         return Logprobs(max(float(logits[token]) - shift, LOWEST_LOGPROB), top)
@@ -108,12 +113,14 @@ class Sampler:
             scores[seen] = np.where(np.isfinite(old), new, old)
         if self._penalties is not None:
             scores -= self._penalties
-        if self._matcher:
-            allowed = self._matcher.allowed(len(scores))
+        if self.matcher:
+            allowed = self.matcher.allowed(len(scores))
+            # A grammar can name a special end id. Any other would end the reply as part of a text.
+            ends = [i for i in self._special_end_ids if allowed[i]]
             allowed[self._end_index] = False
             # `min_tokens` gives way where the grammar has nothing more to say.
-            if self._matcher.is_complete() and not (too_early and allowed.any()):
-                allowed[self._end_index] = True
+            if not (too_early and allowed.any()):
+                allowed[self._end_index if self.matcher.is_complete() else ends] = True
             scores[~allowed] = -np.inf
         elif too_early:
             scores[self._end_index] = -np.inf
@@ -127,8 +134,8 @@ class Sampler:
             count = self._counts[token] = self._counts.get(token, 0) + 1
             penalty = self._options.presence_penalty + count * self._options.frequency_penalty
             self._penalties[token] = min(max(penalty, -LARGEST), LARGEST)
-        if self._matcher and token not in self._end_ids:
-            self._matcher.advance(token)
+        if self.matcher and token not in self._end_ids:
+            self.matcher.advance(token)
 
 
 def weigh(scores: Floats, best: float, options: Sampling) -> Floats:
@@ -178,7 +185,10 @@ def _top(logits: Floats, count: int) -> list[int]:
     return [int(i) for i in ids[np.argsort(-logits[ids], kind="stable")[:count]]]
 
 
-def _not_numbers() -> TokenlineError:
+def _not_numbers(adapter: str | None) -> TokenlineError:
+    if adapter:
+        message = "The adapter's weights overflow: the logits under it are not finite numbers."
+        return AdapterError(message, param="adapter")
     return TokenlineError("The model's logits for this request are not finite numbers.")
 
 

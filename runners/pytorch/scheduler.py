@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from .batch import PAGE_TOKENS, Span
 from .blocks import PagePool
+from .grammar import MASK_SECONDS_PER_STEP, with_masks_ready
 from .task import Task
 
 # Work is counted in tokens at position 0. Attention about doubles a token's cost by this position.
@@ -32,6 +33,7 @@ class Policy:
     work_beside_streams: int = 384  # a 4,000-token prompt takes 20 steps
     work_alone: int = 1024
     headroom_tokens: int = 128  # output that each task must have room for before another starts
+    mask_seconds: float = MASK_SECONDS_PER_STEP  # past this, tasks with grammars sit a step out
     speculative_tokens: int = 0
     cheap_rows: int = 16  # guesses fill a step only up to here: more rows cost what they save
 
@@ -65,6 +67,7 @@ class Scheduler:
         self._plan, self._promised = [], []
         self._grow_running()
         writing = [task for task in self.running if task.num_pending == 1]
+        writing = with_masks_ready(writing, self.policy.mask_seconds)
         reading = [task for task in self.running if task.num_pending > 1]
         guess_limit = self._guess_limit()
         for task in writing:

@@ -23,6 +23,7 @@ class Task:
         self.token_ids = list(job.prompt_ids)  # the prompt, then the output
         self.prompt_length = len(self.token_ids)
         self.lookup = PromptLookup(self.token_ids)
+        self.mask_seconds = 0.0  # what its grammar has lately used beyond the other tasks'
         self.cached_tokens: int | None = None  # set when it first runs
         self.prompt_logprobs: list[Logprobs | None] | None = (
             None if job.sampling.prompt_logprobs is None else [None]

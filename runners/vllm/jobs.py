@@ -1,9 +1,9 @@
 """From a `Job` to vLLM's sampling parameters, and from its outputs to `Step`s."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -12,6 +12,9 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 
 from tokenline.contract import Grammar, Job, Logprobs, Sampling, Step
 from tokenline.errors import TokenlineError, UnsupportedError, first_line
+from tokenline.grammars.matcher import Matcher, Matchers
+
+from .grammars import failed_midway, lark_with_end_ids, require_whole_reply
 
 logger = logging.getLogger("tokenline")
 
@@ -19,6 +22,9 @@ LOWEST_TEMPERATURE = 0.01  # vLLM raises any lower one to this
 # Past these two, a GPU worker raises in the middle of a step, which kills the engine.
 MAX_BIASES = 1024
 MAX_END_IDS = 128
+
+# For other backends than guidance, whose checks compile the schema and must not hold up tokenizing.
+_schema_checks = ThreadPoolExecutor(1, "schema-check")
 
 
 class _Params(SamplingParams):  # type: ignore[misc]
@@ -36,16 +42,21 @@ class Submission:
     job: Job
     prompt_ids: list[int]
     params: Any
+    eos_id: int | None
+    matcher: Matcher | None  # at its start; for checking the finished reply
     output_ids: list[int] = field(default_factory=list)
 
     @classmethod
-    async def checked(cls, job: Job, llm: Any) -> Self:
-        if job.grammar:
-            return await asyncio.to_thread(cls._build, job, llm)
-        return cls._build(job, llm)
+    async def checked(cls, job: Job, llm: Any, matchers: Matchers) -> Self:
+        if not job.grammar:
+            return cls._build(job, llm, None)
+        if _uses_guidance(llm):
+            return cls._build(job, llm, await matchers.make(job.grammar))
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(_schema_checks, cls._build, job, llm, None)
 
     @classmethod
-    def _build(cls, job: Job, llm: Any) -> Self:
+    def _build(cls, job: Job, llm: Any, matcher: Matcher | None) -> Self:
         _refuse_what_vllm_lacks(job, llm)
         prompt_ids = list(job.prompt_ids)
         options: dict[str, Any] = {"temperature": 0, "max_tokens": 1}  # only to read the prompt
@@ -77,20 +88,25 @@ class Submission:
         except (VLLMValidationError, ValueError) as error:
             param = getattr(error, "parameter", None)
             if job.grammar and param not in options:
-                param = "response_format"
+                param = job.grammar.param
             message = f"vLLM cannot run this request: {first_line(error)[:300]}"
             raise UnsupportedError(message, param=param) from error
-        return cls(job, prompt_ids, params)
+        if matcher and params.structured_outputs:
+            params.structured_outputs.grammar = lark_with_end_ids(job, _eos_id(llm))
+        return cls(job, prompt_ids, params, _eos_id(llm), matcher)
 
-    def step(self, output: Any) -> Step:
+    async def step(self, output: Any) -> Step:
         sampling, choice = self.job.sampling, output.outputs[0]
+        if self.job.grammar and choice.finish_reason == "error":  # it could not take a token
+            raise failed_midway(self.job.grammar)
         if choice.finish_reason not in (None, "stop", "length"):
             logger.error("vLLM ended a request with %r.", choice.finish_reason)
             raise TokenlineError("vLLM failed on this request.")
         is_first = not self.output_ids
         self.output_ids.extend(choice.token_ids)
-        if self.job.grammar and choice.finish_reason == "stop":
-            _require_whole_json(self.job.grammar, self.output_ids)
+        ended_by_eos = choice.finish_reason == "stop" and self.output_ids[-1] == self.eos_id
+        if self.job.grammar and self.matcher and ended_by_eos:
+            await require_whole_reply(self.job.grammar, self.matcher, self.output_ids)
         logprobs = None
         if sampling.logprobs is not None and self.job.max_tokens:
             places = zip(choice.token_ids, choice.logprobs, strict=True)
@@ -158,25 +174,25 @@ def _sampling_options(job: Job) -> dict[str, Any]:
     }
 
 
+def _uses_guidance(llm: Any) -> bool:
+    return bool(llm.vllm_config.structured_outputs_config.backend == "guidance")
+
+
+def _eos_id(llm: Any) -> int | None:
+    return llm.renderer.tokenizer.eos_token_id if llm.renderer.tokenizer else None
+
+
 def _structured_outputs(grammar: Grammar, llm: Any) -> Any:
-    if llm.vllm_config.structured_outputs_config.backend == "guidance":
-        return StructuredOutputsParams(grammar=grammar.lark)
+    if _uses_guidance(llm):
+        # A stand-in until vLLM's checks are over: they would compile the grammar for every job.
+        return StructuredOutputsParams(grammar='start: "a"')
+    if grammar.json_schema is None:
+        raise UnsupportedError(
+            "On vLLM, an enforced tool call, or a JSON reply that is more than one JSON value, "
+            "needs the guidance backend for structured outputs, and this server runs another.",
+            param=grammar.param,
+        )
     return StructuredOutputsParams(json=grammar.json_schema)
-
-
-def _require_whole_json(grammar: Grammar, ids: list[int]) -> None:
-    """A grammar that fails midway allows only the end token, which vLLM reports as a stop."""
-    vocabulary = grammar.vocabulary
-    if ids[-1] not in vocabulary.special_ids:  # one of the client's own stop tokens
-        return
-    text = b"".join(vocabulary.pieces[token] for token in ids[:-1]).decode(errors="replace")
-    try:
-        json.loads(text, parse_int=str)
-    except RecursionError:
-        return
-    except ValueError:
-        message = "The JSON schema cannot be enforced: it is too ambiguous, or allows no value."
-        raise UnsupportedError(message, param="response_format") from None
 
 
 def _temperature(sampling: Sampling) -> float:

@@ -1,6 +1,7 @@
 """The `Runner` contract on vLLM. The model runs in vLLM's own processes; this side only relays."""
 
 import asyncio
+import logging
 import tempfile
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -16,13 +17,17 @@ from tokenline.contract import (
     Step,
 )
 from tokenline.errors import StartupError
+from tokenline.grammars.matcher import Matchers
 
 from .arguments import Plan, engine_config, make_plan, startup_error
 from .engine import Engine
+from .grammars import GrammarBudget
 from .jobs import Submission
 from .lora import LoraStore
 from .reaper import Reaper
 from .supervisor import Supervisor
+
+logger = logging.getLogger("tokenline")
 
 
 class VllmRunner:
@@ -33,6 +38,9 @@ class VllmRunner:
         self._config = config
         self._supervisor = Supervisor(self._launch)
         self._reaper = Reaper()
+        self._matchers = Matchers()
+        self._grammar_budget = GrammarBudget()
+        self._context_length: int | None = None
 
     async def start(self) -> ModelInfo:
         try:
@@ -54,8 +62,18 @@ class VllmRunner:
 
     async def _launch(self) -> Engine:
         # An engine writes its ports and cache size into its config, so each gets a new one.
-        config = await asyncio.to_thread(engine_config, self._plan)
-        return await Engine.launch(config, self._reaper)
+        config = await asyncio.to_thread(engine_config, self._plan, self._context_length)
+        wanted = config.model_config.max_model_len
+        engine = await Engine.launch(config, self._reaper)
+        self._context_length = engine.llm.model_config.max_model_len
+        if self._context_length != wanted:
+            logger.warning(
+                "The KV cache holds a context of %d tokens, of the model's %d. For more, raise "
+                "TOKENLINE_KV_CACHE_BYTES or TOKENLINE_GPU_MEMORY_UTILIZATION.",
+                self._context_length,
+                wanted,
+            )
+        return engine
 
     async def stop(self) -> None:
         await self._supervisor.stop()
@@ -75,14 +93,14 @@ class VllmRunner:
         await self._loras.remove(digest, engine)
 
     async def check(self, job: Job) -> None:
-        await Submission.checked(job, self._supervisor.engine.llm)
+        await Submission.checked(job, self._supervisor.engine.llm, self._matchers)
 
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         engine = self._supervisor.engine
-        submission = await Submission.checked(job, engine.llm)
+        submission = await Submission.checked(job, engine.llm, self._matchers)
         outputs = engine.generate(
             submission.prompt_ids, submission.params, self._loras.request(job.adapter)
         )
-        async with aclosing(outputs):
+        async with self._grammar_budget.share(job.grammar), aclosing(outputs):
             async for output in outputs:
-                yield submission.step(output)
+                yield await submission.step(output)

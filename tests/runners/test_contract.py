@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from tests.support.compare import NEAR_TIE, assert_greedy, reference_logprobs
+from tests.support.grammars import json_grammar, lark_grammar
 from tests.support.runners import CONTEXT, EOS, Bytes, eventually, job, prompt, run, run_together
-from tokenline.contract import Grammar, Lora
+from tokenline.contract import Lora
 from tokenline.errors import AdapterError, BadRequestError, TokenlineError
 
 VOCABULARY = Bytes()
@@ -192,7 +193,7 @@ async def test_bias_comes_before_the_penalties_which_count_what_they_should(runn
 
 
 async def test_a_grammar_gives_valid_json_and_then_an_end_id(runner):
-    grammar = Grammar(SCHEMA, VOCABULARY)
+    grammar = json_grammar(SCHEMA, VOCABULARY)
     blanks = {Bytes.pieces.index(blank): 20 for blank in (b" ", b"  ", b"\n")}
     jobs = [
         job(prompt(5), 90, end_ids={EOS}, grammar=grammar, temperature=1.0, seed=seed, **options)
@@ -203,36 +204,53 @@ async def test_a_grammar_gives_valid_json_and_then_an_end_id(runner):
         jsonschema.validate(json.loads(text_of(result.ids[:-1])), SCHEMA)
 
 
-@pytest.mark.parametrize(
-    "schema",
-    [
-        {"type": "array", "uniqueItems": True},
-        {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
-        {"type": "string", "pattern": "("},
-        {"type": "integer", "minimum": 2, "maximum": 1},
-        {"$ref": "#/$defs/missing"},
-        {"type": 7},
-    ],
-    ids=str,
-)
-async def test_a_schema_that_cannot_be_enforced_is_refused_by_the_check(runner, schema):
+async def test_a_grammar_that_does_not_compile_is_refused_by_the_check(runner):
+    grammar = json_grammar({"type": 7}, VOCABULARY, param="tools")
     with pytest.raises(BadRequestError) as refusal:
-        await runner.check(job(prompt(5), end_ids={EOS}, grammar=Grammar(schema, VOCABULARY)))
-    assert refusal.value.param == "response_format"
+        await runner.check(job(prompt(5), end_ids={EOS}, grammar=grammar))
+    assert refusal.value.param == "tools"
+
+
+PAD, BOS, LETTER, PAIR = 0, 1, Bytes.pieces.index(b"a"), Bytes.pieces.index(b"na")
+CALL = f'start: TEXT (<[{BOS}]> %json {{"const": 7}})?\nTEXT: /[a-z]{{2,}}/'
 
 
 @pytest.mark.parametrize(
-    "schema",
+    ("rules", "end_ids", "liked", "expected"),
     [
-        {"$ref": "#"},
-        {"type": "array", "minItems": 1, "items": {"anyOf": RIVALS}},
+        (CALL, {EOS}, [BOS, LETTER], [LETTER, LETTER, BOS, Bytes.pieces.index(b"7"), EOS]),
+        (CALL, {EOS}, [EOS, LETTER], [LETTER, LETTER, EOS]),
+        (CALL, {EOS, PAD}, [PAD, LETTER], [LETTER, LETTER, PAD]),
+        (f'start: "a" <[{PAD}]>', {EOS, PAD}, [EOS], [LETTER, PAD]),
+        (f'start: "a" <[{EOS}]>', {EOS, PAD}, [PAD], [LETTER, EOS]),
+        (f'start: <[{PAIR}]> "a"', {EOS}, [LETTER], [PAIR, LETTER, EOS]),
+    ],
+    ids=["call", "free text", "second end id", "named end id", "named eos", "plain token by id"],
+)
+async def test_a_grammar_may_hold_free_text_and_name_tokens(
+    runner, rules, end_ids, liked, expected
+):
+    bias = dict(zip(liked, [100, 50], strict=False))
+    grammar = lark_grammar(rules, VOCABULARY)
+    result = await run(runner, job(prompt(5), end_ids=end_ids, grammar=grammar, logit_bias=bias))
+    assert (result.ids, result.finish_reason) == (expected, "stop")
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        lark_grammar('start: "ab" %json {"$ref": "#"}', VOCABULARY, param="tools"),
+        json_grammar(
+            {"type": "array", "minItems": 1, "items": {"anyOf": RIVALS}}, VOCABULARY, param="tools"
+        ),
     ],
     ids=["empty", "ambiguous"],
 )
-async def test_a_grammar_that_fails_in_use_ends_its_own_job_with_an_error(runner, base, schema):
+async def test_a_grammar_that_fails_in_use_ends_its_own_job_with_an_error(runner, base, grammar):
     beside = asyncio.create_task(run(runner, job(prompt(5), 30)))
-    with pytest.raises(TokenlineError):
-        await run(runner, job(prompt(5), 30, end_ids={EOS}, grammar=Grammar(schema, VOCABULARY)))
+    with pytest.raises(TokenlineError, match="cannot be enforced") as refusal:
+        await run(runner, job(prompt(5), 30, end_ids={EOS, PAD}, grammar=grammar))
+    assert refusal.value.param == "tools"
     assert_greedy(base, prompt(5), (await beside).ids)
 
 

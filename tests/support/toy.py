@@ -14,12 +14,12 @@ import torch
 from runners.pytorch.batch import PAGE_TOKENS
 from runners.pytorch.batcher import Batcher
 from runners.pytorch.blocks import PagePool
-from runners.pytorch.grammar import GrammarCompiler
 from runners.pytorch.sampling import Sampler
 from runners.pytorch.scheduler import Policy
 from runners.pytorch.task import Task
 from tests.support.stepping import random_ids
 from tokenline.contract import LoadedAdapter, ModelInfo
+from tokenline.grammars.matcher import Matchers
 
 VOCAB = 300
 END = 256
@@ -27,7 +27,7 @@ VOCABULARY = SimpleNamespace(
     pieces=[bytes([byte]) for byte in range(256)] + [b"<end>", b"", b'{"', b'":', b"  ", b"true"],
     special_ids={END},
 )
-GRAMMARS = GrammarCompiler()
+MATCHERS = Matchers()
 
 
 def noise(history, adapter=None):
@@ -135,7 +135,7 @@ class Rig:
         self.num_preemptions = 0
 
     def add(self, job):
-        matcher = job.grammar and GRAMMARS.matcher(job.grammar)
+        matcher = job.grammar and MATCHERS.make_now(job.grammar)
         task = Task(job, Sampler(job, self.model.info.vocab_size, matcher))
         self.scheduler.add(task)
         return task

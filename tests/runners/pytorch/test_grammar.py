@@ -1,11 +1,11 @@
 import json
 
 import jsonschema
-import pytest
 
-from tests.support.toy import END, GRAMMARS, VOCABULARY, Rig
-from tokenline.contract import Grammar, Job, Sampling
-from tokenline.errors import BadRequestError
+from tests.support.grammars import json_grammar, lark_grammar
+from tests.support.toy import END, VOCABULARY, Rig
+from tokenline.contract import Job, Sampling
+from tokenline.grammars.matcher import Matcher
 
 PERSON = {
     "type": "object",
@@ -30,7 +30,7 @@ PERSON = {
 def replies(schema, count=1, end_ids=(END,), **options):
     """The text, the last id and the finish reason of each of `count` samples."""
     rig = Rig(num_pages=1000)
-    shared = {"grammar": Grammar(schema, VOCABULARY), "end_ids": frozenset(end_ids)}
+    shared = {"grammar": json_grammar(schema, VOCABULARY), "end_ids": frozenset(end_ids)}
     jobs = [
         Job(prompt_ids=[1], max_tokens=200, sampling=Sampling(seed=seed, **options), **shared)
         for seed in range(count)
@@ -80,20 +80,35 @@ def test_a_large_schema_compiles():
     assert json.loads(text) in names
 
 
-@pytest.mark.parametrize(
-    ("schema", "cause"),
-    [
-        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
-        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "Use anyOf"),
-        ({"type": "string", "format": "colour"}, "colour"),
-        ({"type": "integer", "minimum": 3, "maximum": 1}, "minimum"),
-        ({"$ref": "#/missing"}, "missing"),
-        ({"$ref": "#"}, "no text fits"),
-        ({"const": float("nan")}, "float"),
-    ],
-)
-def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(schema, cause):
-    with pytest.raises(BadRequestError, match=cause) as refusal:
-        GRAMMARS.matcher(Grammar(schema, VOCABULARY))
-    assert refusal.value.param == "response_format"
-    assert "guidance" not in refusal.value.message
+def test_an_end_id_that_is_text_cannot_cut_free_text_before_it_may_end():
+    grammar = lark_grammar('start: /[a-z]{3}/ "." /[a-z]*/', VOCABULARY)
+    sampling = Sampling(temperature=0, logit_bias={ord("x"): 100, ord("a"): 50})
+    job = Job(prompt_ids=[1], max_tokens=9, sampling=sampling, end_ids={ord("x")}, grammar=grammar)
+    rig = Rig()
+    assert bytes(rig.ids(*rig.run(job))) == b"aaa.x"
+
+
+def test_slow_masks_take_turns_and_hold_up_neither_cheap_ones_nor_free_jobs(monkeypatch):
+    slow = lark_grammar("start: /[a-y]{12}/", VOCABULARY, param="slow")
+    cheap = lark_grammar("start: /[a-z]{12}/", VOCABULARY)
+    prepare = Matcher.prepare
+
+    def priced(matcher):
+        is_new = prepare(matcher) > 0
+        return is_new * (1.0 if matcher._param == "slow" else 0.001)
+
+    def run(mask_seconds):
+        rig = Rig(mask_seconds=mask_seconds)
+        shared = {"prompt_ids": [1, 2], "max_tokens": 12}
+        grammars = [slow] * 8 + [cheap, None]
+        jobs = [Job(**shared, grammar=g, sampling=Sampling(seed=n)) for n, g in enumerate(grammars)]
+        tasks = rig.run(*jobs)
+        steps = [{span.sequence_id for span in spans} for spans in rig.model.steps]
+        return [rig.ids(task) for task in tasks], [task.id for task in tasks], steps
+
+    monkeypatch.setattr(Matcher, "prepare", priced)
+    outputs, (*slow_ids, cheap_id, free_id), steps = run(mask_seconds=1.5)
+    assert max(len(step & set(slow_ids)) for step in steps[1:]) == 2
+    assert all(free_id in step for step in steps[:12])
+    assert not any(cheap_id in step for step in steps[20:]) and len(steps) > 30
+    assert outputs == run(mask_seconds=1000)[0]

@@ -9,8 +9,9 @@ import pytest
 
 from runners.pytorch import memory, watchdog
 from runners.pytorch.runner import PyTorchRunner
+from tests.support.grammars import json_grammar
 from tests.support.toy import VOCABULARY, ToyModel, greedy, prompt
-from tokenline.contract import Adapter, Grammar, Job, RunnerConfig, RunnerStatus, Sampling
+from tokenline.contract import Adapter, Job, RunnerConfig, RunnerStatus, Sampling
 from tokenline.errors import BadRequestError, StartupError, TokenlineError, UnavailableError
 
 IDLE = RunnerStatus(ready=True, alive=True)
@@ -148,16 +149,28 @@ async def test_an_adapter_loads_during_a_step_but_is_not_unloaded_under_one():
         assert model.adapters == {"b"}
 
 
-async def test_probes_fail_while_a_step_hangs_and_pass_once_it_returns(monkeypatch):
-    monkeypatch.setattr(watchdog, "QUIET_SECONDS", 0.01)
+async def test_a_step_that_hangs_fails_open_jobs_with_no_probe_and_the_runner_may_recover(
+    monkeypatch,
+):
+    monkeypatch.setattr("runners.pytorch.runner.WATCH_SECONDS", 0.01)
     model = ToyModel()
     gate = hold(model)
     async with running(model) as runner:
-        stuck = begin(runner, job())
-        await until(lambda: model.steps and not runner.status().alive)
+        await runner.load_adapter(Adapter(digest="a", loras={}))
+        stuck = begin(runner, job(999))
+        await until(lambda: model.steps)
+        queued, unloading = begin(runner, job()), asyncio.create_task(runner.unload_adapter("a"))
+        with monkeypatch.context() as patch:
+            patch.setattr(watchdog, "QUIET_SECONDS", 0.01)
+            await until(lambda: stuck.done() and queued.done() and unloading.done())
+            for failed in stuck, queued, begin(runner, job()):
+                with pytest.raises(UnavailableError, match="hangs"):
+                    await failed
+            await until(lambda: not runner.status().alive)
         gate.set()
-        await stuck
         await until(lambda: runner.status() == IDLE)
+        assert (len(model.steps), model.adapters) == (1, set())
+        assert await begin(runner, job()) == greedy(job())
 
 
 @pytest.mark.parametrize(("cpu_share", "hung_at"), [(0.001, 70), (0.5, 900)])
@@ -177,7 +190,7 @@ async def test_check_refuses_what_cannot_be_honoured():
         with pytest.raises(BadRequestError, match="logprobs"):
             await runner.check(job(sampling=Sampling(prompt_logprobs=0)))
         with pytest.raises(BadRequestError, match="schema"):
-            await runner.check(job(grammar=Grammar({"type": "colour"}, VOCABULARY)))
+            await runner.check(job(grammar=json_grammar({"type": "colour"}, VOCABULARY)))
 
 
 @pytest.mark.parametrize(
@@ -221,3 +234,15 @@ def test_the_default_budget_is_half_of_the_spare_ram_and_not_resident(monkeypatc
     pool, _ = memory.make_cache(model, RunnerConfig(model=""))
     assert pool.num_pages == 200
     assert psutil.Process().memory_info().rss - resident < 50 << 20
+
+
+async def test_logits_that_overflow_under_an_adapter_are_blamed_on_it():
+    model = ToyModel()
+    forward = model.forward
+    model.forward = lambda spans: forward(spans) * float("nan")
+    async with running(model) as runner:
+        await runner.load_adapter(Adapter(digest="a", loras={}))
+        for adapter, status in [("a", 400), (None, 500)]:
+            with pytest.raises(TokenlineError, match="not finite") as caught:
+                await begin(runner, job(adapter=adapter))
+            assert caught.value.status == status

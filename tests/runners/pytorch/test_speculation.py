@@ -3,8 +3,9 @@ import functools
 import pytest
 
 from runners.pytorch.speculation import PromptLookup
+from tests.support.grammars import json_grammar
 from tests.support.toy import END, VOCABULARY, Rig, ToyModel, copier, greedy, noise, prompt
-from tokenline.contract import Grammar, Job, Sampling
+from tokenline.contract import Job, Sampling
 
 GREEDY = Sampling(temperature=0)
 
@@ -57,7 +58,7 @@ def test_guessing_changes_neither_ids_nor_logprobs(options, schema):
         max_tokens=150,
         sampling=Sampling(seed=1, logprobs=2, **options),
         end_ids=frozenset({END}),
-        grammar=schema and Grammar(schema, VOCABULARY),
+        grammar=schema and json_grammar(schema, VOCABULARY),
     )
     wavering = functools.partial(copier, lean=9.0 if options.get("temperature", 1) else 7.0)
     plain, guessing = (Rig(ToyModel(wavering), speculative_tokens=count) for count in (0, 5))

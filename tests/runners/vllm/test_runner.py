@@ -11,13 +11,14 @@ from tests.runners.vllm.processes import descendants, living
 from tests.support import models
 from tests.support.adapters import read_adapter
 from tests.support.compare import assert_greedy
+from tests.support.grammars import json_grammar
 from tests.support.runners import CONTEXT, EOS, Bytes, eventually, job, prompt, run, run_together
-from tokenline.contract import Grammar, Lora
+from tokenline.contract import Lora
 from tokenline.errors import AdapterError, TokenlineError, UnavailableError, UnsupportedError
 
 pytestmark = pytest.mark.vllm
 
-ANY_OBJECT = Grammar({"type": "object"}, Bytes())
+ANY_OBJECT = json_grammar({"type": "object"}, Bytes())
 
 
 async def assert_serves(runner, tiny_kit, names=(None, "plain", "uneven")):

@@ -1,0 +1,12 @@
+"""Grammars for tests that give a runner its jobs directly, with no compiler in between."""
+
+from tokenline.contract import Grammar
+from tokenline.text.constraint import plain_json_lark, styled
+
+
+def json_grammar(schema, vocabulary, **fields):
+    return Grammar(plain_json_lark([schema]), vocabulary, styled(schema), **fields)
+
+
+def lark_grammar(rules, vocabulary, **fields):
+    return Grammar(f'%llguidance {{"no_forcing": true}}\n{rules}', vocabulary, **fields)

@@ -1,0 +1,8 @@
+"""From a request's JSON schemas to a grammar that is safe to run, and from that to token masks.
+
+llguidance can overflow its stack, fill memory or run for minutes on a schema, and cannot be
+interrupted. So `compiler` has each new grammar built and tried in a `sandbox` process first. Only
+a grammar that passed there reaches a runner, which follows it with a `matcher`.
+
+Nothing is imported here, so that the sandbox starts fast.
+"""
