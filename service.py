@@ -46,6 +46,7 @@ class Tokenline:
             await self.engine.start()
         except Exception as error:
             supervisor.fail_start(error)
+        worker.freeze_garbage_collection()
         worker.announce_playground()
 
     @bentoml.on_shutdown
@@ -55,7 +56,7 @@ class Tokenline:
     @bentoml.api(route="/bento/generate", input_spec=methods.NativeFields)  # type: ignore[arg-type]
     async def generate(self, ctx: bentoml.Context, **fields: Any) -> dict[str, Any]:
         """Generate a whole reply from the native fields."""
-        reply: dict[str, Any] = await methods.whole_reply(self.engine, ctx)
+        reply: dict[str, Any] = await methods.whole_reply(ctx)
         return reply
 
     @bentoml.api(route="/bento/generate_stream", input_spec=methods.NativeFields)  # type: ignore[arg-type]
@@ -63,7 +64,7 @@ class Tokenline:
         self, ctx: bentoml.Context, **fields: Any
     ) -> AsyncGenerator[str, None]:
         """Generate the native stream's lines. An error is an error event."""
-        async with aclosing(methods.reply_lines(self.engine, ctx)) as lines:
+        async with aclosing(methods.reply_lines(ctx)) as lines:
             async for line in lines:
                 yield line
 

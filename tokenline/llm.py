@@ -13,10 +13,13 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import aclosing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, Self, Unpack
 
 from tokenline import events
-from tokenline.api.guards.body import parse_json
+from tokenline.api.body import Validation
+from tokenline.api.guards.parsing import parse_json
+from tokenline.api.ignored import listed
 from tokenline.api.native.fields import StreamBody
 from tokenline.client.shapes import Event, Fields, Prompt, Reply, Start, encode_body
 from tokenline.engine import Engine
@@ -93,8 +96,9 @@ class LLM:
 
     def _request(self, prompt: Prompt, fields: Fields) -> Request:
         """By way of JSON, so that it is checked exactly as one that came over HTTP."""
-        body = parse_json(encode_body(prompt, fields), self._host.settings)
-        return StreamBody.parse(body).to_request()
+        content, settings = encode_body(prompt, fields), self._host.settings
+        body = StreamBody.parse(parse_json(content, settings), Validation(settings))
+        return replace(body.to_request(), size_bytes=len(content))
 
 
 class _Host:
@@ -161,7 +165,8 @@ async def _pump(engine: Engine, request: Request, deliver: Deliver) -> None:
     async with aclosing(engine.stream(request)) as stream:
         async for event in stream:
             if isinstance(event, events.Start):
-                deliver(Start(event.id, event.model, event.adapter, len(event.prompt_ids)))
+                count, ignored = len(event.prompt_ids), tuple(listed(event.ignored))
+                deliver(Start(event.id, event.model, event.adapter, count, ignored))
             else:
                 deliver(event)
 

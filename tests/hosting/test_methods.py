@@ -14,7 +14,7 @@ from tests.support.server import joined
 from tests.support.wire import assert_whole
 from tokenline.api import streaming
 from tokenline.api.errors import METRICS
-from tokenline.api.guards.body import FIELDS
+from tokenline.api.exchange import EXCHANGE, Exchange
 from tokenline.engine import Engine
 from tokenline.errors import UnavailableError
 from tokenline.hosting.methods import reply_lines
@@ -40,9 +40,10 @@ def runner(started):
 @pytest.fixture
 def lines(started):
     engine = started[0]
-    request = SimpleNamespace(scope={FIELDS: {"prompt": "a"}, METRICS: engine.metrics})
+    exchange = Exchange(engine, {"prompt": "a"}, size_bytes=15)
+    request = SimpleNamespace(scope={EXCHANGE: exchange, METRICS: engine.metrics})
     context = SimpleNamespace(request=request, response=SimpleNamespace(headers={}))
-    return reply_lines(engine, context)
+    return reply_lines(context)
 
 
 async def test_lines_are_ascii_and_hold_the_whole_text(runner, lines):

@@ -118,7 +118,7 @@ def serve_fake(**settings):
     app.state.engine = engine
     listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
     server = uvicorn.Server(
-        uvicorn.Config(Guards(app, lambda: engine), log_level="warning", lifespan="off")
+        uvicorn.Config(Guards(app, app), log_level="warning", lifespan="off")
     )
 
     async def run():

@@ -3,15 +3,16 @@
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
-from tokenline.api.guards.body import ParsedRoute
+from tokenline.api.body import Body
+from tokenline.api.exchange import ParsedRoute
 from tokenline.api.replies import CurrentEngine
 from tokenline.errors import BadRequestError, shown
 
 router = APIRouter(prefix="/v1/adapters", tags=["adapters"], route_class=ParsedRoute)
 
 
-class AdapterBody(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, str_strip_whitespace=True)
+class AdapterBody(Body):
+    model_config = ConfigDict(str_strip_whitespace=True)
 
     source: str = Field(
         min_length=1, max_length=4096, description="A folder on the server, or a hub id."

@@ -3,10 +3,11 @@
 import contextlib
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import from_json
 
-from tokenline.api.fields import Body, expecting
+from tokenline.api.body import Body, Validation, expecting
+from tokenline.api.guards.parsing import count_objects
 from tokenline.request import Message, NamedTool
 
 FunctionName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
@@ -17,6 +18,14 @@ class TextPart(Body):
     text: str
 
 
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+Part = Annotated[TextPart | RefusalPart, Field(discriminator="type")]
+
+
 class CalledFunction(Body):
     name: str
     arguments: Annotated[str | dict[str, Any], expecting("a JSON object, or one as a string")] = {}
@@ -24,10 +33,15 @@ class CalledFunction(Body):
 
     @field_validator("arguments")
     @classmethod
-    def _parse(cls, arguments: str | dict[str, Any]) -> dict[str, Any]:
+    def _parse(cls, arguments: str | dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         """A call that was cut off or garbled must not end the chat when it is sent back."""
         if isinstance(arguments, dict):
             return arguments
+        if isinstance(validation := info.context, Validation):
+            count = validation.num_objects_in_strings + count_objects(arguments.encode())
+            what = "the number of objects and arrays in the calls' arguments"
+            validation.settings.check("max_json_objects", count, what, "messages")
+            validation.num_objects_in_strings = count
         with contextlib.suppress(ValueError):
             if isinstance(parsed := from_json(arguments.strip() or "{}"), dict):
                 return parsed
@@ -42,9 +56,13 @@ class ToolCall(Body):
 
 
 class ChatMessage(Body):
+    """One turn of a chat, which may be one of our own replies sent back."""
+
+    no_ops = {"audio": [], "function_call": [], "tools": [[]]}
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        str | Annotated[list[TextPart], Field(fail_fast=True)] | None,
+        str | Annotated[list[Part], Field(fail_fast=True)] | None,
         expecting("a string or a list of text parts"),
     ] = None
     name: str | None = None
@@ -66,7 +84,7 @@ class ChatMessage(Body):
     def normalised(self) -> Message:
         content = self.content
         if isinstance(content, list):
-            content = "".join(part.text for part in content)
+            content = "\n".join(part.text for part in content)
         if content is None and not self.tool_calls:
             content = self.refusal or ""
         calls = [
@@ -88,6 +106,8 @@ Messages = Annotated[list[ChatMessage], Field(fail_fast=True), Field(min_length=
 
 
 class Function(Body):
+    no_ops = {"defer_loading": [False]}
+
     name: FunctionName
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -95,6 +115,8 @@ class Function(Body):
 
 
 class Tool(Body):
+    no_ops = Function.no_ops
+
     type: Literal["function"] = "function"
     function: Function
 
@@ -106,6 +128,18 @@ class ChosenFunction(Body):
 class ChosenTool(Body):
     type: Literal["function"] = "function"
     function: ChosenFunction
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[ChosenTool], Field(fail_fast=True)]
+
+
+class AllowedToolsChoice(Body):
+    """`tool_choice` when only some of the tools on offer may be called."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class JsonSchema(Body):
@@ -125,10 +159,11 @@ class ResponseFormat(Body):
             raise ValueError("json_schema goes with the type json_schema, and only with it")
         return self
 
-    def enforced_schema(self) -> dict[str, Any] | None:
-        if self.json_schema:
-            return self.json_schema.schema_
-        return {"type": "object"} if self.type == "json_object" else None
+    def schema_fields(self) -> dict[str, Any]:
+        """As arguments for `build_request`."""
+        if given := self.json_schema:
+            return {"json_schema": given.schema_, "strict_schema": bool(given.strict)}
+        return {"json_schema": {"type": "object"} if self.type == "json_object" else None}
 
 
 class ChatFields(Body):
@@ -138,19 +173,34 @@ class ChatFields(Body):
     response_format: ResponseFormat = ResponseFormat(type="text")
     tools: Annotated[list[Tool], Field(fail_fast=True)] = []
     tool_choice: Annotated[
-        Literal["auto", "none", "required"] | ChosenTool,
-        expecting('auto, none, required or {"type": "function", "function": {"name": ...}}'),
+        Literal["auto", "none", "required"] | ChosenTool | AllowedToolsChoice,
+        expecting(
+            'auto, none, required, {"type": "function", "function": {"name": ...}} or '
+            '{"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}'
+        ),
     ] = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
 
     def chat_fields(self, messages: list[ChatMessage] | None) -> dict[str, Any]:
         """These fields and the messages, as arguments for `build_request`."""
-        choice = self.tool_choice
         return {
             "messages": messages and [message.normalised() for message in messages],
             "chat_template_kwargs": self.chat_template_kwargs,
-            "json_schema": self.response_format.enforced_schema(),
+            "reasoning_effort": self.reasoning_effort,
             "tools": [tool.model_dump(exclude_none=True) for tool in self.tools],
-            "tool_choice": choice if isinstance(choice, str) else NamedTool(choice.function.name),
             "parallel_tool_calls": self.parallel_tool_calls,
+            **self.response_format.schema_fields(),
+            **self._choice_fields(),
         }
+
+    def _choice_fields(self) -> dict[str, Any]:
+        choice = self.tool_choice
+        if isinstance(choice, AllowedToolsChoice):
+            names = [tool.function.name for tool in choice.allowed_tools.tools]
+            return {"tool_choice": choice.allowed_tools.mode, "allowed_tools": names}
+        if isinstance(choice, ChosenTool):
+            return {"tool_choice": NamedTool(choice.function.name)}
+        return {"tool_choice": choice}

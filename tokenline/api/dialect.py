@@ -1,14 +1,18 @@
-"""What the dialects of other servers share: their spare fields, model names and SSE."""
+"""What the dialects of other servers share: their unknown fields, model names and SSE."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, Self
 
 from fastapi import Response
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
+from tokenline.api.body import Body, field_names, unknown_field
 from tokenline.api.chat_fields import ChatFields, ChatMessage
-from tokenline.api.fields import Body
-from tokenline.api.replies import dump
+from tokenline.api.fields import SamplingFields
+from tokenline.api.near_miss import meant_field
+from tokenline.api.options import GENERATION_OPTIONS
+from tokenline.api.replies import dump, dump_rendered
 from tokenline.api.streaming import Chunks, Framing, StreamedReply
 from tokenline.engine import Engine
 from tokenline.errors import UnsupportedError, shown
@@ -18,47 +22,39 @@ SSE = "text/event-stream"
 SSE_DONE = "data: [DONE]\n\n"
 SSE_OR_JSON: dict[int | str, dict[str, Any]] = {200: {"content": {SSE: {}}}}
 
-# vLLM's options that we lack, each with the values at which it does nothing.
-VLLM_NO_OPS: Mapping[str, Sequence[Any]] = {
-    "use_beam_search": [False],
-    "length_penalty": [1],
-    "early_stopping": [False],
-    "skip_special_tokens": [True],
-    "spaces_between_special_tokens": [True],
-    "include_stop_str_in_output": [False],
-    # vllm-router adds these to the requests that it passes on.
-    "no_stop_trim": [False],
-    "return_hidden_states": [False],
-    "return_logprob": [False],
-    "separate_reasoning": [True],
-    "stream_reasoning": [True],
-    "include_reasoning": [True],
-}
+MAX_SPELL_CHECKS = 32
 
 
 class DialectBody(Body):
-    """A body that may hold fields of another server which we have no use for.
+    """The body of another server's API. An unknown field is ignored, unless it looks misspelt."""
 
-    `ignored` ones cannot change the output. Those in `no_ops` could, so they pass only at the
-    values listed.
-    """
+    is_strict = False
+    no_ops = GENERATION_OPTIONS
 
-    ignored: ClassVar[Sequence[str]] = ()
-    no_ops: ClassVar[Mapping[str, Sequence[Any]]] = {}
-
-    @model_validator(mode="before")
     @classmethod
-    def _drop_spare_fields(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        # Making as many candidates as are returned leaves nothing to choose.
-        no_ops = {**cls.no_ops, "best_of": [data.get("n") or 1]}
-        for name, allowed in no_ops.items():
-            if (value := data.get(name)) is not None and value not in allowed:
-                advice = f"leave it out or send {dump(allowed[0])}" if allowed else "leave it out"
-                message = f"{name} is not supported: {advice} (got {shown(value)})"
-                raise UnsupportedError(message, param=name)
-        return {k: v for k, v in data.items() if k not in no_ops and k not in cls.ignored}
+    def _check_names(cls, data: dict[str, Any]) -> None:
+        super()._check_names(data)
+        for name in islice(cls._unknown_names(data), MAX_SPELL_CHECKS):
+            if name not in GENERATION_OPTIONS and (meant := meant_field(name, cls._options())):
+                raise unknown_field(name, meant)
+
+    @classmethod
+    def _options(cls) -> Iterator[str]:
+        yield from field_names(cls)
+        yield from cls.no_ops
+
+
+class DialectSampling(SamplingFields, DialectBody):
+    """The sampling fields, as the other servers take them."""
+
+    best_of: int | None = Field(None, description="Only the value of n, which changes nothing.")
+
+    @model_validator(mode="after")
+    def _check_best_of(self) -> Self:
+        if self.best_of not in (None, self.n):
+            advice = f"leave it out or send {self.n} (got {shown(self.best_of)})"
+            raise UnsupportedError(f"best_of is not supported: {advice}", param="best_of")
+        return self
 
 
 class TemplateFields(ChatFields):
@@ -93,6 +89,10 @@ def spelling(piece: bytes) -> str:
 
 def sse(value: Any) -> str:
     return f"data: {dump(value)}\n\n"
+
+
+async def sse_rendered(size_bytes: int, render: Callable[[], Any]) -> str:
+    return f"data: {await dump_rendered(size_bytes, render)}\n\n"
 
 
 def sse_reply(chunks: Chunks) -> Response:

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from tokenline.api.fields import invalid_field
+from tokenline.api.body import invalid_field
 from tokenline.errors import BadRequestError, NotFoundError, TokenlineError, shown
 
 METRICS = "tokenline.metrics"  # the key in a request's scope

@@ -1,28 +1,32 @@
 """The routes of OpenLLM 0.4, for `openllm-client`."""
 
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
+from functools import partial
+from itertools import chain
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse
 from pydantic import BeforeValidator, ConfigDict, Field
 
+from tokenline.api.body import expecting, field_names, unknown_field
 from tokenline.api.chat_fields import Messages
 from tokenline.api.dialect import (
     SSE,
     SSE_DONE,
-    VLLM_NO_OPS,
     DialectBody,
+    DialectSampling,
     finish_reason,
-    sse,
+    sse_rendered,
     sse_reply,
 )
-from tokenline.api.fields import Body, SamplingFields, StopString, expecting
-from tokenline.api.guards.body import ParsedRoute
-from tokenline.api.replies import CurrentEngine, dump, finite, json_reply
+from tokenline.api.exchange import CurrentExchange, ParsedRoute
+from tokenline.api.fields import StopString
+from tokenline.api.options import PROMPT_OPTIONS
+from tokenline.api.replies import CurrentEngine, dump, finite, json_reply, json_size
+from tokenline.engine.offload import offload
 from tokenline.errors import BadRequestError, GoneError
 from tokenline.events import Delta, Event, Start, TokenLogprob, collect
 from tokenline.layout import choose_backend
@@ -33,22 +37,32 @@ ADVISED_TIMEOUT_SECONDS = 3600  # the metadata must name one; the service cuts n
 router = APIRouter(tags=["OpenLLM"], route_class=ParsedRoute)
 
 
-class LlmConfig(SamplingFields, DialectBody):
-    ignored = ("use_cache", "pad_token_id", "renormalize_logits", "remove_invalid_values")
+class LlmConfig(DialectSampling):
+    """The options of a generation, under transformers' names or vLLM's."""
+
+    accepted = ("use_cache", "pad_token_id", "renormalize_logits", "remove_invalid_values")
     no_ops = {
-        **VLLM_NO_OPS,
+        **DialectSampling.no_ops,
         **{f"output_{name}": [False] for name in ("attentions", "hidden_states", "scores")},
         **{name: [1] for name in ("num_beams", "num_beam_groups", "num_return_sequences")},
         **{name: [1] for name in ("typical_p", "encoder_repetition_penalty")},
         **{name: [0] for name in ("min_length", "epsilon_cutoff", "eta_cutoff")},
         **{name: [0] for name in ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size")},
         "diversity_penalty": [0],
+        "penalty_alpha": [0],
+        **{name: [[]] for name in ("bad_words_ids", "force_words_ids", "suppress_tokens")},
+        **{name: [] for name in ("eos_token_id", "forced_bos_token_id", "forced_eos_token_id")},
+        "max_time": [],
+        "do_sample": [True],
     }
 
     max_new_tokens: int | None = Field(None, ge=1, description="Wins over max_tokens.")
     min_new_tokens: int = Field(0, ge=0)
     logprobs: int = Field(0, ge=0, description="How many alternatives; 0 is off.")
     prompt_logprobs: int = Field(0, ge=0, description="The same, for the prompt's tokens.")
+
+    def _unknown_paths(self, data: dict[str, Any]) -> Iterator[str]:
+        return super()._unknown_paths(_flatten(data))
 
 
 def _flatten(config: Any) -> Any:
@@ -59,7 +73,7 @@ def _flatten(config: Any) -> Any:
     return config
 
 
-class GenerationBody(Body):
+class GenerationBody(DialectBody):
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [{"prompt": "Once upon a time", "llm_config": {"max_new_tokens": 16}}]
@@ -73,6 +87,13 @@ class GenerationBody(Body):
         expecting("one or more strings, none empty"),
     ] = []
     adapter_name: str | None = None
+
+    @classmethod
+    def _check_names(cls, data: dict[str, Any]) -> None:
+        for name in field_names(LlmConfig):
+            if data.get(name) is not None and name not in field_names(cls):
+                raise unknown_field(name, f"llm_config.{name}")
+        super()._check_names(data)
 
     def to_request(self) -> Request:
         config = self.llm_config
@@ -90,31 +111,36 @@ class GenerationBody(Body):
         )
 
 
-class MessagesBody(Body):
+class MessagesBody(DialectBody):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}]}]}
     )
+    no_ops = PROMPT_OPTIONS
 
     messages: Messages
     add_generation_prompt: bool = False
 
 
 @router.post("/v1/generate")
-async def generate(body: GenerationBody, engine: CurrentEngine) -> Response:
+async def generate(body: GenerationBody, exchange: CurrentExchange) -> Response:
     """Continue a prompt."""
-    whole = await collect(engine.stream(body.to_request()))
-    return await json_reply(lambda: _Outputs(body, whole.start).render(whole.choices))
+    request = await exchange.run(body.to_request)
+    whole = await collect(exchange.events(request, is_whole=True))
+    outputs = _Outputs(body, whole.start)
+    return await json_reply(
+        outputs.size_bytes(whole.choices), lambda: outputs.render(whole.choices)
+    )
 
 
 @router.post(
     "/v1/generate_stream", response_class=Response, responses={200: {"content": {SSE: {}}}}
 )
-async def generate_stream(body: GenerationBody, engine: CurrentEngine) -> Response:
+async def generate_stream(body: GenerationBody, exchange: CurrentExchange) -> Response:
     """Continue a prompt, with one server-sent event for each step."""
-    request = body.to_request()
+    request = await exchange.run(body.to_request)
     if request.max_tokens == 0:  # the client reads the first id of every event
         raise BadRequestError("max_tokens must be at least 1 in a stream", param="max_tokens")
-    return sse_reply(_chunks(engine.stream(request), body))
+    return sse_reply(_chunks(exchange.events(request, is_whole=False), body))
 
 
 @router.post("/v1/metadata")
@@ -122,7 +148,7 @@ async def metadata(engine: CurrentEngine) -> dict[str, Any]:
     """The model's name, and the default options, which the client sends back in `llm_config`."""
     defaults = LlmConfig.model_construct().model_dump(
         include={"max_new_tokens", "temperature", "top_p", "top_k"}
-    )
+    ) | engine.defaults.model_dump(exclude_none=True, exclude={"max_new_tokens"})
     backend = choose_backend(engine.settings)
     return {
         "model_id": engine.model_name,
@@ -134,13 +160,17 @@ async def metadata(engine: CurrentEngine) -> dict[str, Any]:
 
 
 @router.post("/v1/helpers/messages", response_class=PlainTextResponse)
-async def render_messages(body: MessagesBody, engine: CurrentEngine) -> str:
+async def render_messages(body: MessagesBody, exchange: CurrentExchange) -> Response:
     """The text that the model's chat template makes of the messages."""
-    request = Request(
-        messages=[message.normalised() for message in body.messages],
-        chat_template_kwargs={"add_generation_prompt": body.add_generation_prompt},
-    )
-    return await run_in_threadpool(engine.codec.render, request)
+
+    def render() -> Response:
+        request = Request(
+            messages=[message.normalised() for message in body.messages],
+            chat_template_kwargs={"add_generation_prompt": body.add_generation_prompt},
+        )
+        return PlainTextResponse(exchange.engine.codec.render(request))
+
+    return await offload(exchange.size_bytes, render)
 
 
 async def _chunks(
@@ -154,7 +184,9 @@ async def _chunks(
             elif not isinstance(event, Delta):
                 yield SSE_DONE
             elif event.token_ids:
-                yield sse(outputs.render([event]))
+                yield await sse_rendered(
+                    outputs.size_bytes([event]), partial(outputs.render, [event])
+                )
             else:  # the client would crash on an event with no ids
                 raise GoneError("the request was cancelled")
 
@@ -168,6 +200,9 @@ class _Outputs:
         self._num_open = body.llm_config.n
         self._sums: dict[int, float] = defaultdict(float)
 
+    def size_bytes(self, deltas: Sequence[Delta]) -> int:
+        return len(self._body.prompt) + 6 * len(self._start.prompt_ids) + json_size(deltas)
+
     def render(self, deltas: Sequence[Delta]) -> dict[str, Any]:
         self._num_open -= sum(delta.finish_reason is not None for delta in deltas)
         scored = deltas[0].prompt_logprobs
@@ -175,8 +210,8 @@ class _Outputs:
             "prompt": self._body.prompt,
             "finished": not self._num_open,
             "outputs": [*map(self._output, deltas)],
-            "prompt_token_ids": list(self._start.prompt_ids),
-            "prompt_logprobs": [None, *map(_by_id, scored[1:])] if scored else None,
+            "prompt_token_ids": self._start.prompt_ids,
+            "prompt_logprobs": chain([None], map(_by_id, scored[1:])) if scored else None,
             "request_id": self._start.id,
         }
 
@@ -186,9 +221,9 @@ class _Outputs:
         return {
             "index": delta.index,
             "text": delta.text,
-            "token_ids": list(delta.token_ids),
+            "token_ids": delta.token_ids,
             "cumulative_logprob": self._sums[delta.index],
-            "logprobs": [*map(_by_id, entries)] if self._body.llm_config.logprobs else None,
+            "logprobs": map(_by_id, entries) if self._body.llm_config.logprobs else None,
             "finish_reason": finish_reason(delta),
         }
 

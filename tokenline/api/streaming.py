@@ -62,6 +62,8 @@ async def relay(chunks: Chunks, framing: Framing, scope: Scope, write: Write) ->
 
 
 class StreamedReply(Response):
+    """A streamed response whose status and headers wait for its first chunk."""
+
     def __init__(self, chunks: Chunks, framing: Framing) -> None:
         self.status_code = 200
         self.media_type = framing.media_type

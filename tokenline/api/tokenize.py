@@ -4,26 +4,29 @@ from collections.abc import Sequence
 from typing import Self
 
 from fastapi import APIRouter, Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic import ConfigDict, Field, model_validator
 
 from tokenline.api.chat_fields import Messages
-from tokenline.api.dialect import TemplateFields, adapter_named, spelling
-from tokenline.api.fields import Body, TokenIds
-from tokenline.api.guards.body import ParsedRoute
-from tokenline.api.replies import CurrentEngine, json_reply
+from tokenline.api.dialect import DialectBody, TemplateFields, adapter_named, spelling
+from tokenline.api.exchange import CurrentExchange, ParsedRoute
+from tokenline.api.fields import TokenIds
+from tokenline.api.options import PROMPT_OPTIONS
+from tokenline.api.replies import json_reply
+from tokenline.engine.offload import offload
 from tokenline.errors import BadRequestError, shown
 from tokenline.request import Request
 from tokenline.text.codec import Codec
 
 # Clients count a text's tokens to learn whether it fits, so it may be longer than the context.
 MAX_TOKENS = 1 << 18
+MAX_CHARS_PER_TOKEN = 8  # about twice what prose or code has
 
 router = APIRouter(tags=["tokenizer"], route_class=ParsedRoute)
 
 
-class TokenizeBody(TemplateFields):
+class TokenizeBody(TemplateFields, DialectBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time"}]})
+    no_ops = PROMPT_OPTIONS
 
     model: str | None = None
     prompt: str | None = None
@@ -38,52 +41,68 @@ class TokenizeBody(TemplateFields):
         return self
 
 
-class DetokenizeBody(Body):
+class DetokenizeBody(DialectBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [100, 200]}]})
+    no_ops = {"adapter": [], "adapter_name": [], "skip_special_tokens": [False]}
 
     model: str | None = None
     tokens: TokenIds
 
 
 @router.post("/tokenize")
-async def tokenize(body: TokenizeBody, engine: CurrentEngine) -> Response:
+async def tokenize(body: TokenizeBody, exchange: CurrentExchange) -> Response:
     """The ids that the model would be given for a prompt or for messages."""
-    request = Request(prompt=body.prompt, **body.chat_fields(body.messages))
+    engine = exchange.engine
+    context = engine.info.context_length
     codec = await engine.codec_for(adapter_named(body.model, engine))
-    ids = await run_in_threadpool(_encode, codec, request, body, engine.info.context_length)
+    ids = await offload(exchange.size_bytes, lambda: _encode(codec, body, context))
+    spellings = map(spelling, map(codec.vocabulary.piece, ids))
     return await json_reply(
+        len(ids) * (24 if body.return_token_strs else 6),
         lambda: {
             "count": len(ids),
-            "max_model_len": engine.info.context_length,
-            "tokens": list(ids),
-            "token_strs": (
-                [spelling(codec.vocabulary.piece(i)) for i in ids]
-                if body.return_token_strs
-                else None
-            ),
-        }
+            "max_model_len": context,
+            "tokens": ids,
+            "token_strs": spellings if body.return_token_strs else None,
+        },
     )
 
 
 @router.post("/detokenize")
-async def detokenize(body: DetokenizeBody, engine: CurrentEngine) -> Response:
+async def detokenize(body: DetokenizeBody, exchange: CurrentExchange) -> Response:
     """The text of some ids, with special tokens spelled out."""
+    engine = exchange.engine
+    if len(body.tokens) > (limit := max(MAX_TOKENS, engine.info.context_length)):
+        raise _over_limit("tokens", f"{limit} tokens")
     codec = await engine.codec_for(adapter_named(body.model, engine))
-    known = range(max(engine.info.vocab_size, len(codec.vocabulary.pieces)))
-    if (stray := next((token for token in body.tokens if token not in known), None)) is not None:
-        message = f"tokens holds the id {shown(stray)}, but ids run from 0 to {known[-1]}"
-        raise BadRequestError(message, param="tokens")
-    return await json_reply(lambda: {"prompt": codec.decode(body.tokens, keep_special=True)})
+    text = await exchange.run(lambda: _decode(codec, body.tokens, engine.info.vocab_size))
+    return await json_reply(len(text), lambda: {"prompt": text})
 
 
-def _encode(codec: Codec, request: Request, body: TokenizeBody, context: int) -> Sequence[int]:
+def _encode(codec: Codec, body: TokenizeBody, context: int) -> Sequence[int]:
+    request = Request(prompt=body.prompt, **body.chat_fields(body.messages))
     if body.prompt == "" and body.add_special_tokens is False:
         return []  # the model would be given a begin token even so
     limit = max(MAX_TOKENS, context)
+    texts = [body.prompt, *(message["content"] for message in request.messages or ())]
+    if sum(len(text or "") for text in texts) > (max_chars := MAX_CHARS_PER_TOKEN * limit):
+        raise _over_limit("messages" if body.messages else "prompt", f"{max_chars} characters")
     try:
         return codec.encode(request, limit, add_special_tokens=body.add_special_tokens).ids
     except BadRequestError as error:
         if error.code != "context_length_exceeded":
             raise
-        message = f"{error.param} is over the limit of {limit} tokens"
-        raise BadRequestError(message, param=error.param, code="limit_exceeded") from None
+        raise _over_limit(error.param, f"{limit} tokens") from None
+
+
+def _decode(codec: Codec, ids: Sequence[int], vocab_size: int) -> str:
+    known = range(max(vocab_size, len(codec.vocabulary.pieces)))
+    if (stray := next((token for token in ids if token not in known), None)) is not None:
+        message = f"tokens holds the id {shown(stray)}, but ids run from 0 to {known[-1]}"
+        raise BadRequestError(message, param="tokens")
+    return codec.decode(ids, keep_special=True)
+
+
+def _over_limit(param: str | None, limit: str) -> BadRequestError:
+    message = f"{param} is over the limit of {limit}"
+    return BadRequestError(message, param=param, code="limit_exceeded")

@@ -10,12 +10,10 @@ from contextlib import aclosing
 from fastapi import APIRouter, Response
 from pydantic import ConfigDict
 
-from tokenline.api.dialect import VLLM_NO_OPS, DialectBody
-from tokenline.api.fields import SamplingFields
-from tokenline.api.guards.body import ParsedRoute
-from tokenline.api.replies import CurrentEngine, dump, json_reply
+from tokenline.api.dialect import DialectSampling, adapter_named
+from tokenline.api.exchange import CurrentExchange, Exchange, ParsedRoute
+from tokenline.api.replies import check_echo, dump, dump_rendered, json_reply, json_size
 from tokenline.api.streaming import Framing, StreamedReply
-from tokenline.engine import Engine
 from tokenline.events import Delta, Event, collect
 from tokenline.request import Request
 
@@ -30,33 +28,36 @@ FRAMING = Framing(
 router = APIRouter(tags=["LlamaIndex"], route_class=ParsedRoute)
 
 
-class DemoBody(SamplingFields, DialectBody):
+class DemoBody(DialectSampling):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_tokens": 16}]}
     )
-    ignored = ("logprobs",)  # the reply has no place for them
-    no_ops = VLLM_NO_OPS
+    accepted = ("logprobs",)  # the reply has no place for them
 
     prompt: str
     adapter: str | None = None
+    model: str | None = None  # as on OpenAI's routes
     stream: bool = False
 
 
 @router.post("/generate")
 @router.post("/completions")
-async def generate_with_prompt(body: DemoBody, engine: CurrentEngine) -> Response:
+async def generate_with_prompt(body: DemoBody, exchange: CurrentExchange) -> Response:
     """Continue a prompt, and return it with the reply after it."""
-    request = body.build_request(prompt=body.prompt, adapter=body.adapter)
-    return await answer(engine, request, stream=body.stream)
+    adapter = adapter_named(body.model, exchange.engine) if body.adapter is None else body.adapter
+    request = await exchange.run(lambda: body.build_request(prompt=body.prompt, adapter=adapter))
+    return await answer(exchange, request, stream=body.stream)
 
 
-async def answer(engine: Engine, request: Request, *, stream: bool) -> Response:
+async def answer(exchange: Exchange, request: Request, *, stream: bool) -> Response:
     prompt = request.prompt
     assert isinstance(prompt, str)
-    events = engine.stream(request)
+    check_echo(len(prompt), request.n)
+    events = exchange.events(request, is_whole=not stream)
     if not stream:
         whole = await collect(events)
-        return await json_reply(lambda: {"text": [prompt + c.text for c in whole.choices]})
+        size = request.n * len(prompt) + json_size(whole.choices)
+        return await json_reply(size, lambda: {"text": [prompt + c.text for c in whole.choices]})
     return StreamedReply(_snapshots(events, prompt, request.n), FRAMING)
 
 
@@ -65,7 +66,11 @@ async def _snapshots(
 ) -> AsyncGenerator[str, None]:
     """As a snapshot repeats every choice, there is one per round of steps, not one per delta."""
     outputs: dict[int, str] = {}
-    num_open, num_unsent = n, 0
+    num_open, num_unsent, size = n, 0, n * len(prompt)
+
+    def snapshot() -> dict[str, list[str]]:
+        return {"text": [prompt + outputs.get(i, "") for i in range(n)]}
+
     async with aclosing(events):
         async for event in events:
             if not isinstance(event, Delta):
@@ -74,6 +79,7 @@ async def _snapshots(
             outputs[event.index] = outputs.get(event.index, "") + event.text
             num_open -= event.finish_reason is not None
             num_unsent += bool(event.text)
+            size += len(event.text)
             if num_unsent >= num_open:
                 num_unsent = 0
-                yield dump({"text": [prompt + outputs.get(i, "") for i in range(n)]}) + END
+                yield await dump_rendered(size, snapshot) + END

@@ -28,7 +28,7 @@ from tokenline.events import Delta
 Adapter = Annotated[str | None, Option(help="An adapter's name.", show_default="the base model")]
 System = Annotated[str | None, Option(help="A system message.")]
 MaxTokens = Annotated[int | None, Option(show_default="the rest of the context")]
-Temperature = Annotated[float, Option(help="0 is greedy.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy. Default: the model's.")]
 Seed = Annotated[int | None, Option(help="Makes a sample repeatable.")]
 
 CHAT_HELP = """\
@@ -46,7 +46,7 @@ def query(
     system: System = None,
     raw: Annotated[bool, Option("--raw", help="Use no chat template.")] = False,
     max_tokens: MaxTokens = None,
-    temperature: Temperature = 1.0,
+    temperature: Temperature = None,
     seed: Seed = None,
     api_key: ApiKey = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -73,7 +73,7 @@ def chat(
     adapter: Adapter = None,
     system: System = None,
     max_tokens: MaxTokens = None,
-    temperature: Temperature = 1.0,
+    temperature: Temperature = None,
     seed: Seed = None,
     api_key: ApiKey = None,
     timeout: Timeout = DEFAULT_TIMEOUT,

@@ -36,6 +36,7 @@ class Fields(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    reasoning_effort: str | None
     resumable: bool | None
 
 
@@ -54,10 +55,13 @@ def _plain(value: object) -> object:
 
 @dataclass(frozen=True, slots=True)
 class Start:
+    """A stream's first event: the request has been checked and accepted."""
+
     id: str
     model: str
     adapter: str | dict[str, float] | None
     prompt_tokens: int
+    ignored: tuple[str, ...] = ()  # the parts of the request's schemas that are not enforced
 
 
 Event = Start | Delta | Done

@@ -35,7 +35,7 @@ class GenerationDefaults(BaseModel):
     repetition_penalty: RepetitionPenalty | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    max_new_tokens: int | None = Field(None, ge=1)
+    max_new_tokens: int | None = Field(default=None, ge=1)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -60,6 +60,9 @@ class GenerationDefaults(BaseModel):
         if values.get("top_p") == 0:
             values["top_p"] = 1e-9  # the smallest nucleus is one token
         return replace(request.sampling, **values)
+
+
+SAMPLING_KEYS = frozenset(GenerationDefaults.model_fields) - {"max_new_tokens"}
 
 
 def _read_object(path: Path) -> dict[str, Any]:

@@ -55,10 +55,9 @@ def make_job(
 def _check_ids(param: str, ids: Iterable[int], vocab_size: int) -> None:
     for token in ids:
         if not 0 <= token < vocab_size:
-            raise BadRequestError(
-                f"{param} holds the token id {shown(token)}, but ids run from 0 to {vocab_size - 1}",
-                param=param,
-            )
+            known = f"ids run from 0 to {vocab_size - 1}"
+            message = f"{param} holds the token id {shown(token)}, but {known}"
+            raise BadRequestError(message, param=param)
 
 
 def _max_tokens(request: Request, prompt_tokens: int, info: ModelInfo, default: int | None) -> int:

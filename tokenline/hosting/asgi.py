@@ -29,7 +29,7 @@ class GuardedService(Service[Any]):
         paths.update(api.openapi()["paths"])
         paths.discard("/")  # BentoML's own page there loads a tracker from another site
         app.add_middleware(_BoundedLabels, api=api, paths=paths)
-        app.add_middleware(Guards, engine=lambda: api.state.engine)
+        app.add_middleware(Guards, api=api)
         _document_bento_methods(api, self)
         return app
 

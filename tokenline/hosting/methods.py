@@ -12,12 +12,11 @@ import bentoml
 from pydantic import create_model
 
 from tokenline.api.errors import error_response
-from tokenline.api.guards.body import FIELDS
+from tokenline.api.exchange import EXCHANGE, Exchange
 from tokenline.api.native.fields import StreamBody
 from tokenline.api.native.wire import framing, wire_completion, wire_lines
-from tokenline.api.replies import json_reply
+from tokenline.api.replies import json_reply, json_size
 from tokenline.api.streaming import Chunks, relay
-from tokenline.engine import Engine
 from tokenline.errors import TokenlineError, UnsupportedError
 from tokenline.events import Event, collect
 
@@ -28,23 +27,23 @@ _UNCHECKED: dict[str, Any] = dict.fromkeys(["prompt", *StreamBody.model_fields],
 NativeFields = create_model("NativeFields", __base__=bentoml.IODescriptor, **_UNCHECKED)
 
 
-async def whole_reply(engine: Engine, ctx: bentoml.Context) -> Any:
+async def whole_reply(ctx: bentoml.Context) -> Any:
     try:
-        whole = await collect(_events(engine, ctx))
-        return await json_reply(lambda: wire_completion(whole))
+        whole = await collect(await _events(ctx, is_whole=True))
+        return await json_reply(json_size(whole.choices), lambda: wire_completion(whole))
     except TokenlineError as error:
         ctx.response.status_code = error.status  # BentoML writes this over the response's own
         return error_response(ctx.request.scope, error)
 
 
-async def reply_lines(engine: Engine, ctx: bentoml.Context) -> Chunks:
+async def reply_lines(ctx: bentoml.Context) -> Chunks:
     """The lines of `/v1/stream`, for BentoML to send. It answers 200 whatever happens."""
     ctx.response.headers["X-Accel-Buffering"] = "no"
     lines: asyncio.Queue[str | None] = asyncio.Queue(1)
 
     async def chunks() -> Chunks:
         yield ""  # from here on there are pings, and an error is an event
-        async with aclosing(wire_lines(_events(engine, ctx))) as made:
+        async with aclosing(wire_lines(await _events(ctx, is_whole=False))) as made:
             async for line in made:
                 yield line
 
@@ -64,11 +63,12 @@ async def reply_lines(engine: Engine, ctx: bentoml.Context) -> Chunks:
         producing.cancel()
 
 
-def _events(engine: Engine, ctx: bentoml.Context) -> AsyncGenerator[Event, None]:
-    body = StreamBody.parse(ctx.request.scope[FIELDS])
+async def _events(ctx: bentoml.Context, *, is_whole: bool) -> AsyncGenerator[Event, None]:
+    exchange: Exchange = ctx.request.scope[EXCHANGE]
+    body = await exchange.validate(StreamBody)
     if body.resumable:
         raise UnsupportedError("resumable works on /v1/stream only", param="resumable")
-    return engine.stream(body.to_request())
+    return exchange.events(await exchange.run(body.to_request), is_whole=is_whole)
 
 
 def _in_ascii(line: str) -> str:

@@ -14,6 +14,7 @@ from types import FrameType
 from typing import NoReturn
 
 from tokenline.errors import StartupError
+from tokenline.hosting import deaths
 from tokenline.hosting.bento import export_defaults
 from tokenline.hub import model_folder
 from tokenline.layout import choose_backend
@@ -36,6 +37,7 @@ def prepare() -> None:
         folder = model_folder(settings.model)
     except StartupError as error:
         raise SystemExit(_line(error)) from None
+    deaths.watch_workers()
     if threading.current_thread() is not threading.main_thread():
         return
     os.environ[f"{PREFIX}MODEL"] = str(folder)  # spares the worker a second visit to the hub
@@ -58,7 +60,7 @@ def fail_start(error: Exception) -> NoReturn:
     else:
         logger.error("tokenline failed to start", exc_info=error)
     os.kill(supervisor, signal.SIGUSR2)
-    os._exit(1)
+    os._exit(deaths.FAILED_START)
 
 
 def _line(error: StartupError) -> str:

@@ -6,16 +6,17 @@ and waits for ever on a client that has stopped reading. This module mends all t
 
 import asyncio
 import contextlib
+import faulthandler
+import gc
 import ipaddress
 import logging
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from types import FrameType
-
-import psutil
 
 from tokenline.hosting import supervisor
 from tokenline.settings import Settings
@@ -30,33 +31,38 @@ def prepare(settings: Settings) -> None:
     if (parent := supervisor.find()) is None:
         return
     threading.Thread(target=_follow, args=[parent], name="follow", daemon=True).start()
-    for descriptor, address, _ in _listeners():
-        listener = socket.socket(fileno=os.dup(descriptor))
-        _drop_stalled_readers(listener)
-        _refuse_connections_while_draining(listener)
-        if settings.api_key is None and not address.is_loopback:
-            logger.warning(
-                "Listening on %s with no TOKENLINE_API_KEY: anyone who reaches it can use it.",
-                address,
-            )
+    faulthandler.enable()  # a crash in native code leaves each thread's stack in the log
+    listener = _listener()
+    _drop_stalled_readers(listener)
+    _refuse_connections_while_draining(listener)
+    address = ipaddress.ip_address(listener.getsockname()[0])
+    if settings.api_key is None and not address.is_loopback:
+        logger.warning(
+            "Listening on %s with no TOKENLINE_API_KEY: anyone who reaches it can use it.", address
+        )
+
+
+def freeze_garbage_collection() -> None:
+    """Or each full collection would stop all threads to walk torch, transformers and the model."""
+    gc.collect()
+    gc.freeze()
 
 
 def announce_playground() -> None:
     if supervisor.find() is None:
         return
-    for _, address, port in _listeners()[:1]:
-        host = f"[{address}]" if address.version == 6 else str(address)
-        host = "localhost" if address.is_unspecified else host
-        logger.info("The playground is at http://%s:%d/chat", host, port)
+    with _listener() as listener:
+        name, port = listener.getsockname()[:2]
+    address = ipaddress.ip_address(name)
+    host = f"[{address}]" if address.version == 6 else str(address)
+    host = "localhost" if address.is_unspecified else host
+    logger.info("The playground is at http://%s:%d/chat", host, port)
 
 
-def _listeners() -> list[tuple[int, ipaddress.IPv4Address | ipaddress.IPv6Address, int]]:
-    """The file descriptor, address and port of each socket that this process listens on."""
-    return [
-        (listener.fd, ipaddress.ip_address(listener.laddr.ip), listener.laddr.port)
-        for listener in psutil.Process().net_connections("tcp")
-        if listener.status == psutil.CONN_LISTEN and listener.laddr
-    ]
+def _listener() -> socket.socket:
+    """The supervisor's socket. After an earlier worker's drain it is bound, but not listening."""
+    descriptor = int(sys.argv[sys.argv.index("--fd") + 1])
+    return socket.socket(fileno=os.dup(descriptor))
 
 
 def _follow(parent: int) -> None:

@@ -124,7 +124,7 @@ def test_reasoning_has_a_field_of_its_own(tmp_path):
 
 
 def test_nulls_text_parts_and_spare_fields_change_nothing(fake, chat):
-    parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
+    parts = [{"type": "text", "text": "Hello"}]
     nulls = dict.fromkeys(["stop", "n", "seed", "tools", "logprobs", "audio", "stream_options"])
     whole(chat)
     whole(chat, messages=[{"role": "user", "content": parts, "name": None}], **nulls)
@@ -158,7 +158,7 @@ def test_sampling_fields_reach_the_runner(fake, chat):
     "fields",
     [
         {"modalities": ["text", "audio"]},
-        {"reasoning_effort": "high"},
+        {"reasoning_effort": "plenty"},
         {"web_search_options": {}},
         {"functions": [{"name": "old"}]},
         {"top_logprobs": 2},

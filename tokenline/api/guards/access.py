@@ -35,8 +35,12 @@ def check_origin(headers: Headers, settings: Settings) -> None:
         )
 
 
+def is_open(path: str) -> bool:
+    return path in _PROBES or path in _DOCS or path in playground.PATHS
+
+
 def check_key(method: str, path: str, headers: Headers, settings: Settings) -> None:
-    if path in _PROBES or path in _DOCS or path in playground.PATHS:
+    if is_open(path):
         return
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]

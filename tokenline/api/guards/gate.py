@@ -1,66 +1,96 @@
-"""The gate in front of every route, BentoML's own too.
-
-It checks the origin, the key and the body, hands the body on as JSON whatever its content type
-was, and cancels the route when the client hangs up.
-"""
+"""The gate in front of every route, BentoML's own too."""
 
 import asyncio
-from collections.abc import Callable
+import functools
+import re
+from typing import Any
 
+from fastapi import FastAPI
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenline.api import ignored
 from tokenline.api.errors import METRICS, error_response
-from tokenline.api.guards.access import check_key, check_origin, is_listed_origin
-from tokenline.api.guards.body import FIELDS, parse_json, read_body
+from tokenline.api.exchange import EXCHANGE, Exchange
+from tokenline.api.guards.access import check_key, check_origin, is_listed_origin, is_open
+from tokenline.api.guards.body import BodyReader, Upload
+from tokenline.api.guards.parsing import parse_json
 from tokenline.engine import Engine
+from tokenline.engine.offload import MEDIUM_BYTES, offload_unless_tiny
 from tokenline.errors import TokenlineError
+
+_REPLACED_HEADERS = (b"content-type", b"content-length", b"transfer-encoding")
 
 
 class Guards:
-    """`engine` is asked for on the first request, as middleware is built before it exists."""
+    """Checks the origin, the key and the body, and cancels a route whose client hangs up.
 
-    def __init__(self, app: ASGIApp, engine: Callable[[], Engine]) -> None:
+    A body is read only for a route that `api` documents with one, and as JSON whatever its content
+    type. The route finds it in its `Exchange`; to the frameworks between, it is an empty object.
+    """
+
+    def __init__(self, app: ASGIApp, api: FastAPI) -> None:
         self._app = app
-        self._engine = engine
+        self._api = api
+        self._ignored_log = ignored.IgnoredLog()
+        self._parsing_large = asyncio.Lock()
         self._guard_with_cors = CORSMiddleware(  # only listed origins are sent through it
             self._guard,
             allow_origin_regex=".*",
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", ignored.HEADER],
         )
+        self._routes_with_body = re.compile(
+            "|".join(
+                f"{method.upper()} {re.sub(r'{[a-z_]+}', '.*', path)}"
+                for path, operations in api.openapi()["paths"].items()
+                for method, operation in operations.items()
+                if "requestBody" in operation
+            ),
+            re.DOTALL,
+        )
+
+    # Middleware is built before the engine exists.
+    @functools.cached_property
+    def _engine(self) -> Engine:
+        engine: Engine = self._api.state.engine
+        return engine
+
+    @functools.cached_property
+    def _bodies(self) -> BodyReader:
+        return BodyReader(self._engine.settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        is_listed = is_listed_origin(Headers(scope=scope), self._engine().settings)
+        is_listed = is_listed_origin(Headers(scope=scope), self._engine.settings)
         return await (self._guard_with_cors if is_listed else self._guard)(scope, receive, send)
 
     async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
-        engine = self._engine()
-        scope[METRICS] = engine.metrics
-        request = Request(scope, receive)
-        try:
-            check_origin(request.headers, engine.settings)
-            check_key(request.method, scope["path"], request.headers, engine.settings)
-            body = await read_body(request, engine.settings)
-            scope[FIELDS] = parse_json(body, engine.settings)
-        except ClientDisconnect:
-            return None
-        except TokenlineError as error:
-            return await error_response(scope, error)(scope, receive, send)
-        headers = [header for header in scope["headers"] if header[0] != b"content-type"]
-        scope["headers"] = [*headers, (b"content-type", b"application/json")]
-        return await self._run_until_hangup(scope, body, receive, send)
+        scope[METRICS] = self._engine.metrics
+        request, path = Request(scope, receive), scope["path"]
+        with self._bodies.upload() as upload:
+            try:
+                check_origin(request.headers, self._engine.settings)
+                check_key(request.method, path, request.headers, self._engine.settings)
+                if self._routes_with_body.fullmatch(f"{request.method} {path}"):
+                    await self._bodies.read(request, upload)
+            except ClientDisconnect:
+                return
+            except TokenlineError as error:
+                await error_response(scope, error)(scope, receive, send)
+                return
+            if is_open(path):
+                await self._run_route(scope, upload, send)
+            else:
+                await self._run_until_hangup(scope, upload, receive, send)
 
     async def _run_until_hangup(
-        self, scope: Scope, body: bytes, receive: Receive, send: Send
+        self, scope: Scope, upload: Upload, receive: Receive, send: Send
     ) -> None:
-        unread: asyncio.Queue[Message] = asyncio.Queue()
-        unread.put_nowait({"type": "http.request", "body": body})
         finished = False
 
         async def send_and_watch(message: Message) -> None:
@@ -68,9 +98,8 @@ class Guards:
             finished = message["type"] == "http.response.body" and not message.get("more_body")
             await send(message)
 
-        route = asyncio.ensure_future(self._app(scope, unread.get, send_and_watch))
-        # The body has been read, so the next message is the disconnect.
-        hangup = asyncio.ensure_future(receive())
+        route = asyncio.ensure_future(self._run_route(scope, upload, send_and_watch))
+        hangup = asyncio.ensure_future(_hangup(receive))
         try:
             await asyncio.wait([route, hangup], return_when=asyncio.FIRST_COMPLETED)
             if not finished:  # a disconnect is also reported once the reply is whole
@@ -81,3 +110,43 @@ class Guards:
             route.cancel()
         if not route.cancelled():
             route.result()
+
+    async def _run_route(self, scope: Scope, upload: Upload, send: Send) -> None:
+        headers = [header for header in scope["headers"] if header[0] not in _REPLACED_HEADERS]
+        scope["headers"] = [*headers, (b"content-type", b"application/json")]
+        unread: asyncio.Queue[Message] = asyncio.Queue()
+        unread.put_nowait({"type": "http.request", "body": b"{}"})
+        try:
+            exchange = Exchange(self._engine, await self._parse(upload), upload.size_bytes)
+        except TokenlineError as error:
+            await error_response(scope, error)(scope, unread.get, send)
+            return
+
+        async def send_with_header(message: Message) -> None:
+            if message["type"] == "http.response.start" and exchange.ignored:
+                self._ignored_log.note(exchange.ignored)
+                header = ignored.HEADER.lower().encode(), ", ".join(exchange.ignored).encode()
+                message = {**message, "headers": [*message.get("headers", ()), header]}
+            await send(message)
+
+        scope[EXCHANGE] = exchange
+        try:
+            await self._app(scope, unread.get, send_with_header)
+        finally:
+            exchange.close()
+
+    async def _parse(self, upload: Upload) -> dict[str, Any]:
+        def parse() -> dict[str, Any]:
+            content, upload.content = upload.content, bytearray()
+            return parse_json(content, self._engine.settings)
+
+        if upload.size_bytes <= MEDIUM_BYTES:
+            return await offload_unless_tiny(upload.size_bytes, parse)
+        # A body swells as it is parsed. In turns, earlier ones move on before the next one swells.
+        async with self._parsing_large:
+            return await offload_unless_tiny(upload.size_bytes, parse)
+
+
+async def _hangup(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

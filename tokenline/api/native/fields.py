@@ -1,15 +1,26 @@
 """The body of a native request."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from tokenline.api.body import expecting
 from tokenline.api.chat_fields import ChatFields, Messages
-from tokenline.api.fields import PromptField, SamplingFields, expecting
+from tokenline.api.fields import PromptField, SamplingFields
 from tokenline.request import Request
+
+MAX_BLEND_NAMES = 64  # the registry has the true limit; this one spares checking them all
+
+
+def _check_blend(adapter: Any) -> Any:
+    if isinstance(adapter, dict) and len(adapter) > MAX_BLEND_NAMES:
+        raise ValueError(f"a blend cannot have {len(adapter)} adapters")
+    return adapter
 
 
 class StreamBody(SamplingFields, ChatFields):
+    """The fields of `/v1/stream`, the `/bento` methods and `LLM`. An unknown one is refused."""
+
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_tokens": 16}]}
     )
@@ -17,7 +28,9 @@ class StreamBody(SamplingFields, ChatFields):
     prompt: PromptField | None = None
     messages: Messages | None = None
     adapter: Annotated[
-        str | dict[str, float] | None, expecting("a name, or an object from names to weights")
+        str | dict[str, float] | None,
+        expecting("a name, or an object from names to weights"),
+        BeforeValidator(_check_blend),
     ] = None
     logprobs: int | None = Field(None, ge=0, description="How many alternatives for each token.")
     resumable: bool = False
@@ -26,8 +39,9 @@ class StreamBody(SamplingFields, ChatFields):
     def _check_input(self) -> Self:
         if (self.prompt is None) == (self.messages is None):
             raise ValueError("exactly one of prompt and messages is needed")
-        if self.messages is None and self.chat_template_kwargs:
-            raise ValueError("chat_template_kwargs goes with messages, not with a prompt")
+        for name in ("chat_template_kwargs", "reasoning_effort"):
+            if self.messages is None and getattr(self, name):
+                raise ValueError(f"{name} goes with messages, not with a prompt")
         return self
 
     def to_request(self) -> Request:

@@ -99,6 +99,8 @@ class _Stream:
 
 
 class ResumableStreams:
+    """The streams that a client may come back to, by id."""
+
     def __init__(self) -> None:
         self._streams: dict[str, _Stream] = {}
 

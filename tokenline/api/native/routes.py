@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 from fastapi import Request as HttpRequest
 
-from tokenline.api.guards.body import ParsedRoute
+from tokenline.api.exchange import CurrentExchange, ParsedRoute
 from tokenline.api.native.fields import StreamBody
 from tokenline.api.native.resume import ResumableStreams
 from tokenline.api.native.wire import NDJSON, framing, wire_lines
@@ -19,12 +19,13 @@ router = APIRouter(tags=["native"], route_class=ParsedRoute)
 
 
 @router.post("/v1/stream", response_class=Response, responses=_LINES)
-async def stream(body: StreamBody, engine: CurrentEngine, http: HttpRequest) -> Response:
+async def stream(body: StreamBody, exchange: CurrentExchange, http: HttpRequest) -> Response:
     """Generate, and send each step as one line of JSON."""
-    lines = wire_lines(engine.stream(body.to_request()))
+    request = await exchange.run(body.to_request)
+    lines = wire_lines(exchange.events(request, is_whole=False))
     if body.resumable:
         streams: ResumableStreams = http.app.state.streams
-        lines = streams.open(lines, engine.settings)
+        lines = streams.open(lines, exchange.engine.settings)
     return StreamedReply(lines, framing())
 
 

@@ -3,9 +3,11 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-from tokenline.api.replies import dump, finite
+from tokenline.api.ignored import listed
+from tokenline.api.replies import dump, dump_rendered, finite, json_size
 from tokenline.api.streaming import Chunks, Framing
 from tokenline.errors import TokenlineError
 from tokenline.events import Completion, Delta, Event, Start, TokenLogprob
@@ -26,7 +28,8 @@ async def wire_lines(events: AsyncGenerator[Event, None]) -> Chunks:
     seq = 0
     async with aclosing(events):
         async for event in events:
-            yield dump(wire_event(event, seq)) + "\n"
+            size = json_size([event]) if isinstance(event, Delta) else 0
+            yield await dump_rendered(size, partial(wire_event, event, seq)) + "\n"
             seq += 1
 
 
@@ -43,7 +46,7 @@ def wire_event(event: Event, seq: int) -> dict[str, Any]:
             "model": event.model,
             "adapter": event.adapter,
             "prompt_tokens": len(event.prompt_ids),
-        }
+        } | ({"ignored": listed(event.ignored)} if event.ignored else {})
     return {"type": "done", "seq": seq, "usage": asdict(event.usage)}
 
 
@@ -58,14 +61,14 @@ def wire_completion(completion: Completion) -> dict[str, Any]:
 def _choice_fields(delta: Delta) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "text": delta.text,
-        "token_ids": list(delta.token_ids),
+        "token_ids": delta.token_ids,
         "finish_reason": delta.finish_reason,
     }
     if delta.logprobs is not None:
-        fields["logprobs"] = [
+        fields["logprobs"] = (
             _logprob(entry) | {"top": [_logprob(other) for other in entry.top]}
             for entry in delta.logprobs
-        ]
+        )
     if delta.reasoning:
         fields["reasoning"] = delta.reasoning
     if delta.tool_calls:

@@ -13,10 +13,10 @@ from tokenline.api.dialect import (
     finish_reason,
     sse_reply,
 )
-from tokenline.api.guards.body import ParsedRoute
+from tokenline.api.exchange import CurrentExchange, ParsedRoute
 from tokenline.api.openai import envelope, logprobs
 from tokenline.api.openai.envelope import Json, OpenAIFields
-from tokenline.api.replies import CurrentEngine, json_reply
+from tokenline.api.replies import json_reply, json_size
 from tokenline.events import Completion, Delta, ToolCallDelta, collect
 from tokenline.request import Request
 
@@ -29,19 +29,7 @@ class ChatBody(OpenAIFields, TemplateFields):
             "examples": [{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}]
         }
     )
-    no_ops = {
-        **OpenAIFields.no_ops,
-        "modalities": [["text"]],
-        "verbosity": ["medium"],
-        "functions": [[]],
-        "function_call": ["none"],
-        "echo": [False],
-        "add_special_tokens": [False],
-        "audio": [],
-        "moderation": [],
-        "reasoning_effort": [],
-        "web_search_options": [],
-    }
+    no_ops = {**OpenAIFields.no_ops, "add_special_tokens": [False]}
 
     messages: Messages
     max_completion_tokens: int | None = Field(None, ge=0, description="Wins over max_tokens.")
@@ -66,12 +54,14 @@ class ChatBody(OpenAIFields, TemplateFields):
 
 
 @router.post("/v1/chat/completions", responses=SSE_OR_JSON)
-async def create_chat_completion(body: ChatBody, engine: CurrentEngine) -> Response:
+async def create_chat_completion(body: ChatBody, exchange: CurrentExchange) -> Response:
     """Write the assistant's next message."""
-    events = envelope.generate(engine, body.to_request(adapter_named(body.model, engine)))
+    adapter = adapter_named(body.model, exchange.engine)
+    request = await exchange.run(lambda: body.to_request(adapter))
+    events = envelope.generate(exchange, request, body)
     if not body.stream:
         whole = await collect(events)
-        return await json_reply(lambda: _whole(whole, body))
+        return await json_reply(json_size(whole.choices), lambda: _whole(whole, body))
     # The SDK's stream helper needs to meet the choices in the order of their indexes.
     openers = (
         _choice(Delta(index, 0, "", ()), delta={"role": "assistant", "content": ""})

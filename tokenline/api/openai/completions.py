@@ -7,21 +7,22 @@ from typing import Annotated
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
-from fastapi.concurrency import run_in_threadpool
 from pydantic import ConfigDict, Field
 
 from tokenline.api import vllm_demo
+from tokenline.api.body import expecting
 from tokenline.api.chat_fields import ResponseFormat
 from tokenline.api.dialect import SSE_OR_JSON, adapter_named, finish_reason, sse_reply
-from tokenline.api.fields import TokenIds, expecting
-from tokenline.api.guards.body import ParsedRoute
+from tokenline.api.exchange import CurrentExchange, Exchange, ParsedRoute
+from tokenline.api.fields import TokenIds
 from tokenline.api.openai import envelope, logprobs
 from tokenline.api.openai.envelope import Json, OpenAIFields
 from tokenline.api.openai.merge import merge
-from tokenline.api.replies import CurrentEngine, json_reply
-from tokenline.engine import Engine
+from tokenline.api.replies import check_echo, json_reply, json_size
+from tokenline.engine.offload import offload_unless_tiny
 from tokenline.errors import BadRequestError
 from tokenline.events import Delta, Event, Start, collect
+from tokenline.request import Request
 
 KIND = "text_completion"
 router = APIRouter(route_class=ParsedRoute)
@@ -29,7 +30,6 @@ router = APIRouter(route_class=ParsedRoute)
 
 class CompletionBody(OpenAIFields):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time"}]})
-    no_ops = {**OpenAIFields.no_ops, "suffix": [""], "add_special_tokens": [True]}
 
     prompt: Annotated[
         str
@@ -50,57 +50,66 @@ class CompletionBody(OpenAIFields):
         is_one = isinstance(prompt, str) or isinstance(prompt[0], int)
         return [prompt] if is_one else prompt  # type: ignore[list-item, return-value]
 
+    def to_request(self, adapter: str | None) -> Request:
+        """What the requests of all its prompts share."""
+        wanted = [self.prompt_logprobs, self.logprobs if self.echo else None]
+        return self.build_request(
+            adapter=adapter,
+            logprobs=self.logprobs,
+            prompt_logprobs=max((top for top in wanted if top is not None), default=None),
+            **self.response_format.schema_fields(),
+        )
+
 
 @router.post("/v1/completions", responses=SSE_OR_JSON)
 async def create_completion(
-    body: CompletionBody, engine: CurrentEngine, http: HttpRequest
+    body: CompletionBody, exchange: CurrentExchange, http: HttpRequest
 ) -> Response:
     """Continue a prompt, or each of a list. LlamaIndex's `VllmServer` gets its own dialect."""
     from_llamaindex = http.headers.get("user-agent") in vllm_demo.USER_AGENTS
     if from_llamaindex and body.model is None and isinstance(body.prompt, str):
-        schema = body.response_format.enforced_schema()
-        request = body.build_request(prompt=body.prompt, json_schema=schema)
-        return await vllm_demo.answer(engine, request, stream=body.stream)
-    choices = _Choices(body, engine)
+        fields = body.response_format.schema_fields()
+        request = await exchange.run(lambda: body.build_request(prompt=body.prompt, **fields))
+        return await vllm_demo.answer(exchange, request, stream=body.stream)
+    choices = _Choices(body, exchange)
+    events = await choices.events()
     if body.stream:
-        return sse_reply(
-            envelope.chunks(choices.events(), KIND, body.stream_options, choices.render)
-        )
-    whole = await collect(choices.events())
+        options, size = body.stream_options, choices.size_bytes
+        return sse_reply(envelope.chunks(events, KIND, options, choices.render, size_bytes=size))
+    whole = await collect(events)
     return await json_reply(
+        sum(map(choices.size_bytes, whole.choices)),
         lambda: (
             envelope.head(whole.start, KIND)
             | {"choices": [*map(choices.render, whole.choices)]}
             | {"usage": envelope.usage(whole.usage)}
-        )
+        ),
     )
 
 
 class _Choices:
     """Runs a body's prompts, and renders each delta, or each choice joined into one."""
 
-    def __init__(self, body: CompletionBody, engine: Engine) -> None:
+    def __init__(self, body: CompletionBody, exchange: Exchange) -> None:
         self._body = body
-        self._engine = engine
+        self._exchange = exchange
+        self._engine = exchange.engine
         self._prompts = body.prompts()
-        self._adapter = adapter_named(body.model, engine)
+        self._adapter = adapter_named(body.model, self._engine)
         self._needs_texts = body.echo or body.logprobs is not None
         self._texts: list[str] = []  # by prompt
         self._offsets: dict[int, logprobs.TextOffsets] = {}  # by choice, from its first delta
 
-    def events(self) -> AsyncGenerator[Event, None]:
+    async def events(self) -> AsyncGenerator[Event, None]:
         body, count = self._body, len(self._prompts)
         if count > 1:
             self._engine.settings.check("max_n", count * body.n, "prompts times n", "prompt")
-        wanted = [body.prompt_logprobs, body.logprobs if body.echo else None]
-        shared = body.build_request(
-            adapter=self._adapter,
-            logprobs=body.logprobs,
-            prompt_logprobs=max((top for top in wanted if top is not None), default=None),
-            json_schema=body.response_format.enforced_schema(),
-        )
+        if body.echo:  # prompts of ids are counted too, once they are known to be valid
+            check_echo(sum(len(p) for p in self._prompts if isinstance(p, str)), body.n)
+        shared = await self._exchange.run(lambda: body.to_request(self._adapter))
         streams = [
-            envelope.generate(self._engine, replace(shared, prompt=p)) for p in self._prompts
+            envelope.generate(self._exchange, replace(shared, prompt=prompt), body)
+            for prompt in self._prompts
         ]
         events = merge(streams, body.n) if count > 1 else streams[0]
         return self._reading_prompts(events) if self._needs_texts else events
@@ -112,12 +121,19 @@ class _Choices:
             async for event in events:
                 if isinstance(event, Start):  # the prompts' ids have now been checked
                     self._codec = await self._engine.codec_for(self._adapter)
-                    self._texts = await run_in_threadpool(list, map(self._text, self._prompts))
+                    await offload_unless_tiny(8 * len(event.prompt_ids), self._read_texts)
                 yield event
 
-    def _text(self, prompt: str | list[int]) -> str:
-        # A character that a prompt of ids only begins belongs to the reply.
-        return prompt if isinstance(prompt, str) else self._codec.decode(prompt, final=False)
+    def _read_texts(self) -> None:
+        for prompt in self._prompts:
+            # A character that a prompt of ids only begins belongs to the reply.
+            text = prompt if isinstance(prompt, str) else self._codec.decode(prompt, final=False)
+            self._texts.append(text)
+            check_echo(sum(map(len, self._texts)), self._body.n if self._body.echo else 1)
+
+    def size_bytes(self, delta: Delta) -> int:
+        echoes = self._body.echo and delta.index not in self._offsets
+        return json_size([delta]) + (len(self._texts[delta.index // self._body.n]) if echoes else 0)
 
     def render(self, delta: Delta) -> Json:
         choice = {

@@ -3,13 +3,15 @@
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
+from functools import partial
 from typing import Any, Self
 
-from fastapi.concurrency import run_in_threadpool
 from pydantic import Field, model_validator
 
-from tokenline.api.dialect import SSE_DONE, VLLM_NO_OPS, DialectBody, sse
-from tokenline.api.fields import SamplingFields
+from tokenline.api.body import Body
+from tokenline.api.dialect import SSE_DONE, DialectSampling, sse, sse_rendered
+from tokenline.api.exchange import Exchange
+from tokenline.api.replies import json_size
 from tokenline.engine import Engine
 from tokenline.errors import NotFoundError, shown
 from tokenline.events import Delta, Event, Start, Usage
@@ -18,15 +20,17 @@ from tokenline.request import Request
 Json = dict[str, Any]
 
 
-class StreamOptions(DialectBody):
-    ignored = ("include_obfuscation",)
+class StreamOptions(Body):
+    accepted = ("include_obfuscation",)
 
     include_usage: bool = False
     continuous_usage_stats: bool = Field(False, description="Put the usage in every chunk.")
 
 
-class OpenAIFields(SamplingFields, DialectBody):
-    ignored = (
+class OpenAIFields(DialectSampling):
+    """The fields that both routes take."""
+
+    accepted = (
         "user",
         "metadata",
         "store",
@@ -37,7 +41,6 @@ class OpenAIFields(SamplingFields, DialectBody):
         "prompt_cache_options",
         "prompt_cache_retention",
     )
-    no_ops = VLLM_NO_OPS
 
     model: str | None = Field(None, description="The base model, by default, or an adapter.")
     stream: bool = False
@@ -53,14 +56,16 @@ class OpenAIFields(SamplingFields, DialectBody):
         return self
 
 
-async def generate(engine: Engine, request: Request) -> AsyncGenerator[Event, None]:
+async def generate(
+    exchange: Exchange, request: Request, body: OpenAIFields
+) -> AsyncGenerator[Event, None]:
     """The engine's stream. It takes an unknown name for an adapter's; here it is a `model`."""
     try:
-        async with aclosing(engine.stream(request)) as events:
+        async with aclosing(exchange.events(request, is_whole=not body.stream)) as events:
             async for event in events:
                 yield event
     except NotFoundError:
-        raise unknown_model(request.adapter, engine) from None
+        raise unknown_model(request.adapter, exchange.engine) from None
 
 
 def unknown_model(name: object, engine: Engine) -> NotFoundError:
@@ -88,32 +93,30 @@ async def chunks(
     options: StreamOptions,
     render: Callable[[Delta], Json],
     openers: Iterable[Json] = (),
+    size_bytes: Callable[[Delta], int] = lambda delta: json_size([delta]),
 ) -> AsyncGenerator[str, None]:
     """A chunk for each of `openers`, then for each delta, with one choice in it."""
     fields: Json = {}
     prompt_tokens = completion_tokens = 0
 
-    def chunk(choice: Json) -> str:
+    def chunk(choice: Json) -> Json:
         if options.include_usage and options.continuous_usage_stats:
             fields["usage"] = usage(Usage(prompt_tokens, 0, completion_tokens))
             del fields["usage"]["prompt_tokens_details"]  # known only at the end
-        return sse(fields | {"choices": [choice]})
+        return fields | {"choices": [choice]}
 
-    def rendered(delta: Delta) -> str:
+    def rendered(delta: Delta) -> Json:
         return chunk(render(delta))
 
     async with aclosing(events):
         async for event in events:
             if isinstance(event, Delta):
                 completion_tokens += len(event.token_ids)
-                if event.prompt_logprobs:  # these can run to megabytes
-                    yield await run_in_threadpool(rendered, event)
-                else:
-                    yield rendered(event)
+                yield await sse_rendered(size_bytes(event), partial(rendered, event))
             elif isinstance(event, Start):
                 fields = head(event, kind) | ({"usage": None} if options.include_usage else {})
                 prompt_tokens = len(event.prompt_ids)
-                yield "".join(map(chunk, openers))
+                yield "".join(sse(chunk(opener)) for opener in openers)
             elif options.include_usage:
                 yield sse(fields | {"choices": [], "usage": usage(event.usage)}) + SSE_DONE
             else:

@@ -1,7 +1,11 @@
-"""Log probabilities in the three shapes that clients read, and where each token is in the text."""
+"""Log probabilities in the three shapes that clients read, and where each token is in the text.
+
+The long arrays are iterators, so their items are made only as they are written.
+"""
 
 import codecs
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from tokenline.api.dialect import spelling
@@ -17,7 +21,7 @@ def for_chat(entries: Sequence[TokenLogprob]) -> dict[str, Any]:
             "bytes": [*entry.piece],
         }
 
-    content = [token(entry) | {"top_logprobs": [*map(token, entry.top)]} for entry in entries]
+    content = (token(entry) | {"top_logprobs": [*map(token, entry.top)]} for entry in entries)
     return {"content": content, "refusal": None}
 
 
@@ -33,14 +37,16 @@ def for_completion(
     unscored = [None] if from_prompt else []  # nothing comes before a prompt's first token
     scored = entries[len(unscored) :]
     return {
-        "tokens": [spelling(entry.piece) for entry in entries],
-        "token_logprobs": [*unscored, *(finite(entry.logprob) for entry in scored)],
-        "top_logprobs": [*unscored, *map(top, scored)],
-        "text_offset": offsets,
+        "tokens": (spelling(entry.piece) for entry in entries),
+        "token_logprobs": chain(unscored, (finite(entry.logprob) for entry in scored)),
+        "top_logprobs": chain(unscored, map(top, scored)),
+        "text_offset": iter(offsets),
     }
 
 
-def for_vllm_prompt(entries: Sequence[TokenLogprob], num_top: int) -> list[dict[int, Any] | None]:
+def for_vllm_prompt(
+    entries: Sequence[TokenLogprob], num_top: int
+) -> Iterator[dict[int, Any] | None]:
     """The rank of a token that is not among the alternatives is unknown, and so null."""
 
     def place(entry: TokenLogprob) -> dict[int, Any]:
@@ -50,7 +56,7 @@ def for_vllm_prompt(entries: Sequence[TokenLogprob], num_top: int) -> list[dict[
             for rank, t in ranked
         }
 
-    return [None, *map(place, entries[1:])]
+    return chain([None], map(place, entries[1:]))
 
 
 class TextOffsets:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import astuple, replace
+from itertools import chain
 
 from tokenline.errors import BadRequestError
 from tokenline.events import Delta, Done, Event, Start, Usage
@@ -45,7 +46,7 @@ async def merge(
                 starts[position] = event
                 if len(starts) == len(streams):
                     all_started.set()
-                    ids = [token for i in sorted(starts) for token in starts[i].prompt_ids]
+                    ids = [*chain.from_iterable(starts[i].prompt_ids for i in sorted(starts))]
                     yield replace(starts[0], prompt_ids=ids)
         yield Done(Usage(*map(sum, zip(*map(astuple, usages), strict=True))))
     finally:

@@ -16,10 +16,14 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from tokenline.errors import BadRequestError
 from tokenline.text.vocabulary import Vocabulary
 
 _CHUNK_CHARS = 16_384
 _TOKENS_PER_CUT = 64  # far more than cutting a text in two can add to its tokens
+# Filler, such as a run of spaces, is slow to tokenize and has too few tokens for a limit to stop.
+_FILLER_CHARS_PER_TOKEN = 16
+_MAX_FILLER_CHARS = 16 * _CHUNK_CHARS
 
 # Digits alone, which no template filter or normalizer changes. An id follows, in seven more.
 _SECRET = str(10**29 + secrets.randbelow(10**29))
@@ -73,16 +77,28 @@ class Encoder:
     def surely_exceeds(self, text: str, max_tokens: int) -> bool:
         """Counts a long text piece by piece, and only as far as the limit.
 
-        The length alone proves nothing, as a normalizer may drop any number of characters.
+        The length alone proves nothing, as a normalizer may drop any number of characters. A text
+        with too much filler is refused, even though it may fit.
         """
-        if len(text) <= _CHUNK_CHARS + 4 * max_tokens:
+        if len(text) <= min(_CHUNK_CHARS + 4 * max_tokens, _MAX_FILLER_CHARS):
             return False
-        at_least = 0
+        at_least = filler_chars = 0
         for start in range(0, len(text), _CHUNK_CHARS):
-            count = len(self.encode(text[start : start + _CHUNK_CHARS]))
+            chunk = text[start : start + _CHUNK_CHARS]
+            count = len(self.encode(chunk))
             at_least += max(0, count - _TOKENS_PER_CUT)
             if at_least > max_tokens:
                 return True
+            if count * _FILLER_CHARS_PER_TOKEN < len(chunk):
+                filler_chars += len(chunk)
+            if filler_chars > _MAX_FILLER_CHARS:
+                if at_least * len(text) > max_tokens * (start + len(chunk)):
+                    return True  # at this rate; either way it is refused
+                raise BadRequestError(
+                    f"the text has over {_MAX_FILLER_CHARS} characters of filler, such as spaces, "
+                    f"with more than {_FILLER_CHARS_PER_TOKEN} characters to a token",
+                    code="limit_exceeded",
+                )
         return False
 
     def hide(self, text: str) -> str:

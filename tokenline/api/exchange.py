@@ -1,0 +1,101 @@
+"""A route's way to its request's body and to the engine, with the slow parts off the event loop."""
+
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Annotated, Any, TypeVar, get_type_hints
+
+from fastapi import Depends, Response
+from fastapi import Request as HttpRequest
+from fastapi.routing import APIRoute
+
+from tokenline.api.body import Body, Validation
+from tokenline.api.ignored import listed
+from tokenline.engine import Engine
+from tokenline.engine.offload import offload_unless_tiny
+from tokenline.engine.reply_budget import ReplyBudget
+from tokenline.events import Event, Start
+from tokenline.request import Request
+
+EXCHANGE = "tokenline.exchange"  # the key in a request's scope
+
+T = TypeVar("T")
+B = TypeVar("B", bound=Body)
+
+
+class Exchange:
+    """One HTTP request: its parsed body, and what its reply's header will name as ignored."""
+
+    def __init__(self, engine: Engine, fields: dict[str, Any], size_bytes: int) -> None:
+        self.engine = engine
+        self.size_bytes = size_bytes
+        self._fields = fields
+        self._unknown_fields: list[str] = []
+        self._unenforced: list[str] = []
+        self._budget: ReplyBudget | None = None
+
+    @property
+    def ignored(self) -> list[str]:
+        return [*self._unknown_fields, *self._unenforced]
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """Run work that grows with the body."""
+        return await offload_unless_tiny(self.size_bytes, work)
+
+    async def validate(self, model: type[B]) -> B:
+        """The body, which can be taken once."""
+
+        def validate() -> B:
+            fields, self._fields = self._fields, {}
+            validation = Validation(self.engine.settings, is_strict=model.is_strict)
+            body = model.parse(fields, validation)
+            if validation.has_unknown_fields:
+                self._unknown_fields = listed(body.unknown_fields(fields))
+            return body
+
+        return await self.run(validate)
+
+    async def events(self, request: Request, *, is_whole: bool) -> AsyncGenerator[Event, None]:
+        """The engine's stream. `is_whole` says that all of it will be held, and not sent on."""
+        self._budget = self._budget or ReplyBudget(self.engine.settings, is_whole=is_whole)
+        request = replace(request, size_bytes=self.size_bytes)
+        async with aclosing(self.engine.stream(request, self._budget)) as events:
+            async for event in events:
+                if isinstance(event, Start):
+                    self._unenforced = listed(event.ignored)
+                yield event
+
+    def close(self) -> None:
+        """The server keeps a request's scope for as long as its connection."""
+        self._fields = {}
+
+
+async def _exchange(http: HttpRequest) -> Exchange:
+    exchange: Exchange = http.scope[EXCHANGE]
+    return exchange
+
+
+CurrentExchange = Annotated[Exchange, Depends(_exchange)]
+
+
+class _ValidatedRequest(HttpRequest):
+    validated: Body
+
+    async def json(self) -> Any:
+        return self.validated
+
+
+class ParsedRoute(APIRoute):
+    """Validates the parameter named `body` itself, as FastAPI would do that on the event loop."""
+
+    def get_route_handler(self) -> Callable[[HttpRequest], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        if (model := get_type_hints(self.endpoint).get("body")) is None:
+            return handle
+
+        async def handle_validated(http: HttpRequest) -> Response:
+            request = _ValidatedRequest(http.scope, http.receive)
+            request.validated = await http.scope[EXCHANGE].validate(model)
+            return await handle(request)
+
+        return handle_validated
