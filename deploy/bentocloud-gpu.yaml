@@ -7,6 +7,9 @@ secrets:
   - huggingface # HF_TOKEN
 envs:
   - { name: TOKENLINE_MAX_NUM_SEQS, value: "128" }
+  # An 8B model leaves about 4 GB of an L4, and each adapter slot of rank 64 takes 0.3 GB of that.
+  # The context shrinks to what the rest holds, and the log says to how many tokens.
+  - { name: TOKENLINE_VLLM_ARGS, value: '{"max_loras": 4}' }
 services:
   tokenline:
     instance_type: gpu.l4.1

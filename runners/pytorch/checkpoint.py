@@ -10,6 +10,8 @@ from transformers import AutoConfig, PreTrainedConfig
 from tokenline.contract import RunnerConfig
 from tokenline.errors import StartupError, first_line
 
+from ..networks import why_no_text
+
 DEFAULT_CONTEXT = 2048
 
 _CONTEXT_NAMES = (
@@ -36,10 +38,12 @@ def read_architecture(config: RunnerConfig) -> PreTrainedConfig:
     return architecture
 
 
-def load_error(config: RunnerConfig, error: Exception) -> StartupError:
+def load_error(
+    config: RunnerConfig, error: Exception, architecture: PreTrainedConfig | None = None
+) -> StartupError:
     reason = first_line(error)
-    if "Unrecognized configuration class" in reason:
-        reason = "it is not a text-generation model"
+    if architecture and "Unrecognized configuration class" in reason:
+        reason = why_no_text(architecture)
     elif "trust_remote_code" in str(error):
         reason = "it brings its own code, which runs only with TOKENLINE_TRUST_REMOTE_CODE=true"
     elif isinstance(error, pickle.UnpicklingError):

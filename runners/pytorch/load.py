@@ -7,10 +7,10 @@ import torch
 from tokenline.contract import RunnerConfig
 from tokenline.errors import StartupError, shown
 
+from ..quotas import usable_cpus
 from .batch import Model
 from .checkpoint import context_length, read_architecture
 from .compiled import compile_model
-from .quotas import usable_cpus
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 

@@ -18,7 +18,7 @@ def _cpu_of_other_threads() -> float:
 
 
 class Watchdog:
-    """The model thread calls `begin` and `end`. The event loop asks `is_hung` now and then."""
+    """The model thread calls `begin` and `end`. The event loop asks `is_hung` every second."""
 
     def __init__(
         self,

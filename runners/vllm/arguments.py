@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
-import psutil
 import pydantic
 import torch
 import transformers
@@ -23,6 +22,9 @@ from vllm.usage.usage_lib import UsageContext
 from tokenline.contract import RunnerConfig
 from tokenline.errors import StartupError, first_line, shown
 
+from ..naming import Naming
+from ..networks import auto_class, why_no_text
+from ..quotas import spare_ram
 from .worker import WorkerExtension
 
 ADAPTERS_PER_BATCH = 8
@@ -40,23 +42,35 @@ class Plan:
     max_lora_rank: int
     linear_shapes: Mapping[str, tuple[int, int]]  # by transformers' name: (out, in)
     why_no_lora: str | None
+    naming: Naming | None = None  # there whenever LoRA is on
 
 
 def make_plan(config: RunnerConfig) -> Plan:
     _refuse_what_vllm_lacks(config)
     arguments = _arguments(config)
     _set_environment(arguments)
-    why_no_lora = _why_no_lora(config, arguments)
-    shapes: dict[str, tuple[int, int]] = {}
-    if not why_no_lora:
-        shapes, head = _linear_shapes(config)
-        arguments = _lora_arguments(config, [name for name in shapes if name != head]) | arguments
-    return Plan(arguments, config.max_lora_rank, shapes, why_no_lora)
+    model = AsyncEngineArgs(**copy.deepcopy(arguments)).create_model_config()
+    if model.runner_type != "generate":
+        raise StartupError(f"TOKENLINE_MODEL cannot be served: {why_no_text(model.hf_config)}")
+    if why_no_lora := _why_no_lora(config, model):
+        return Plan(arguments, config.max_lora_rank, {}, why_no_lora)
+    try:
+        network = _empty_network(config)
+    except Exception as error:  # vLLM runs some models that transformers cannot build
+        why_no_lora = f"transformers cannot name this model's layers: {first_line(error)}"
+        return Plan(arguments, config.max_lora_rank, {}, why_no_lora)
+    naming = Naming(network)
+    shapes, head = _linear_shapes(network, naming)
+    arguments = _lora_arguments(config, [name for name in shapes if name != head]) | arguments
+    return Plan(arguments, config.max_lora_rank, shapes, None, naming)
 
 
-def engine_config(plan: Plan) -> Any:
+def engine_config(plan: Plan, context_length: int | None = None) -> Any:
+    """`context_length` is the first engine's, which a later one must keep."""
     # With vLLM's fixed default, every replica and every restart would draw the same samples.
     arguments = {"seed": secrets.randbits(31), **copy.deepcopy(plan.arguments)}
+    if context_length:
+        arguments["max_model_len"] = context_length
     # This context gives the batch sizes of vLLM's own server.
     return AsyncEngineArgs(**arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
 
@@ -102,20 +116,20 @@ def _arguments(config: RunnerConfig) -> dict[str, Any]:
         "tensor_parallel_size": config.tensor_parallel_size,
         "pipeline_parallel_size": config.pipeline_parallel_size,
         "gpu_memory_utilization": config.gpu_memory_utilization,
-        "max_model_len": config.max_model_len,
+        "max_model_len": config.max_model_len or -1,  # the longest that the KV cache holds
         "max_num_seqs": config.max_num_seqs,
         "kv_cache_memory_bytes": config.kv_cache_bytes and int(config.kv_cache_bytes),
         "trust_remote_code": config.trust_remote_code,
+        "language_model_only": True,  # no memory goes to towers for images or sound
         # The default, xgrammar, passes over some keywords that it cannot enforce.
         "structured_outputs_config": {"backend": "guidance"},
         "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
     }
     if current_platform.is_cpu():
         arguments["enforce_eager"] = True  # compiling takes minutes and a C++ compiler
-        if config.dtype == "auto":
-            arguments["dtype"] = "float32"  # most CPUs only emulate 16-bit arithmetic
+        arguments["dtype"] = _cpu_dtype(config)
         if not config.kv_cache_bytes and not config.gpu_memory_utilization:
-            spare = psutil.virtual_memory().available // 4  # vLLM would take nearly all of it
+            spare = spare_ram() // 4  # vLLM would take nearly all of it
             arguments["kv_cache_memory_bytes"] = min(spare, MAX_CPU_KV_BYTES)
     arguments = {name: value for name, value in arguments.items() if value is not None}
 
@@ -135,11 +149,25 @@ def _arguments(config: RunnerConfig) -> dict[str, Any]:
     return arguments
 
 
+def _cpu_dtype(config: RunnerConfig) -> str:
+    fields = transformers.PreTrainedConfig.get_config_dict(config.model)[0]
+    if "linear_num_value_heads" not in (fields.get("text_config") or fields):
+        return "float32" if config.dtype == "auto" else config.dtype  # most CPUs emulate 16 bits
+    if config.dtype not in ("auto", "bfloat16"):  # or the first request would kill the engine
+        raise StartupError(
+            f"TOKENLINE_DTYPE={shown(config.dtype)}: on a CPU, vLLM runs this model's "
+            "Gated DeltaNet layers only in bfloat16"
+        )
+    return "bfloat16"
+
+
 def _set_environment(arguments: Mapping[str, Any]) -> None:
     """The engine's processes inherit it. The operator's own values stand."""
     # A fork would copy this process's locks, and hold the reaper's pipe open.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     defaults = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    # FlashInfer builds its sampler with nvcc, which vLLM 0.32 does not look for and images lack.
+    defaults["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     if current_platform.is_cpu():
         # Binding sets cores aside, and wants a NUMA node for each worker.
         if os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
@@ -154,10 +182,9 @@ def _set_environment(arguments: Mapping[str, Any]) -> None:
         os.environ.setdefault(name, value)
 
 
-def _why_no_lora(config: RunnerConfig, arguments: Mapping[str, Any]) -> str | None:
+def _why_no_lora(config: RunnerConfig, model: Any) -> str | None:
     if not config.uses_adapters:
         return "the runner was started without adapters"
-    model = AsyncEngineArgs(**copy.deepcopy(arguments)).create_model_config()
     model_class, name = model.registry.resolve_model_cls(model.architectures, model_config=model)
     if not supports_lora(model_class):
         return f"vLLM has no LoRA for {name}"
@@ -166,21 +193,25 @@ def _why_no_lora(config: RunnerConfig, arguments: Mapping[str, Any]) -> str | No
     return None
 
 
-def _linear_shapes(config: RunnerConfig) -> tuple[dict[str, tuple[int, int]], str | None]:
-    """The layers as peft saw them, before vLLM merges and shards them; and which is the head."""
+def _empty_network(config: RunnerConfig) -> Any:
+    """The model as peft saw it. vLLM maps the names of the whole model, towers and all."""
     trust = {"trust_remote_code": config.trust_remote_code}
-    model_config = transformers.AutoConfig.from_pretrained(config.model, **trust)
+    architecture = transformers.AutoConfig.from_pretrained(config.model, **trust)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(model_config, **trust)
+        return auto_class(architecture, whole=True).from_config(architecture, **trust)
+
+
+def _linear_shapes(network: Any, naming: Naming) -> tuple[dict[str, tuple[int, int]], str | None]:
+    """The text layers, before vLLM merges and shards them; and which is the head."""
     shapes, head = {}, None
-    for name, module in model.named_modules():
+    for name, module in network.named_modules():
         if isinstance(module, torch.nn.Linear):
             shapes[name] = (module.out_features, module.in_features)
         elif isinstance(module, Conv1D):
             shapes[name] = (module.nf, module.nx)
-        if module is model.get_output_embeddings():
+        if module is network.get_output_embeddings():
             head = name
-    return shapes, head
+    return {name: shape for name, shape in shapes.items() if naming.is_for_text(name)}, head
 
 
 def _lora_arguments(config: RunnerConfig, layers: list[str]) -> dict[str, Any]:

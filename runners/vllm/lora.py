@@ -58,6 +58,8 @@ class LoraStore:
 
     async def add(self, adapter: Adapter, engine: Engine) -> int:
         """Returns the bytes that vLLM holds for it."""
+        if self._plan.naming:
+            adapter = await asyncio.to_thread(self._plan.naming.translate, adapter)
         if adapter.digest not in self._requests:
             self._check(adapter)
             self._requests[adapter.digest] = await self._load(adapter, engine)
@@ -77,6 +79,8 @@ class LoraStore:
             raise AdapterError(self._plan.why_no_lora)
         if adapter.extras:
             raise AdapterError(f"it has {adapter.extras}, which only the pytorch backend applies")
+        if not adapter.loras:
+            raise AdapterError("it changes only layers for images or sound, which are not served")
         adapter.check_fit(self._plan.linear_shapes)
         if skipped := sorted(adapter.loras.keys() - self._usable_layers):
             raise AdapterError(f"vLLM would skip its LoRA on {skipped[0]}")

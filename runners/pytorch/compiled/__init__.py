@@ -29,8 +29,8 @@ def compile_model(
     if config.device != "cpu" or os.name != "posix" or not (is_int8 or config.dtype == "auto"):
         return None
     # Imported late: a GPU needs no numba, and the kernels can be imported without transformers.
+    from ...quotas import usable_cpus
     from ..checkpoint import context_length
-    from ..quotas import usable_cpus
     from ..selfcheck import TOLERANCES, find_fault, probe_ids
     from .arena import return_freed_memory
     from .decoder import NotCoveredError, describe

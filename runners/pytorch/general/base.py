@@ -1,7 +1,8 @@
 """What the packed and the unpacked model share: a transformers network, and adapters on it."""
 
+import contextlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,17 @@ from tokenline.contract import Adapter, LoadedAdapter, ModelInfo
 
 from ..batch import Span
 from ..lora import LoraLayers
+
+
+@contextlib.contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """PyTorch prefers it on an H100. It plans each new shape, and ours change with every step."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 class GeneralModel:

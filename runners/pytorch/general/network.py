@@ -9,23 +9,18 @@ from typing import Any
 
 import torch
 from accelerate.utils import check_device_map
-from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from tokenline.contract import RunnerConfig
 from tokenline.errors import StartupError
 
+from ...networks import auto_class, is_bare, why_no_text
 from ..checkpoint import load_error
 
 
 def load_network(config: RunnerConfig, architecture: PreTrainedConfig) -> PreTrainedModel:
     """`config.device` is a real device by now, not "auto"."""
-    loader: Any = AutoModelForSeq2SeqLM if architecture.is_encoder_decoder else AutoModelForCausalLM
     device_map = config.device_map or {"": config.device}
     options: dict[str, Any] = {
         "dtype": torch.float32
@@ -41,7 +36,7 @@ def load_network(config: RunnerConfig, architecture: PreTrainedConfig) -> PreTra
             cleanup.callback(shutil.rmtree, options["offload_folder"], ignore_errors=True)
         try:
             with _quiet():
-                network, report = loader.from_pretrained(
+                network, report = auto_class(architecture).from_pretrained(
                     config.model,
                     trust_remote_code=config.trust_remote_code,
                     weights_only=True,
@@ -52,11 +47,23 @@ def load_network(config: RunnerConfig, architecture: PreTrainedConfig) -> PreTra
             if isinstance(config.device_map, Mapping):  # or a module left out would go unnoticed
                 check_device_map(network, config.device_map)
         except Exception as error:
-            raise load_error(config, error) from error
+            raise load_error(config, error, architecture) from error
+        if report["missing_keys"] and is_bare(architecture) and not network.is_remote_code():
+            reason = why_no_text(architecture)
+            raise StartupError(f"The model in {config.model} cannot be loaded: {reason}")
         _refuse_gaps(config, report)
+        if network.dtype != torch.bfloat16:
+            _avoid_bfloat16_kernels(network)
         weakref.finalize(network, cleanup.pop_all().close)
     ready: PreTrainedModel = network.eval().requires_grad_(False)
     return ready
+
+
+def _avoid_bfloat16_kernels(network: PreTrainedModel) -> None:
+    """bitsandbytes picks its 4-bit CPU kernel by the CPU alone, and that takes no other dtype."""
+    for module in network.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 def _refuse_gaps(config: RunnerConfig, report: Mapping[str, Any]) -> None:

@@ -17,7 +17,7 @@ from tokenline.contract import ModelInfo
 from ..batch import PAGE_TOKENS, Span
 from ..checkpoint import rope_switch
 from .attention import IMPLEMENTATION, Step, attending, to_device
-from .base import GeneralModel
+from .base import GeneralModel, without_cudnn_attention
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -71,6 +71,7 @@ class PackedModel(GeneralModel):
         self._layers = list(zip(views[::2], views[1::2], strict=True))
 
     @torch.inference_mode()
+    @without_cudnn_attention()
     def forward(self, spans: Sequence[Span]) -> Tensor:
         step = Step(spans, self._layers, self.device)
         # Pages are read whole, and a masked NaN would still spoil the sum.

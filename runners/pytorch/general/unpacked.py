@@ -13,7 +13,7 @@ from tokenline.contract import ModelInfo
 
 from ..batch import PAGE_TOKENS, Span
 from ..checkpoint import rope_switch, stated_size
-from .base import GeneralModel
+from .base import GeneralModel, without_cudnn_attention
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -48,15 +48,16 @@ class UnpackedModel(GeneralModel):
     def __init__(self, network: PreTrainedModel, info: ModelInfo, device: torch.device) -> None:
         super().__init__(network, info, device)
         self.caching = Caching.CHUNKS
-        self.page_bytes = PAGE_TOKENS * _estimate_token_bytes(network)
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), "cache")
         self._rope_switch = rope_switch(network.config)
         self._sequences: dict[int, _Sequence] = {}
+        self.page_bytes = PAGE_TOKENS * (self._measure() or _estimate_token_bytes(network))
 
     def attach(self, pool: Tensor) -> None:
         """Each sequence has its own cache instead."""
 
     @torch.inference_mode()
+    @without_cudnn_attention()
     def forward(self, spans: Sequence[Span]) -> Tensor:
         width = max(map(self._vocab_size, spans))
         logits = torch.empty(sum(span.num_logits for span in spans), width, device=self.device)
@@ -69,6 +70,18 @@ class UnpackedModel(GeneralModel):
 
     def release(self, sequence_id: int) -> None:
         self._sequences.pop(sequence_id, None)
+
+    @torch.inference_mode()
+    def _measure(self) -> int:
+        """The bytes of one token's keys and values. Configs state their sizes in too many ways."""
+        try:
+            sequence = self._begin(Span(0, [0], 0, (), num_logits=1, prompt_length=1))
+            self._extend(sequence, None, 0, 1)
+            layers = getattr(sequence.cache, "self_attention_cache", sequence.cache).layers
+        except Exception:  # it has a cache of its own kind, or none that works
+            return 0
+        held = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+        return sum(tensor.nbytes for tensor in held if isinstance(tensor, Tensor))
 
     def _advance(self, span: Span) -> list[Tensor]:
         """Take in the span's ids, and return its logits, in parts."""
@@ -142,5 +155,6 @@ def _estimate_token_bytes(network: PreTrainedModel) -> int:
     layers = stated_size(text, "num_hidden_layers") or 1
     heads = stated_size(text, "num_attention_heads") or 1
     kv_heads = stated_size(text, "num_key_value_heads") or heads
-    width = (stated_size(text, "hidden_size", "d_model") or 1) * kv_heads // heads
-    return 2 * layers * width * network.dtype.itemsize
+    hidden = stated_size(text, "hidden_size", "d_model") or 1
+    head_dim = stated_size(text, "head_dim", "d_kv", "kv_channels") or max(1, hidden // heads)
+    return 2 * layers * kv_heads * head_dim * network.dtype.itemsize

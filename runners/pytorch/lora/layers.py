@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from tokenline.contract import Adapter, LoadedAdapter
 
+from ...naming import Naming
 from .fit import fit
 from .network import Network
 from .patch import Patch
@@ -72,9 +73,13 @@ class LoraLayers:
     def _network(self) -> Network:
         return Network(self._model)
 
+    @functools.cached_property
+    def _naming(self) -> Naming:
+        return Naming(self._model)
+
     @torch.no_grad()
     def load(self, adapter: Adapter) -> LoadedAdapter:
-        patches, vocab_size = fit(adapter, self._network)
+        patches, vocab_size = fit(self._naming.translate(adapter), self._network)
         self._patches[adapter.digest], self.vocab_sizes[adapter.digest] = patches, vocab_size
         return LoadedAdapter(size_bytes=_size_bytes(patches), vocab_size=vocab_size)
 

@@ -72,6 +72,11 @@ class Network:
         found = getattr(layer, name, None)
         if not isinstance(found, Tensor):
             return None
+        if type(found).__name__ in ("Params4bit", "Int8Params"):
+            from transformers.integrations.bitsandbytes import dequantize_bnb_weight
+
+            dense: Tensor = dequantize_bnb_weight(found, getattr(layer, "state", None))  # type: ignore[arg-type]
+            return dense.to(self.dtype)
         hook = layer.__dict__.get("_hf_hook")
         if found.is_meta and hook is not None:
             stored: Tensor = hook.weights_map[name]

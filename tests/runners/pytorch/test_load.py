@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from runners.pytorch.load import load_model
-from tests.support.models import load_reference, save_tiny_model
+from tests.support.models import TINY_SIZES, load_reference, save_tiny_model
 from tests.support.stepping import assert_close, plain_logprobs, random_ids, run_side_by_side
 from tokenline.contract import RunnerConfig
 from tokenline.errors import StartupError
@@ -104,6 +105,13 @@ def test_int8_is_refused_off_the_compiled_path(tmp_path):
 def test_a_broken_folder_is_refused_with_the_cause(folder, damage, words):
     damage(folder)
     assert words in refusal(folder)
+
+
+@pytest.mark.parametrize("family", ["bert", "mpnet", "llama"])
+def test_an_embedding_model_is_named(tmp_path, family):
+    config = transformers.AutoConfig.for_model(family, **TINY_SIZES)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+    assert "it is an embedding model" in refusal(tmp_path)
 
 
 def test_only_the_default_dtype_takes_the_compiled_path(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -56,6 +57,24 @@ def test_on_a_cpu_it_needs_no_settings(tiny_kit, environment):
     assert config.lora_config is None
     assert environment["VLLM_NO_USAGE_STATS"] == "1"
     assert environment["VLLM_HOST_IP"] == "127.0.0.1"
+    assert environment["VLLM_USE_FLASHINFER_SAMPLER"] == "0"
+
+
+def test_on_a_cpu_the_kv_cache_is_sized_within_the_containers_limit(tiny_kit, monkeypatch):
+    limit = psutil.Process().memory_info().rss + (1 << 30)
+    monkeypatch.setattr("runners.quotas._limits", lambda *_, **__: [[limit]])
+    config = vllm_config(tiny_kit.config(kv_cache_bytes=None, uses_adapters=False))
+    assert 0 < config.cache_config.kv_cache_memory_bytes < 1 << 29
+
+
+async def test_gated_deltanet_in_float32_is_refused_before_it_kills_the_engine(tiny_kit, tmp_path):
+    transformers.Qwen3NextConfig().save_pretrained(tmp_path)
+    assert "only in bfloat16" in await refusal(tiny_kit.config(model=str(tmp_path)))
+
+
+async def test_an_embedding_model_is_named(tiny_kit, tmp_path):
+    transformers.BertConfig(architectures=["BertModel"]).save_pretrained(tmp_path)
+    assert "an embedding model" in await refusal(tiny_kit.config(model=str(tmp_path)))
 
 
 def test_the_operators_environment_stands(tiny_kit, environment):

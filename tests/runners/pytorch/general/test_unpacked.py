@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 
-from runners.pytorch.batch import Span
+from runners.pytorch.batch import PAGE_TOKENS, Span
 from runners.pytorch.runner import PyTorchRunner
 from tests.support.adapters import read_adapter
 from tests.support.compare import assert_greedy
-from tests.support.models import hub_folder, load_reference, save_adapter
+from tests.support.models import TINY_SIZES, hub_folder, load_reference, save_adapter
 from tests.support.stepping import assert_close, plain_logprobs, random_ids, run_side_by_side
 from tokenline.contract import Job, RunnerConfig, Sampling
 
@@ -161,3 +161,36 @@ def test_a_device_map_gives_the_same_logprobs(tiny, load, tmp_path, monkeypatch,
     del model
     gc.collect()
     assert not list(tmp_path.glob("tokenline-offload-*"))
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "numbers"),
+    [
+        ("qwen3", {"head_dim": 64}, 2 * 2 * 2 * 64),  # layers, keys and values, heads, head size
+        ("falcon", {"multi_query": True}, 2 * 2 * 1 * 32),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, 1 * 2 * 2 * 32),
+    ],
+)
+def test_the_kv_cache_is_counted_at_its_true_size(tmp_path, load, family, config, numbers):
+    sizes = {k: v for k, v in TINY_SIZES.items() if k != "head_dim"} | config
+    made = transformers.AutoConfig.for_model(family, **sizes)
+    transformers.AutoModelForCausalLM.from_config(made).save_pretrained(tmp_path)
+    model = load(tmp_path, dtype="float32", device_map={"": "cpu"})
+    assert model.page_bytes == PAGE_TOKENS * numbers * 4
+
+
+@pytest.mark.parametrize("settings", [{}, {"device_map": {"": "cpu"}}], ids=["packed", "unpacked"])
+def test_a_step_runs_without_cudnn_attention_and_leaves_it_as_it_was(
+    tiny, load, monkeypatch, settings
+):
+    model, seen = load(tiny("llama"), **settings), []
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def watched(*args, **kwargs):
+        seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    run_side_by_side(model, [random_ids(10)], [[8]])
+    assert seen and not any(seen)
+    assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from runners.pytorch.quotas import spare_ram, usable_cpus
+from runners.quotas import spare_ram, usable_cpus
 
 V1 = "4:memory:/box\n2:cpu,cpuacct:/box\n0::/\n"
 
