@@ -16,7 +16,7 @@ from tokenline.contract import Adapter, Lora, TokenRows
 from tokenline.errors import AdapterError, shown
 
 from .config import Config
-from .tensors import Array, check_finite
+from .tensors import Array, check_finite, check_update
 
 _PREFIX = "base_model.model."
 _LORA_PARTS = {
@@ -126,6 +126,7 @@ def _lora(config: Config, module: str, parts: Mapping[str, Array]) -> Lora:
         with np.errstate(over="ignore", invalid="ignore"):
             array *= scale
         check_finite(module, array)
+    check_update(module, a, b)
     return Lora(
         torch.from_numpy(a),
         torch.from_numpy(b),

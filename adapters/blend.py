@@ -4,6 +4,7 @@ With the A matrices stacked and the weighted B matrices side by side, the produc
 """
 
 import hashlib
+import json
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -12,8 +13,8 @@ import torch
 from tokenline.contract import Adapter, Lora
 from tokenline.errors import AdapterError, BadRequestError, UnsupportedError, shown
 
-from .folder import Contents
-from .tensors import check_finite
+from .folder import GENERATION_CONFIG, Contents, check_tokenizer
+from .tensors import check_finite, check_update
 
 MAX_PARTS = 4
 
@@ -41,12 +42,7 @@ def blend(parts: Mapping[str, Contents], weights: Mapping[str, float]) -> Conten
                 f"adapter: only plain LoRA and rsLoRA can be blended; {shown(name)} has {extras}",
                 param="adapter",
             )
-    tokenizers = {
-        p.tokenizer_digest: p.tokenizer_files for p in parts.values() if p.tokenizer_files
-    }
-    if len(tokenizers) > 1:
-        raise AdapterError("its parts have different tokenizers or chat templates")
-    tokenizer_digest, tokenizer_files = next(iter(tokenizers.items()), ("", {}))
+    tokenizer_files = _merge_tokenizer_files([part.tokenizer_files for part in parts.values()])
 
     terms: dict[str, list[tuple[Lora, float]]] = {}
     for name in sorted(parts, key=lambda name: parts[name].adapter.digest):
@@ -56,7 +52,28 @@ def blend(parts: Mapping[str, Contents], weights: Mapping[str, float]) -> Conten
         digest=blend_digest((part.adapter.digest, weights[name]) for name, part in parts.items()),
         loras={module: _concatenate(module, found) for module, found in terms.items()},
     )
-    return Contents(adapter, tokenizer_files, tokenizer_digest, stamp={})
+    return Contents(adapter, tokenizer_files, check_tokenizer(tokenizer_files), stamp={})
+
+
+def _merge_tokenizer_files(parts: list[Mapping[str, bytes]]) -> dict[str, bytes]:
+    """The tokenizer that the parts share. Whatever ends a part's replies ends the blend's."""
+    tokenizers = [{k: v for k, v in part.items() if k != GENERATION_CONFIG} for part in parts]
+    files = max(tokenizers, key=len)
+    if any(other and other != files for other in tokenizers):
+        raise AdapterError("its parts have different tokenizers or chat templates")
+    configs = {part[GENERATION_CONFIG] for part in parts if GENERATION_CONFIG in part}
+    if len(configs) > 1:
+        end_ids = sorted({token for config in configs for token in _end_ids(config)})
+        files[GENERATION_CONFIG] = json.dumps({"eos_token_id": end_ids}).encode()
+    elif configs:
+        files[GENERATION_CONFIG] = configs.pop()
+    return dict(sorted(files.items()))
+
+
+def _end_ids(generation_config: bytes) -> list[int]:
+    fields = json.loads(generation_config)
+    ids = fields.get("eos_token_id") if isinstance(fields, dict) else None
+    return [token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)]
 
 
 def _concatenate(module: str, terms: list[tuple[Lora, float]]) -> Lora:
@@ -64,4 +81,5 @@ def _concatenate(module: str, terms: list[tuple[Lora, float]]) -> Lora:
     with np.errstate(over="ignore"):
         b = np.hstack([lora.b.numpy() * np.float32(weight) for lora, weight in terms])
     check_finite(module, b)
+    check_update(module, a, b)
     return Lora(torch.from_numpy(a), torch.from_numpy(b))

@@ -53,6 +53,14 @@ REFUSED = {
     "use_bdlora": "block-diagonal LoRA",
     "use_qalora": "QA-LoRA",
 }
+# They too write an `adapter_config.json`, and each is known by a key in it.
+_OTHER_LIBRARIES = {
+    "lora_parameters": "mlx-lm",
+    "fine_tune_type": "mlx-lm",
+    "lora_layers": "mlx-lm",
+    "rank": "mlx-vlm",
+    "model_class": "AdapterHub's adapters library",
+}
 _INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")
 logger = logging.getLogger("tokenline")
@@ -160,6 +168,10 @@ def parse_config(data: bytes) -> Config:
     fields = parse_json(CONFIG_FILE, data)
     if not isinstance(fields, dict):
         raise AdapterError(f"its {CONFIG_FILE} is not a JSON object")
+    if not fields.get("peft_type"):
+        kind = next((kind for key, kind in _OTHER_LIBRARIES.items() if key in fields), None)
+        cause = f"it was saved by {kind}" if kind else f"its {CONFIG_FILE} has no peft_type"
+        raise AdapterError(f"{cause}, and only adapters in peft's format are supported")
     if str(method := fields.get("peft_type")).upper() != "LORA":
         raise AdapterError(f"its peft_type is {shown(method)}, and only LORA is supported")
     for name, feature in REFUSED.items():

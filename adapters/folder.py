@@ -19,10 +19,13 @@ from .assemble import assemble, tensors_of
 from .config import CONFIG_FILE, parse_config, parse_json
 from .tensors import WEIGHT_FILES, parse_tensors
 
+GENERATION_CONFIG = "generation_config.json"
+# What the text layer reads.
 TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    GENERATION_CONFIG,
     "merges.txt",
     "special_tokens_map.json",
     "spiece.model",
@@ -36,7 +39,16 @@ NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _FILES = {CONFIG_FILE, *WEIGHT_FILES, *TOKENIZER_FILES}
 _MAX_CONFIG_BYTES = 4 << 20
 
-Stamp = Mapping[str, tuple[int, ...]]  # by file: its size, then whatever else a write changes
+# What a folder is, if it has no config of peft's but such a file.
+_OTHER_KINDS = {
+    "adapters.safetensors": "an mlx-lm adapter",
+    "pytorch_lora_weights.*": "a diffusers LoRA",
+    "config.json": "a whole model",
+    "*.gguf": "in GGUF format",
+}
+
+# By file: its size, its time of writing in nanoseconds, then whatever else a write changes.
+Stamp = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -78,7 +90,9 @@ def read_folder(folder: Path, max_bytes: int | None = None) -> Contents:
     stamp = stamp_folder(folder)
     weights = next((name for name in WEIGHT_FILES if name in stamp), None)
     if CONFIG_FILE not in stamp:
-        raise AdapterError(f"its folder has no {CONFIG_FILE}")
+        kind = next((kind for file, kind in _OTHER_KINDS.items() if any(folder.glob(file))), None)
+        hint = f": it is {kind}, not an adapter that peft saved" if kind else ""
+        raise AdapterError(f"its folder has no {CONFIG_FILE}{hint}")
     if stamp[CONFIG_FILE][0] > _MAX_CONFIG_BYTES:
         raise AdapterError(f"its {CONFIG_FILE} is larger than {_MAX_CONFIG_BYTES} bytes")
     config = parse_config(_read(folder, CONFIG_FILE))
@@ -91,7 +105,7 @@ def read_folder(folder: Path, max_bytes: int | None = None) -> Contents:
     data, tokenizer_files = _read(folder, weights), {name: _read(folder, name) for name in names}
     if stamp_folder(folder) != stamp:
         raise AdapterError("its files changed while they were being read")
-    tokenizer_digest = _check_tokenizer(tokenizer_files)
+    tokenizer_digest = check_tokenizer(tokenizer_files)
     try:
         adapter = assemble(config, parse_tensors(weights, data), tokenizer_digest)
     except re.error as error:
@@ -117,7 +131,8 @@ def _read(folder: Path, name: str) -> bytes:
 _whole_tokenizers: set[str] = set()
 
 
-def _check_tokenizer(files: Mapping[str, bytes]) -> str:
+def check_tokenizer(files: Mapping[str, bytes]) -> str:
+    """Return the files' digest, once their JSON is known to be whole."""
     if not files:
         return ""
     hashed = hashlib.sha256()

@@ -1,15 +1,17 @@
 """Adapters by name. A name leads to a folder, and the folder's content to a digest in the cache.
 
 A subfolder of the adapter directory is watched: each request compares its stamp with the one that
-was loaded. Any other source stands for the content that it had when it was added. A name moves
-to new content only once that has loaded, and a request keeps what it pinned.
+was loaded, and new files are read once they have been still for a moment. Any other source stands
+for the content that it had when it was added. A name moves to new content only once that has
+loaded, and a request keeps what it pinned.
 """
 
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +25,11 @@ from tokenline.errors import (
     shown,
 )
 
-from . import blend, sources
+from . import blend, sources, stillness
 from .cache import Cache, Held
 from .folder import Contents, Stamp, read_folder, stamp_folder
 
+MAX_WAIT_SECONDS = 10.0  # for files that are being written, when there are no old weights
 logger = logging.getLogger("tokenline")
 
 
@@ -46,6 +49,11 @@ class _Source:
     rank: int | None = None
     stamp: Stamp | None = None  # of the last content that was judged
     refusal: str | None = None  # why that content is not served
+    clock: stillness.Clock = field(default_factory=stillness.Clock)
+
+
+class _BeingWrittenError(Exception):
+    """A watched folder changed a moment ago, and none of its old weights are in memory."""
 
 
 class AdapterRegistry:
@@ -117,12 +125,12 @@ class AdapterRegistry:
         return Entry(name, digest, rank, loaded=self._cache.get(digest) is not None)
 
     async def _find(self, name: str) -> tuple[_Source, bool]:
-        """The name's source, and whether its files have changed since they were judged."""
+        """The name's source, and whether it has new files, which are no longer being written."""
         if name in self._added:
             return self._added[name], False
         if found := await asyncio.to_thread(self._look_in_directory, name):
             source = self._watched.setdefault(name, _Source(found[0], is_watched=True))
-            return source, found[1] != source.stamp
+            return source, found[1] != source.stamp and source.clock.is_still(found[1])
         if gone := self._watched.pop(name, None):
             self._retire(gone.digest)
         raise NotFoundError(f"there is no adapter named {shown(name)}", param="adapter")
@@ -133,11 +141,18 @@ class AdapterRegistry:
             return (folder, stamp_folder(folder)) if folder else None
 
     async def _pin(self, name: str) -> Held:
-        source, has_changed = await self._find(name)
-        if not has_changed and (held := self._cache.pin(source.digest)):
-            return held
-        with _blamed_on(name):
-            return await self._in_turn(self._refresh(name, source))
+        deadline = time.monotonic() + MAX_WAIT_SECONDS
+        while True:
+            source, has_changed = await self._find(name)
+            if not has_changed and (held := self._cache.pin(source.digest)):
+                return held
+            with _blamed_on(name):
+                try:
+                    return await self._in_turn(self._refresh(name, source))
+                except _BeingWrittenError:
+                    if time.monotonic() > deadline:
+                        raise AdapterError("its files are being written; try again") from None
+            await asyncio.sleep(stillness.STILL_SECONDS / 8)  # out of turn, so others may load
 
     async def _pin_blend(self, weights: Mapping[str, float]) -> Held:
         blend.check_weights(weights)
@@ -205,8 +220,12 @@ class AdapterRegistry:
                 return held
             if source.refusal:
                 raise AdapterError(source.refusal)
+        elif not source.clock.is_still(stamp):
+            if held := self._cache.pin(source.digest):
+                return held
+            raise _BeingWrittenError
         try:
-            return await self._load(source, source.digest)
+            return await self._load(source, source.digest, stamp)
         except AdapterError as error:
             if not isinstance(error.__cause__, OSError):  # those may pass by themselves
                 source.stamp, source.refusal = stamp, error.message
@@ -215,8 +234,13 @@ class AdapterRegistry:
                 return held
             raise
 
-    async def _load(self, source: _Source, old_digest: str | None) -> Held:
+    async def _load(
+        self, source: _Source, old_digest: str | None, stamp: Stamp | None = None
+    ) -> Held:
+        """`stamp` is of the files that were found still, in a watched folder."""
         contents = await self._read(source)
+        if stamp not in (None, contents.stamp):
+            raise AdapterError("its files changed while they were being read")
         if contents.tokenizer_files and self._check_tokenizer:
             await self._check_tokenizer(contents.tokenizer_digest, contents.tokenizer_files)
         held = await self._cache.load(contents, replacing=self._cache.get(old_digest))

@@ -15,6 +15,9 @@ from tokenline.errors import AdapterError, first_line, shown
 
 Array = NDArray[np.float32]
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in peft's order of choice
+# An MLP multiplies three updates, and the next norm squares that: (1e6 ** 3) ** 2 is near the end
+# of float32. Trained adapters stay many orders of magnitude below.
+MAX_GAIN = 1e6
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 
 
@@ -31,6 +34,16 @@ def parse_tensors(name: str, data: bytes) -> dict[str, Array]:
 def check_finite(key: str, array: Array) -> None:
     if not np.isfinite(array).all():
         raise AdapterError(f"its weights for {shown(key, 160)} hold NaN or infinite values")
+
+
+def check_update(module: str, a: Array, b: Array) -> None:
+    """Refuse a LoRA pair whose weights are finite, but whose products would not be."""
+    a_norms, b_norms = (np.sqrt(np.einsum("ri,ri->r", x, x, dtype=np.float64)) for x in (a, b.T))
+    if max(a_norms.max(initial=0), b_norms.max(initial=0), a_norms @ b_norms) > MAX_GAIN:
+        raise AdapterError(
+            f"its weights for {shown(module, 160)} would overflow: they can multiply an "
+            f"activation by more than {MAX_GAIN:.0e}"
+        )
 
 
 def _parse_safetensors(name: str, data: bytes) -> dict[str, Array]:

@@ -134,7 +134,9 @@ def test_pissa_is_refused_until_it_is_converted_as_the_message_says(tmp_path):
     [
         ({"peft_type": "IA3"}, "peft_type is 'IA3'"),
         ({"peft_type": "ADALORA"}, "peft_type is 'ADALORA'"),
-        ({"peft_type": None}, "peft_type is None"),
+        ({"peft_type": None}, "has no peft_type"),
+        ({"peft_type": None, "lora_parameters": {"rank": 8, "scale": 20.0}}, "saved by mlx-lm"),
+        ({"lora_alpha": 1e30}, "would overflow"),
         *(({name: [1]}, f"sets {name}") for name in config.REFUSED),
         *(
             ({"init_lora_weights": name}, "changed the base model's weights")
@@ -248,3 +250,17 @@ def test_a_module_that_the_config_names_must_have_tensors(tmp_path, fields, modu
     adapter.check_fit({MODULE: (16, 16)})
     with pytest.raises(AdapterError, match=f"targets {module}, but"):
         adapter.check_fit({MODULE: (16, 16), module: (16, 16)})
+
+
+@pytest.mark.parametrize(
+    ("file", "kind"),
+    [
+        ("adapters.safetensors", "mlx-lm"),
+        ("pytorch_lora_weights.safetensors", "diffusers"),
+        ("config.json", "a whole model"),
+        ("voice-f16.gguf", "GGUF"),
+    ],
+)
+def test_a_folder_that_holds_something_else_is_named(tmp_path, file, kind):
+    (tmp_path / file).touch()
+    assert kind in refusal(tmp_path)

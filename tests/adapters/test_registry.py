@@ -1,16 +1,19 @@
 """Names, the cache and the watched directory, over a runner that only keeps the books."""
 
 import asyncio
+import json
 import os
 import random
 import shutil
+import time
 
 import huggingface_hub
 import pytest
 
 from adapters import registry as registry_module
+from adapters import stillness
 from adapters.registry import AdapterRegistry, Entry
-from tests.support.adapters import ADAPTER_BYTES, read_adapter, truncate, write_adapter
+from tests.support.adapters import ADAPTER_BYTES, make_still, read_adapter, truncate, write_adapter
 from tokenline.contract import LoadedAdapter
 from tokenline.errors import AdapterError, BadRequestError, NotFoundError, StartupError
 
@@ -226,6 +229,68 @@ async def test_a_half_written_folder_leaves_the_old_weights_and_is_read_once(
     assert await digest_of(registry, "a") == new
 
 
+def write_half(folder, seed):
+    """As a downloader that sizes the file first. Returns the whole file."""
+    whole = (write_adapter(folder, seed) / "adapter_model.safetensors").read_bytes()
+    missing = ADAPTER_BYTES // 2
+    (folder / "adapter_model.safetensors").write_bytes(whole[:-missing] + bytes(missing))
+    return whole
+
+
+async def test_new_files_are_served_only_once_they_have_been_still(registry, directory, reads):
+    old = await digest_of(registry, "a")
+    blend = await digest_of(registry, {"a": 0.5})
+    whole = write_half(directory / "a", seed=9)
+    assert [await digest_of(registry, choice) for choice in ("a", {"a": 0.5})] == [old, blend]
+    (directory / "a" / "adapter_model.safetensors").write_bytes(whole)
+    assert await digest_of(registry, "a") == old
+    assert reads == ["a", "a"]  # for the adapter and for the blend
+    assert await digest_of(registry, make_still(directory / "a").name) != old
+
+
+async def test_with_no_old_weights_a_request_waits_for_the_writer_and_holds_up_no_other(
+    registry, directory
+):
+    whole = write_half(directory / "new", seed=9)
+    waiting = asyncio.create_task(digest_of(registry, "new"))
+    for name in "abc":
+        await digest_of(registry, name)
+    assert not waiting.done()
+    (directory / "new" / "adapter_model.safetensors").write_bytes(whole)
+    expected = read_adapter(make_still(directory / "new")).digest
+    assert await waiting == expected
+
+
+async def test_the_wait_for_a_writer_ends(registry, directory, monkeypatch):
+    monkeypatch.setattr(registry_module, "MAX_WAIT_SECONDS", 0)
+    write_half(directory / "new", seed=9)
+    with pytest.raises(AdapterError, match="being written; try again"):
+        await digest_of(registry, "new")
+
+
+async def test_files_from_a_clock_that_is_ahead_are_served(registry, directory, monkeypatch):
+    monkeypatch.setattr(stillness, "STILL_SECONDS", 0.05)
+    os.utime(directory / "a" / "adapter_config.json", (time.time() + 3600,) * 2)
+    assert await digest_of(registry, "a") == read_adapter(directory / "a").digest
+
+
+async def test_a_generation_config_reaches_the_text_layer_and_a_blend_has_every_end_id(
+    registry, runner, directory
+):
+    runner.size_bytes = 1
+    for name, end_ids in {"a": 7, "b": [2, 9], "c": None}.items():
+        (directory / name / "chat_template.jinja").write_text("x")
+        if end_ids:
+            config = json.dumps({"eos_token_id": end_ids})
+            (directory / name / "generation_config.json").write_text(config)
+        make_still(directory / name)
+    for choice, expected in [("a", 7), ({"a": 1, "c": 1}, 7), ({"a": 1, "b": 1}, [2, 7, 9])]:
+        async with registry.use(choice) as held:
+            files = held.tokenizer_files
+        assert json.loads(files["generation_config.json"]) == {"eos_token_id": expected}
+        assert files["chat_template.jinja"] == b"x"
+
+
 async def test_a_broken_folder_is_refused_each_time_but_read_once(registry, directory, reads):
     truncate(directory / "a" / "adapter_model.safetensors")
     for _ in range(2):
@@ -363,12 +428,15 @@ async def test_a_blend_is_cached_by_content_and_follows_its_parts(registry, runn
         ({"a": float("nan")}, "must be finite"),
         ({"a": 1e300}, "must be finite"),
         ({"a": 3e38}, "NaN or infinite"),
+        ({"a": 1e36, "b": 1e36}, "would overflow"),
+        ({"a": 1, "b": -1e12}, "would overflow"),
         ({"c": 1, "d": 1}, "different tokenizers or chat templates"),
     ],
 )
 async def test_a_blend_that_cannot_be_made_is_refused(registry, directory, weights, cause):
     for name in "cd":
         (directory / name / "chat_template.jinja").write_text(name)
+        make_still(directory / name)
     with pytest.raises(BadRequestError, match=cause) as caught:
         await digest_of(registry, weights)
     assert caught.value.param == "adapter"

@@ -32,6 +32,11 @@ def byte_tokenizer():
     )
 
 
+@pytest.fixture(autouse=True)
+def _read_at_once(monkeypatch):
+    monkeypatch.setattr("adapters.stillness.STILL_SECONDS", 0)
+
+
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("tokenizers")

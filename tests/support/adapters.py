@@ -1,6 +1,8 @@
 """Small adapter folders in peft's format, written without a model, for tests that run none."""
 
 import json
+import os
+import time
 from pathlib import Path
 
 import torch
@@ -34,8 +36,16 @@ def write_adapter(folder, seed=0, *, tensors=None, **config):
     save_file(tensors, folder / "next")
     (folder / "next").replace(folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps(fields, indent=2))
+    return make_still(folder)
+
+
+def make_still(folder):
+    """As if its files had been written a minute ago, so that a watched folder is read at once."""
+    for path in Path(folder).iterdir():
+        os.utime(path, (time.time() - 60,) * 2)
     return folder
 
 
 def truncate(path):
     path.write_bytes(path.read_bytes()[:-20])
+    make_still(path.parent)
