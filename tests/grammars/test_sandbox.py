@@ -102,7 +102,7 @@ async def test_costly_schemas_do_not_hold_up_a_cheap_one(tmp_path):
     await compiler.close()
 
 
-async def test_a_lane_takes_the_smallest_first_and_survives_cancelled_turns():
+async def test_a_lane_alternates_smallest_and_newest_and_survives_cancelled_turns():
     lane, order = Lane(1, 0), []
 
     async def take(size):
@@ -110,12 +110,12 @@ async def test_a_lane_takes_the_smallest_first_and_survives_cancelled_turns():
             order.append(size)
 
     async with lane.turn(0):
-        tasks = {size: asyncio.create_task(take(size)) for size in (5, 1, 4, 2, 3)}
+        tasks = {size: asyncio.create_task(take(size)) for size in (5, 1, 2, 4, 6, 3)}
         await asyncio.sleep(0)
         tasks[3].cancel()
     tasks[1].cancel()  # just as its turn has come
     await asyncio.wait(tasks.values(), timeout=5)
-    assert order == [2, 4, 5]
+    assert order == [6, 2, 4, 5]
 
 
 async def test_a_grammar_is_built_once_until_the_cache_lets_it_go(compiler, tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from tokenline.text.constraint import Constraint
 # A grammar that runs out of one lane's time starts again in the next. The later lanes give way to
 # the model.
 LANE_CPU_SECONDS = (0.08, 0.5, 3.0)
-LANE_NICENESS = (0, 5, 10)
+LANE_NICENESS = (0, 2, 4)
 WALL_SECONDS = 60  # for one try; only a machine that has no CPU time to spare comes near it
 CACHED_GRAMMARS = 256
 CACHED_BYTES = 32 << 20

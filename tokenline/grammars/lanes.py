@@ -1,27 +1,30 @@
 """Shares out the sandbox's time, so that cheap grammars do not wait for costly ones."""
 
 import asyncio
-import heapq
 import itertools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 
 class Lane:
-    """Lets one grammar be built at a time, for at most `cpu_seconds`, the smallest first."""
+    """Lets one grammar be built at a time, for at most `cpu_seconds`.
+
+    It alternates between the smallest and the newest. So an ordinary schema waits behind neither
+    a burst of large ones, nor a burst of small ones that came before it.
+    """
 
     def __init__(self, cpu_seconds: float, niceness: int) -> None:
         self.cpu_seconds = cpu_seconds
         self.niceness = niceness
         self._is_taken = False
-        self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
-        self._arrivals = itertools.count()
+        self._waiting: dict[asyncio.Future[None], int] = {}  # sizes, oldest first
+        self._is_newest_next = itertools.cycle([False, True])
 
     @asynccontextmanager
     async def turn(self, size_bytes: int) -> AsyncIterator[None]:
         if self._is_taken:
             called = asyncio.get_running_loop().create_future()
-            heapq.heappush(self._waiting, (size_bytes, next(self._arrivals), called))
+            self._waiting[called] = size_bytes
             try:
                 await called
             except asyncio.CancelledError:
@@ -35,8 +38,10 @@ class Lane:
             self._call_next()
 
     def _call_next(self) -> None:
-        while self._waiting:
-            if not (called := heapq.heappop(self._waiting)[2]).cancelled():
-                called.set_result(None)
-                return
-        self._is_taken = False
+        waiting = self._waiting = {f: size for f, size in self._waiting.items() if not f.done()}
+        if not waiting:
+            self._is_taken = False
+        elif next(self._is_newest_next):
+            next(reversed(waiting)).set_result(None)
+        else:
+            min(waiting, key=waiting.__getitem__).set_result(None)
