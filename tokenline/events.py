@@ -49,7 +49,7 @@ class Start:
     model: str
     adapter: str | dict[str, float] | None
     prompt_ids: Sequence[int]
-    ignored: Sequence[str] = ()  # the parts of the request's schemas that are not enforced
+    ignored: Sequence[str] = ()  # what the template left out, and the grammar does not enforce
 
 
 @dataclass(frozen=True, slots=True)

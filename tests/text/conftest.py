@@ -1,5 +1,6 @@
 """A real tokenizer of each kind. `kits[name]` loads one on first use."""
 
+import functools
 import json
 import shutil
 import string
@@ -14,11 +15,23 @@ from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
 from tests.support.glm import save_glm_like_model
 from tests.support.models import hub_folder
+from tests.text.templates import TEMPLATES
 from tokenline.contract import Step
+from tokenline.events import Done, join_choices
+from tokenline.grammars.compiler import GrammarCompiler
 from tokenline.request import Request
 from tokenline.text.codec import Codec
 
 MISTRAL_DATA = Path(mistral_common.__file__).parent / "data"
+TAGS = """
+    <think> </think> [THINK] [/THINK] <tool_call> </tool_call> <|python_tag|> <|assistant|> [ARGS]
+    <arg_key> </arg_key> <arg_value> </arg_value> <function_calls> </function_calls>
+    <|start|> <|channel|> <|message|> <|end|> <|constrain|> <|call|> <|return|>
+    <|channel> <channel|> <|tool_call> <tool_call|> <|"|> <|tool_call_start|> <|tool_call_end|>
+    <|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|>
+    <|tool_call_argument_begin|> <｜tool▁calls▁begin｜> <｜tool▁calls▁end｜> <｜tool▁call▁begin｜>
+    <｜tool▁sep｜> <｜tool▁call▁end｜> ｜DSML｜
+"""
 
 
 def save_sentencepiece(folder):
@@ -44,6 +57,20 @@ def save_tekken(folder):
     return folder
 
 
+def tagged(*, special):
+    """A small tokenizer that has a token for each family's tags."""
+
+    def save(folder):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            save_tekken(folder), mistral_format=False
+        )
+        tokenizer.add_tokens(TAGS.split(), special_tokens=special)
+        tokenizer.save_pretrained(folder)
+        return folder
+
+    return save
+
+
 def save_wordpiece(folder):
     """Its decoder joins words and pieces by rules of its own, so no table of bytes fits."""
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "she", "open", "##ed", "the", "東"]
@@ -61,6 +88,7 @@ SAVERS = {
     "tiktoken": lambda folder: save_glm_like_model(folder, missing_byte=7),
     "wordpiece": save_wordpiece,
 }
+TAGGED = {"special tags": tagged(special=True), "added tags": tagged(special=False)}
 
 
 @dataclass
@@ -80,6 +108,9 @@ class Kit:
     def with_template(self, source):
         codec = self.codec.for_adapter({"chat_template.jinja": source.encode()})
         return Kit(self.folder, codec, self.tokenizer)
+
+    def render(self, **fields):
+        return self.codec.render(Request(**fields)).text
 
     def encode(self, max_tokens=10_000, **fields):
         return self.codec.encode(Request(**fields), max_tokens)
@@ -104,6 +135,13 @@ class Kit:
             sent += len(delta.text)
         return deltas
 
+    def read(self, ids, finish="stop", **fields):
+        """A whole reply: its reasoning, its text, and each call's name and arguments."""
+        deltas = self.run(self.ids(ids) if isinstance(ids, str) else ids, finish=finish, **fields)
+        [choice], _ = join_choices([*deltas, Done(None)])
+        calls = [(call.name, json.loads(call.arguments)) for call in choice.tool_calls]
+        return choice.reasoning, choice.text, calls
+
     def text(self, ids, **options):
         return "".join(delta.text for delta in self.run(ids, **options))
 
@@ -113,7 +151,7 @@ class Kits(dict):
         self.make_folder = make_folder
 
     def __missing__(self, name):
-        folder = SAVERS[name](self.make_folder(name))
+        folder = (SAVERS | TAGGED)[name](self.make_folder(name))
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             folder, trust_remote_code=True, mistral_format=False
         )
@@ -140,3 +178,21 @@ def kit(request, kits):
 @pytest.fixture
 def smol(kits):
     return kits["byte_level"]
+
+
+@pytest.fixture(scope="session")
+def real(kits):
+    """A kit with one of `TEMPLATES`, by name."""
+
+    @functools.cache
+    def kit_with(name, tokenizer="special tags"):
+        return kits[tokenizer].with_template(TEMPLATES[name])
+
+    return kit_with
+
+
+@pytest.fixture(scope="module")
+async def compiler():
+    compiler = GrammarCompiler()
+    yield compiler
+    await compiler.close()

@@ -60,11 +60,14 @@ def test_reasoning_text_and_calls_are_read(kit):
     assert read(kit, f"Hm<end_muse>See.{calls}", chat_template_kwargs={"think": True}) == expected
 
 
+def test_a_tool_that_is_not_on_offer_is_called_all_the_same(kit):
+    assert read(kit, "<act>run other:{}<end_act>") == ("", "", [(0, "other", {})], "tool_calls")
+
+
 @pytest.mark.parametrize(
     ("call", "finish"),
     [
         ("run weather:{oops}<end_act> Sorry", "stop"),
-        ("run other:{}<end_act> Sorry", "stop"),
         ('run weather:{"city": ', "length"),
         ("run weather:", "length"),
         ("run weat", "length"),

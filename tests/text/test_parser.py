@@ -7,8 +7,9 @@ from itertools import pairwise
 import pytest
 
 from tokenline.text.decode.parser import Expected, ReplyParser
-from tokenline.text.formats.calls import HELD_CHARS, OPENERS
-from tokenline.text.formats.reader import MARKS, Reader
+from tokenline.text.formats import FORMATS, HARMONY, HERMES
+from tokenline.text.formats.calls import HELD_CHARS
+from tokenline.text.formats.reader import Reader, as_marks, without_marks
 
 TOOLS = {
     "weather": {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}},
@@ -56,6 +57,40 @@ CALLS = {
         "Hm",
         [WEATHER, NOW],
     ),
+    "a fenced block": (f"\n```json\n[{CALL}]\n```\n", "", [WEATHER]),
+    "a tool that is not on offer": (
+        '<tool_call>{"name": "other"}</tool_call><function=more></function>[TOOL_CALLS]most{}',
+        "",
+        [("other", {}), ("more", {}), ("most", {})],
+    ),
+    "gemma 4": (
+        '<|tool_call>call:weather{city:<|"|>東 "}</tool_call><|"|>}<tool_call|>',
+        "",
+        [WEATHER],
+    ),
+    "lfm2": (
+        "<|tool_call_start|>[weather(city='東 \"}</tool_call>'), now()]<|tool_call_end|>Wait.",
+        "Wait.",
+        [WEATHER, NOW],
+    ),
+    "kimi": (
+        "Hm<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:12"
+        f"<|tool_call_argument_begin|>{CITY}<|tool_call_end|><|tool_calls_section_end|>",
+        "Hm",
+        [WEATHER],
+    ),
+    "deepseek v3": (
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n"
+        f"{CITY}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        "",
+        [WEATHER],
+    ),
+    "deepseek v3.2": (
+        '<｜DSML｜function_calls>\n<｜DSML｜invoke name="weather">\n<｜DSML｜parameter name="days" '
+        'string="false">3</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜function_calls>',
+        "",
+        [("weather", {"days": 3})],
+    ),
     "glm-4": (f"weather\n{CITY}<|assistant|>weather_now\n{{}}", "", [WEATHER, ("weather_now", {})]),
     "glm-4.5": (
         "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>東</arg_value>\n"
@@ -69,7 +104,12 @@ NOT_CALLS = [
     "weather\nis fine",
     "now",
     "Use <tool_call> tags, or <tool",
-    '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>',
+    '{"name": "unknown", "arguments": {}}',
+    f"```json\n{CALL}\n```\nThat is how a call looks.",
+    '```json\n{"name": "Ada"}\n```',
+    "```python\nnow()\n```",
+    "<|tool_call_start|>[now(1)]<|tool_call_end|>",
+    '<|tool_call>call:now{a:<|"|>b',
     '<tool_call>{"name": "weather", "arguments": {"city": }}</tool_call>',
     '<tool_call>{"name": "weather", "arguments": {"days": NaN}}</tool_call>',
     '<tool_call>{"name": "weather", "arguments": [1]}</tool_call>',
@@ -135,9 +175,9 @@ def test_long_arguments_stream_and_keep_what_was_written_when_cut_off():
 
 
 def test_a_tag_that_is_a_special_token_is_seen_but_adds_no_text():
-    tag = MARKS["[TOOL_CALLS]"]
+    tag = as_marks("[TOOL_CALLS]")
     assert parse_at_every_cut(f"{tag}[{CALL}]") == ("", "", [("weather", CITY)])
-    assert parse_at_every_cut(f"a{tag} b{MARKS['</think>']}") == ("a b", "", [])
+    assert parse_at_every_cut(f"a{tag} b{as_marks('</think>')}") == ("a b", "", [])
 
 
 def test_tags_inside_an_enforced_answer_are_text():
@@ -162,6 +202,93 @@ def test_reasoning_is_kept_apart(output, is_thinking, reasoning, text):
     assert result == (text, reasoning, [])
 
 
+def test_a_call_counts_if_its_reasoning_is_never_closed():
+    output = f"<think>Use <tool_call> now.\n<tool_call>{CALL}</tool_call>"
+    expected = ("", "Use <tool_call> now.\n", [("weather", CITY)])
+    assert parse_at_every_cut(output, think_tag="<think>") == expected
+
+    parser = ReplyParser(Expected(tools=TOOLS, think_tag="<think>"))
+    parser.feed(output)
+    parser.finish(is_cut=True)  # it may have been a draft
+    assert parser.drain() == ("", output.removeprefix("<think>"), [])
+
+
+@pytest.mark.parametrize("padding", [0, HELD_CHARS])
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ('"a\nb\tc"', "a\nb\tc"),
+        (r'"C:\users \d \u00e9 it\'s"', "C:\\users \\d é it's"),
+        ("'a \"b\"'", 'a "b"'),
+        ("[True, None, {'k': 1,},]", [True, None, {"k": 1}]),
+    ],
+)
+def test_the_usual_slips_still_give_valid_arguments(padding, written, meant):
+    start = f'<tool_call>{{"name": "now", "arguments": {{"pad": "{"x" * padding}", "it": '
+    text, _, [(_, arguments)] = parse_at_every_cut(f"{start}{written},}}}}</tool_call>")
+    assert (text, json.loads(arguments)["it"]) == ("", meant)
+
+
+def optional(name):
+    return {"anyOf": [{"type": name}, {"type": "null"}]}
+
+
+def argument(output, schema):
+    parameters = {"properties": {"it": schema}, "$defs": {"Zip": {"type": "string"}}}
+    [(_, arguments)] = parse([output], tools={"f": parameters})[2]
+    return json.dumps(json.loads(arguments)["it"])
+
+
+@pytest.mark.parametrize(
+    ("written", "schema", "meant"),
+    [
+        ("False", {"type": "boolean"}, False),
+        ("TRUE ", optional("boolean"), True),
+        ("None", optional("integer"), None),
+        ("null", optional("string"), None),
+        ("null", {"type": "string"}, "null"),
+        ("90210", {"$ref": "#/$defs/Zip"}, "90210"),
+        ("90210", {"allOf": [{"$ref": "#/$defs/Zip"}]}, "90210"),
+        ("1.50", {"type": ["string", "null"]}, "1.50"),
+        ("1", {"enum": ["1", "2"]}, "1"),
+        (' "a"\n', {"type": "string"}, ' "a"\n'),
+        ("{'a': [1, True]}", {"type": "object"}, {"a": [1, True]}),
+        ('["a"]', {"type": ["string", "array"]}, ["a"]),
+        ("[90210]", {"type": "array", "items": {"type": "string"}}, ["90210"]),
+        ("many", {"type": "integer"}, "many"),
+        ("007", {}, "007"),
+        ("7", {"$ref": "#/properties/it"}, 7),
+    ],
+)
+def test_a_bare_value_gets_the_type_that_its_schema_gives_it(written, schema, meant):
+    for output in (
+        f"<tool_call>\n<function=f>\n<parameter=it>\n{written}\n</parameter>\n</function>",
+        f"<tool_call>f<arg_key>it</arg_key><arg_value>{written}</arg_value></tool_call>",
+    ):
+        assert argument(output, schema) == json.dumps(meant)
+
+
+@pytest.mark.parametrize(
+    ("written", "schema", "meant"),
+    [
+        ('"3"', {"type": "integer"}, 3),
+        ('"False"', optional("boolean"), False),
+        ("90210", {"$ref": "#/$defs/Zip"}, "90210"),
+        ('"[1]"', {"type": "array"}, [1]),
+        ('{"a": "1"}', {"additionalProperties": {"type": "number"}}, {"a": 1}),
+        ('"3"', {"type": ["string", "integer"]}, "3"),
+        ('"three"', {"type": "integer"}, "three"),
+    ],
+)
+def test_so_does_a_json_value(written, schema, meant):
+    for output in (
+        f'{{"name": "f", "parameters": {{"pad": {LONG}, "it": {written}}}}}',
+        f'<tool_call>{{"arguments": {{"it": {written}}}, "name": "f"}}',
+        f"<|tool_call_start|>[f(it={written})]",
+    ):
+        assert argument(output, schema) == json.dumps(meant)
+
+
 def test_a_call_may_follow_reasoning():
     result = parse_at_every_cut(f"<think>Hm</think>\n{CALL}", think_tag="<think>")
     assert result == ("", "Hm", [("weather", CITY)])
@@ -170,7 +297,7 @@ def test_a_call_may_follow_reasoning():
 def test_deep_nesting_does_not_crash():
     nest = "[" * 20_000 + "]" * 20_000
     name_last = f'{{"arguments": {{"a": {nest}}}, "name": "now"}}'
-    assert parse([name_last]) == (name_last, "", [])
+    assert parse([name_last]) == ("", "", [("now", f'{{"a": {nest}}}')])
     assert parse([f'now\n{{"a": {nest}}}']) == ("", "", [("now", f'{{"a": {nest}}}')])
 
 
@@ -188,13 +315,27 @@ def test_the_reader_never_keeps_text_to_read_again(monkeypatch, start, unit):
 
 def test_random_outputs_parse_alike_at_random_cuts_and_lose_nothing():
     rng = random.Random(0)
-    words = [*OPENERS, *MARKS, *MARKS.values(), *TOOLS, *'{}[]",:;\\\n >x', CALL, CITY, LONG]
+    tags = [tag for f in FORMATS for tag in (*f.openers, *f.tags) if tag]
+    words = [
+        *tags,
+        *map(as_marks, tags),
+        *TOOLS,
+        "```",
+        "call:",
+        "(",
+        ")",
+        *'{}[]",:;\\\n >x',
+        CALL,
+        CITY,
+        LONG,
+    ]
     words += ['{"name": "now"', ', "arguments": ', "<parameter=", "</parameter>", "</function>"] * 3
-    for _ in range(1500):
+    for _ in range(2500):
         output = "".join(rng.choices(words, k=rng.randint(1, 10)))
-        options = {"only_one_call": rng.random() < 0.2, "must_call": rng.random() < 0.2}
+        options = {"only_one_call": rng.random() < 0.2, "is_enforced": rng.random() < 0.2}
+        options["call_format"] = rng.choice(FORMATS) if rng.random() < 0.3 else HERMES
         edges = sorted([0, len(output), *rng.choices(range(len(output)), k=6)])
         text, _, calls = whole = parse([output], **options)
         assert parse([output[a:b] for a, b in pairwise(edges)], **options) == whole
-        if not calls:
-            assert text == "".join(char for char in output if char not in MARKS.values())
+        if not calls and options["call_format"] is not HARMONY:  # whose headers are not text
+            assert text == without_marks(output)

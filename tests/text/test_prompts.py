@@ -111,10 +111,28 @@ def test_a_chat_needs_a_template(kits):
 
 
 def test_developer_is_system_unless_the_template_knows_it(smol):
-    request = Request(messages=[{"role": "developer", "content": "Be brief"}, *user("Hi")])
-    assert smol.codec.render(request).startswith("<|im_start|>system\nBe brief<|im_end|>")
-    knows = smol.with_template("{{ messages[0].role == 'developer' }}{{ messages[-1].content }}")
-    assert knows.codec.render(request) == "TrueHi"
+    messages = [{"role": "developer", "content": "Be brief"}, *user("Hi")]
+    assert smol.render(messages=messages).startswith("<|im_start|>system\nBe brief<|im_end|>")
+    each = (
+        "{%% for m in messages %s %%}{{ '!' * (m.role == 'developer') + m.content }}{%% endfor %%}"
+    )
+    assert smol.with_template(each % "").render(messages=messages) == "!Be briefHi"
+    only_says_so = "I help a developer. " + each % "if m.role in ('system', 'user', 'assistant')"
+    assert smol.with_template(only_says_so).render(messages=messages).endswith(". Be briefHi")
+
+
+def test_what_a_template_has_no_place_for_is_named(smol):
+    assert smol.encode(messages=[{**user("Hi")[0], "name": "Ada"}]).ignored == ["messages.name"]
+    chat = [*user("One"), {"role": "assistant", "content": "Two"}, *user("Three")]
+    assert smol.encode(messages=chat).ignored == []
+    last_only = smol.with_template("{{ messages[-1].content }}")
+    assert last_only.encode(messages=chat).ignored == ["messages[0].content", "messages[1].content"]
+
+
+def test_an_adapter_may_bring_end_ids(smol):
+    codec = smol.codec.for_adapter({"generation_config.json": b'\xef\xbb\xbf{"eos_token_id": [7]}'})
+    assert codec.end_ids == {2, 7}
+    assert smol.codec.end_ids == {2}
 
 
 def test_an_empty_prompt_is_the_begin_token_where_there_is_one(kits, smol):
@@ -199,7 +217,7 @@ def test_a_template_file_may_have_a_bom_and_crlf(kits, tmp_path):
     path = tmp_path / "chat.jinja"
     path.write_bytes(b"\xef\xbb\xbf{% for m in messages %}\r\n{{ m.content }}\r\n{% endfor %}\r\n")
     codec = Codec.load(kits["wordpiece"].folder, chat_template=path)
-    assert codec.render(Request(messages=user("Hi"))) == "Hi\n"
+    assert codec.render(Request(messages=user("Hi"))).text == "Hi\n"
 
 
 @pytest.mark.parametrize("data", [b"{% for %}", b"", b"\xff", b"{{ no.such.thing }}"])
@@ -240,9 +258,9 @@ def test_an_adapter_may_bring_only_a_template(smol):
         smol.codec.for_adapter({"tokenizer_config.json": config}),
         Request(messages=user("Hi")),
     )
-    assert codec.render(request) == "own Hi"
+    assert codec.render(request).text == "own Hi"
     assert codec.vocabulary is smol.codec.vocabulary
-    assert smol.codec.render(request).startswith("<|im_start|>")
+    assert smol.codec.render(request).text.startswith("<|im_start|>")
 
 
 @pytest.mark.parametrize("files", [{"tokenizer.json": b"{"}, {"chat_template.jinja": b"{% if"}])

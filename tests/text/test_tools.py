@@ -2,18 +2,14 @@
 
 import json
 
-import jsonschema
-import llguidance
 import pytest
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
+from tests.text.grammars import allows, grammar_for
+from tests.text.templates import tool
 from tokenline.errors import BadRequestError
-from tokenline.request import NamedTool, Request
-
-
-def tool(name, **function):
-    return {"type": "function", "function": {"name": name, **function}}
+from tokenline.request import NamedTool
 
 
 def call(name, **arguments):
@@ -56,34 +52,39 @@ def calls_of(deltas):
     ]
 
 
-def validator(kit, **fields):
-    schema = kit.encode(**CHAT, **fields).json_schema
-    grammar = llguidance.LLMatcher.grammar_from_json_schema(schema)
-    assert llguidance.LLMatcher.validate_grammar(grammar) == ""
-    return jsonschema.Draft202012Validator(schema).is_valid
+def tagged(calls):
+    objects = (json.dumps(one, ensure_ascii=False) for one in calls)
+    return "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in objects)
+
+
+async def validator(compiler, kit, **fields):
+    """Whether the grammar allows a list of calls, or an answer."""
+    grammar = await grammar_for(compiler, kit, **CHAT, **fields)
+    return lambda it: allows(grammar, kit.ids(tagged(it) if type(it) is list else json.dumps(it)))
 
 
 def test_a_template_without_tools_gets_them_as_text(smol):
     messages = [{"role": "system", "content": "Be brief."}, *history()]
-    text = smol.codec.render(Request(messages=messages, tools=[WEATHER]))
+    text = smol.render(messages=messages, tools=[WEATHER])
     system, _, past, result, _ = text.split("<|im_start|>")[1:]
     assert system.startswith("system\nBe brief.\n\n")
     assert json.dumps(WEATHER["function"]) in system
     assert f"<tool_call>\n{json.dumps(call('weather', city='Oslo'))}\n</tool_call>" in past
-    assert result.startswith("user\n<tool_response>\nSleet\n</tool_response>")
+    assert result.startswith("user\n")
+    assert "Sleet" in result
 
 
 def test_a_template_without_a_system_role_gets_tools_in_the_first_message(smol):
     kit = smol.with_template(
         "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
     )
-    text = kit.codec.render(Request(**CHAT))
+    text = kit.render(**CHAT)
     assert "Looks outside" in text
     assert text.endswith("Rain?")
 
 
 def test_glm_gets_past_calls_and_results_in_its_own_form(kits):
-    text = kits["tiktoken"].codec.render(Request(messages=history(), tools=[WEATHER]))
+    text = kits["tiktoken"].render(messages=history(), tools=[WEATHER])
     assert text.endswith(
         '<|assistant|>weather\n{"city": "Oslo"}<|observation|>\nSleet<|assistant|>'
     )
@@ -101,7 +102,7 @@ def test_mistral_reads_its_calls_and_takes_their_ids_back(kits):
     chat = ChatCompletionRequest.from_openai(messages, tools=[WEATHER])
     expected = reference.encode_chat_completion(chat).tokens
     assert kit.encode(messages=messages, tools=[WEATHER]).ids == expected
-    foreign = kit.codec.render(Request(messages=history(), tools=[WEATHER]))
+    foreign = kit.render(messages=history(), tools=[WEATHER])
     assert "[TOOL_RESULTS]" in foreign
 
 
@@ -112,8 +113,8 @@ def test_a_special_token_keeps_its_place_behind_held_text(kits):
     assert ("".join(delta.text for delta in deltas), calls_of(deltas)) == ("Wait", TWO_CALLS)
 
 
-def test_required_allows_only_calls_with_valid_arguments(smol):
-    is_valid = validator(smol, tool_choice="required")
+async def test_required_allows_only_calls_with_valid_arguments(smol, compiler):
+    is_valid = await validator(compiler, smol, tool_choice="required")
     assert is_valid(TWO_CALLS)
     assert is_valid([call("tree", const=1, child={"const": 2}, link={"$ref": "#"})])
     for wrong in (
@@ -127,25 +128,24 @@ def test_required_allows_only_calls_with_valid_arguments(smol):
     assert not is_valid([])
 
 
-def test_a_name_or_no_parallel_calls_allows_one_call(smol):
-    named = validator(smol, tool_choice=NamedTool("now"))
-    assert [named(value) for value in (*TWO_CALLS, [call("now")])] == [False, True, False]
-    single = validator(smol, tool_choice="required", parallel_tool_calls=False)
-    assert [single(value) for value in (*TWO_CALLS, TWO_CALLS)] == [True, True, False]
+async def test_a_name_or_no_parallel_calls_allows_one_call(smol, compiler):
+    weather, now = TWO_CALLS
+    named = await validator(compiler, smol, tool_choice=NamedTool("now"))
+    assert [named(calls) for calls in ([weather], [now], [now, now])] == [False, True, False]
+    single = await validator(compiler, smol, tool_choice="required", parallel_tool_calls=False)
+    assert [single(calls) for calls in ([weather], [now], TWO_CALLS)] == [True, True, False]
 
 
-def test_response_format_with_tools_allows_calls_or_the_answer(smol):
-    is_valid = validator(smol, json_schema=TREE)
+async def test_response_format_with_tools_allows_calls_or_the_answer(smol, compiler):
+    is_valid = await validator(compiler, smol, json_schema=TREE)
     assert is_valid(TWO_CALLS)
     assert is_valid({"child": {"const": 1}})
     assert not is_valid({"child": TWO_CALLS})
     answer = '{"child": {"const": 1}}'
     assert smol.text(smol.ids(answer), json_schema=TREE, **CHAT) == answer
-    assert (
-        calls_of(smol.run(smol.ids(json.dumps(TWO_CALLS)), json_schema=TREE, **CHAT)) == TWO_CALLS
-    )
-    assert smol.encode(json_schema=CITY, tool_choice="none", **CHAT).json_schema == CITY
-    assert smol.encode(**CHAT).json_schema is None
+    assert calls_of(smol.run(smol.ids(tagged(TWO_CALLS)), json_schema=TREE, **CHAT)) == TWO_CALLS
+    assert smol.encode(json_schema=CITY, tool_choice="none", **CHAT).constraint.is_plain_json
+    assert smol.encode(**CHAT).constraint is None
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_tools_that_cannot_be_honoured_are_refused(smol, fields, param):
 
 
 def test_forced_calls_stream_their_arguments(smol):
-    ids = smol.ids(json.dumps(TWO_CALLS) + "<|im_end|>")
+    ids = smol.ids(tagged(TWO_CALLS) + "<|im_end|>")
     deltas = smol.run(ids, finish="stop", tool_choice="required", **CHAT)
     assert calls_of(deltas) == TWO_CALLS
     assert sum(bool(delta.tool_calls) for delta in deltas) > 4
@@ -177,7 +177,7 @@ def test_forced_calls_stream_their_arguments(smol):
 
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])
 def test_any_max_tokens_gives_one_finish_reason_and_loses_no_argument(smol, tool_choice):
-    ids = smol.ids(json.dumps([call("weather", city="Oslo")]))
+    ids = smol.ids(tagged([call("weather", city="Oslo")]))
     for end in range(1, len(ids) + 1):
         deltas = smol.run(ids[:end], tool_choice=tool_choice, **CHAT)
         assert [d.finish_reason for d in deltas] == [None] * (end - 1) + ["length"]
@@ -217,3 +217,4 @@ def test_a_template_may_open_the_reasoning_and_a_schema_closes_it(smol):
     fields = {"messages": QUESTION, "json_schema": {"type": "object"}}
     assert kit.decode(kit.encode(**fields).ids).endswith("</think>\n\n")
     assert split_reasoning(kit, "{}", **fields) == ("", "{}")
+    assert split_reasoning(kit, "Hm</think>{}", **fields, reasoning_effort="low") == ("Hm", "{}")

@@ -168,7 +168,7 @@ async def render_messages(body: MessagesBody, exchange: CurrentExchange) -> Resp
             messages=[message.normalised() for message in body.messages],
             chat_template_kwargs={"add_generation_prompt": body.add_generation_prompt},
         )
-        return PlainTextResponse(exchange.engine.codec.render(request))
+        return PlainTextResponse(exchange.engine.codec.render(request).text)
 
     return await offload(exchange.size_bytes, render)
 

@@ -11,17 +11,16 @@ from typing import Any
 
 from tokenline.errors import AdapterError, BadRequestError, StartupError
 from tokenline.request import NamedTool, Request
-from tokenline.text import files, tools
-from tokenline.text.constraint import Constraint, RequestSchema, plain_json_lark
+from tokenline.text import files
 from tokenline.text.decode import detokenizer
-from tokenline.text.decode.parser import THINK_TAGS, Expected
+from tokenline.text.decode.parser import Expected
 from tokenline.text.decode.reply import Reply
 from tokenline.text.decode.stops import StopStrings
 from tokenline.text.failure import failing_as, tokenizer_error
-from tokenline.text.formats.calls import OPENERS
+from tokenline.text.planning import ReplyPlan, ReplyPlanner, answer_constraint
 from tokenline.text.prompt import Prompt
 from tokenline.text.prompt.encoder import Encoder
-from tokenline.text.prompt.template import ChatTemplate, Source
+from tokenline.text.prompt.template import ChatTemplate, RenderedChat, Source
 from tokenline.text.vocabulary import Vocabulary
 
 _MAX_DEPTH = 128
@@ -51,7 +50,7 @@ class Codec:
         return codec
 
     def for_adapter(self, tokenizer_files: Mapping[str, bytes]) -> "Codec":
-        """With the adapter's own tokenizer and chat template, where it has them."""
+        """With the adapter's own tokenizer, chat template and end ids, where it has them."""
         with failing_as(lambda _: AdapterError("the adapter's tokenizer files cannot be read")):
             tokenizer = files.adapter_tokenizer(tokenizer_files, self._tokenizer)
             template = files.adapter_template(tokenizer_files)
@@ -60,7 +59,7 @@ class Codec:
             else:
                 source = self._template.source if self._template else None
                 codec = Codec(tokenizer, self._facts, source)
-                codec.end_ids |= self.end_ids
+            codec.end_ids |= self.end_ids | files.adapter_end_ids(tokenizer_files)
         if template is not None:
             with failing_as(lambda why: AdapterError(f"the adapter's chat template fails: {why}")):
                 codec._use_template(template, check=True)
@@ -68,18 +67,13 @@ class Codec:
 
     def _use_template(self, source: Source | None, *, check: bool = False) -> None:
         self._template = None if source is None else ChatTemplate(self._tokenizer, source)
-        self._think_tag = self._response_template = None
-        if template := self._template:
+        if self._template:
             if check:
-                template.check()
-            added = {token.content for token in self._tokenizer.added_tokens_decoder.values()}
-            tags = (tag for tag in THINK_TAGS if tag in added or template.mentions(tag))
-            self._think_tag = next(tags, None)
-            if template.takes_tools and not any(map(template.mentions, OPENERS)):
-                self._response_template = getattr(self._tokenizer, "response_template", None)
+                self._template.check()
+            declared = getattr(self._tokenizer, "response_template", None)
+            self._planner = ReplyPlanner(self._template, self.vocabulary.added_ids, declared)
 
-    def render(self, request: Request) -> str:
-        """The text of a chat's prompt."""
+    def render(self, request: Request) -> RenderedChat:
         if self._template is None:
             message = (
                 "this model has no chat template: send a prompt, or set TOKENLINE_CHAT_TEMPLATE"
@@ -99,18 +93,11 @@ class Codec:
         for name in ("stop", *_CHAT_FIELDS):
             _check_data(getattr(request, name), name)
         _check_data(request.json_schema, "response_format")
-        offered = tools.callable_tools(request)
-        schema = tools.reply_schema(request, offered)
-        expected = Expected()
+        plan = ReplyPlan(Expected(), answer_constraint(request), prompt_suffix="")
+        ignored: Sequence[str] = ()
         with failing_as(tokenizer_error):
             if request.messages is not None:
-                expected = Expected(
-                    tools=offered,
-                    only_one_call=tools.only_one_call(request),
-                    is_json=schema is not None,
-                    must_call=tools.must_call(request),
-                )
-                ids, expected = self._chat_ids(request, expected, max_tokens)
+                ids, plan, ignored = self._encode_chat(request, max_tokens)
                 ids = self._encoder.framed(ids) if add_special_tokens else ids
             elif isinstance(request.prompt, str):
                 _check_data(request.prompt, param)
@@ -122,17 +109,14 @@ class Codec:
         ids = ids or [self._begin_id(param)]
         if len(ids) > max_tokens:
             raise _too_long(str(len(ids)), max_tokens, param)
-        constraint = None
-        if schema is not None:
-            given = RequestSchema("response_format", schema, request.strict_schema)
-            constraint = Constraint([given], plain_json_lark, is_plain_json=True)
-        return Prompt(ids, constraint, StopStrings(request.stop), expected)
+        return Prompt(ids, plan.constraint, StopStrings(request.stop), plan.expected, ignored)
 
-    def _chat_ids(
-        self, request: Request, expected: Expected, max_tokens: int
-    ) -> tuple[list[int], Expected]:
-        text = self.render(request)
-        self._refuse_if_huge(text, max_tokens, "messages")
+    def _encode_chat(
+        self, request: Request, max_tokens: int
+    ) -> tuple[list[int], ReplyPlan, Sequence[str]]:
+        chat = self.render(request)
+        self._refuse_if_huge(chat.text, max_tokens, "messages")
+        plan = self._planner.plan(request, chat.text, () if request.ignore_eos else self.end_ids)
         hidden = {
             name: _mapped(getattr(request, name), self._encoder.hide) for name in _CHAT_FIELDS
         }
@@ -140,17 +124,11 @@ class Codec:
         if any(hidden[name] != _mapped(getattr(request, name), str) for name in _CHAT_FIELDS):
             if isinstance(request.tool_choice, NamedTool):
                 hidden["tool_choice"] = NamedTool(self._encoder.hide(request.tool_choice.name))
-            text = self.render(replace(request, **hidden))
+            chat = self.render(replace(request, allowed_tools=None, **hidden))
             encode = self._encoder.encode_hidden
-        tag = self._think_tag
-        is_thinking = tag is not None and text.rstrip().endswith(tag)
-        if not expected.is_json:
-            expected = replace(expected, think_tag=tag, is_thinking=is_thinking)
-            if declared := self._response_template:
-                expected = replace(expected, response_template=declared, prompt_text=text)
-        elif tag and is_thinking:  # a grammar holds from the first token, and leaves no room
-            text += f"{THINK_TAGS[tag]}\n\n"
-        return encode(text), expected
+        if plan.expected.response_template:
+            plan = replace(plan, expected=replace(plan.expected, prompt_text=chat.text))
+        return encode(chat.text + plan.prompt_suffix), plan, chat.ignored
 
     def _refuse_if_huge(self, text: str, max_tokens: int, param: str) -> None:
         if self._encoder.surely_exceeds(text, max_tokens):
@@ -181,7 +159,10 @@ class Codec:
 
 
 def _too_long(size: str, max_tokens: int, param: str) -> BadRequestError:
-    message = f"the prompt has {size} tokens, but the context has room for {max_tokens}"
+    message = (
+        f"this model's maximum context length is {max_tokens} tokens, "
+        f"but the prompt has {size} tokens"
+    )
     return BadRequestError(message, param=param, code="context_length_exceeded")
 
 

@@ -7,6 +7,9 @@ from typing import Any
 
 Schema = Mapping[str, Any]
 
+# The model picks its own tokens even for text that the grammar fixes.
+LARK_OPTIONS = '%llguidance {"no_forcing": true}'
+
 
 @dataclass(frozen=True)
 class RequestSchema:
@@ -37,5 +40,4 @@ def styled(schema: Schema) -> str:
 
 
 def plain_json_lark(schemas: Sequence[Schema]) -> str:
-    """The model picks its own tokens even for text that the schema fixes."""
-    return f'%llguidance {{"no_forcing": true}}\nstart: %json {styled(schemas[0])}'
+    return f"{LARK_OPTIONS}\nstart: %json {styled(schemas[0])}"

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,17 +22,22 @@ class ModelFacts:
 def read_facts(folder: Path) -> ModelFacts:
     config = _read_json(folder / "config.json")
     configs = [_read_json(folder / "generation_config.json"), config, config.get("text_config")]
-
-    def ids(key: str) -> list[int]:
-        values = [(source or {}).get(key) for source in configs]
-        listed = [i for value in values for i in (value if isinstance(value, list) else [value])]
-        return [i for i in listed if isinstance(i, int) and i >= 0]
-
     return ModelFacts(
-        end_ids=frozenset(ids("eos_token_id")),
-        begin_id=next(iter(ids("bos_token_id")), None),
+        end_ids=frozenset(_ids(configs, "eos_token_id")),
+        begin_id=next(iter(_ids(configs, "bos_token_id")), None),
         is_encoder_decoder=bool(config.get("is_encoder_decoder")),
     )
+
+
+def adapter_end_ids(files: Mapping[str, bytes]) -> set[int]:
+    """A fine-tune of a base model often ends its turns with a token of its own."""
+    return set(_ids([json.loads(files.get("generation_config.json", b"{}"))], "eos_token_id"))
+
+
+def _ids(configs: Iterable[Mapping[str, Any] | None], key: str) -> list[int]:
+    values = [(config or {}).get(key) for config in configs]
+    listed = [i for value in values for i in (value if isinstance(value, list) else [value])]
+    return [i for i in listed if isinstance(i, int) and i >= 0]
 
 
 def _read_json(path: Path) -> dict[str, Any]:

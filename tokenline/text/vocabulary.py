@@ -45,6 +45,7 @@ class Vocabulary:
         self.special_ids = frozenset(
             {*tokenizer.all_special_ids, *(i for i, token in added.items() if token.special)}
         )
+        self.added_ids = {token.content: token_id for token_id, token in added.items()}
         # Decoders treat the start of a text apart, so a token is read with this before it.
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False)
 

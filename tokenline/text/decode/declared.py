@@ -10,7 +10,8 @@ from typing import Any
 
 from tokenline.events import ToolCallDelta
 from tokenline.text.decode.parser import Expected
-from tokenline.text.formats.calls import new_call_id
+from tokenline.text.formats.argument_types import ArgumentType
+from tokenline.text.formats.calls import NAME, new_call_id
 from tokenline.text.formats.reader import without_marks
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -33,9 +34,13 @@ class DeclaredParser:
         self._calls: list[ToolCallDelta] = []
         self.num_calls = 0
 
-    def mark(self, spelling: str) -> str:
+    @property
+    def is_over(self) -> bool:
+        return self._expected.only_one_call and self.num_calls > 0
+
+    def feed_special(self, spelling: str) -> None:
         self._special.add(spelling)
-        return spelling
+        self.feed(spelling)
 
     def feed(self, text: str) -> None:
         self._unsent += text
@@ -83,10 +88,12 @@ class DeclaredParser:
     def _add_calls(self, value: Any) -> None:
         for call in value if isinstance(value, list) else [value]:
             name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
-            if name not in self._expected.tools or not isinstance(arguments, dict):
-                raise ValueError("not a call of a tool on offer")
-            if not (self._expected.only_one_call and self.num_calls):
-                text = without_marks(json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+            tools = self._expected.tools
+            if not (tools and name and NAME.fullmatch(name) and isinstance(arguments, dict)):
+                raise ValueError("not a call")
+            if not self.is_over:
+                text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+                text = without_marks(ArgumentType(tools.get(name, {})).from_json(text))
                 self._calls.append(ToolCallDelta(self.num_calls, new_call_id(), name, text))
                 self.num_calls += 1
 

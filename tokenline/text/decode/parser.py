@@ -1,19 +1,20 @@
 """Splits a chat reply into reasoning, text and tool calls.
 
-Every character lands in one of the three, but for the tags, the JSON around a call's arguments,
+Every character lands in one of the three, but for the tags, the markup around a call's arguments,
 and the white space beside them.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from itertools import groupby
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenline.events import ToolCallDelta
-from tokenline.text.formats.calls import HELD_CHARS, OPENERS, CallReader
-from tokenline.text.formats.reader import MARKS, SPACE, Parse, Reader
-
-THINK_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+from tokenline.text.constraint import Schema
+from tokenline.text.formats import FORMATS, THINK_TAGS, fenced, is_markup
+from tokenline.text.formats.base import CallFormat
+from tokenline.text.formats.calls import CallReader
+from tokenline.text.formats.harmony import Harmony
+from tokenline.text.formats.reader import SPACE, Parse, Reader, as_marks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,92 +23,137 @@ class Expected:
 
     think_tag: str | None = None  # opens reasoning
     is_thinking: bool = False  # the prompt has opened it
-    tools: Mapping[str, Any] = field(default_factory=dict)  # each name's parameters
+    is_continued: bool = False  # the prompt ends inside the assistant's message
+    tools: Mapping[str, Schema] = field(default_factory=dict)  # each name's parameters
     only_one_call: bool = False
-    is_json: bool = False  # a grammar makes the whole reply one JSON value
-    must_call: bool = False  # and that value is calls
+    call_format: CallFormat | None = None  # the model's own
+    is_enforced: bool = False  # a grammar allows only valid calls, and only in that format
+    is_json: bool = False  # and any answer is one JSON value
     response_template: Mapping[str, Any] | None = None  # the model's own format, if not one of ours
     prompt_text: str = ""  # tells that format where the reply starts
 
 
 class ReplyParser:
+    """Is fed one choice's text as it arrives, and drained after each step."""
+
     def __init__(self, expected: Expected) -> None:
         self._expected = expected
         self._reader = Reader()
         self._calls = CallReader(
             self._reader,
             expected.tools,
-            held_chars=0 if expected.must_call else HELD_CHARS,
+            is_enforced=expected.is_enforced,
             only_one=expected.only_one_call,
         )
+        own = expected.call_format
+        formats = [own] if own and expected.is_enforced else FORMATS
+        self._formats = formats if expected.tools else ()
+        self._openers = tuple(dict.fromkeys(tag for f in self._formats for tag in f.openers if tag))
         self._text: list[str] = []
         self._reasoning: list[str] = []
+        self._is_cut = False
         self._parsing = self._reply()
+        self.is_over = False  # nothing that the model goes on to write would count
 
     @property
     def num_calls(self) -> int:
         """Those that are whole."""
         return self._calls.num_whole
 
-    def mark(self, spelling: str) -> str:
-        """What to feed for a special token."""
-        return MARKS.get(spelling, "")
-
     def feed(self, text: str) -> None:
         self._reader.feed(text)
         next(self._parsing, None)
 
+    def feed_special(self, spelling: str) -> None:
+        if is_markup(spelling):
+            self.feed(as_marks(spelling))
+
     def finish(self, *, is_cut: bool = False) -> None:
-        """These formats show by themselves whether a call is whole, so `is_cut` adds nothing."""
-        self._reader.closed = True
+        self._reader.closed, self._is_cut = True, is_cut
         self.feed("")
 
     def drain(self) -> tuple[str, str, list[ToolCallDelta]]:
         """The text, reasoning and calls that are new since the last time."""
-        calls = []
-        for _, group in groupby(self._calls.deltas, key=lambda delta: delta.index):
-            parts = list(group)
-            if arguments := "".join(part.arguments for part in parts):
-                calls.append(replace(parts[0], arguments=arguments))
-        drained = "".join(self._text), "".join(self._reasoning), calls
-        for sent in (self._text, self._reasoning, self._calls.deltas):
-            sent.clear()
+        drained = "".join(self._text), "".join(self._reasoning), self._calls.drain()
+        self._text.clear()
+        self._reasoning.clear()
         return drained
 
-    def _pass_text(self) -> None:
+    def _pass_text(self, _: str = "") -> None:
         self._text.append(self._reader.release())
 
-    def _pass_reasoning(self) -> None:
+    def _pass_reasoning(self, _: str = "") -> None:
         self._reasoning.append(self._reader.release())
 
     def _reply(self) -> Parse[None]:
-        reader, expected = self._reader, self._expected
-        if expected.think_tag:
-            yield from self._thinking(expected.think_tag)
-        openers = OPENERS if expected.tools and not expected.is_json else ()
-        found = bool(expected.tools) and (yield from self._calls.untagged())
+        expected = self._expected
+        if isinstance(expected.call_format, Harmony):
+            yield from expected.call_format.read_reply(
+                self._calls, self._pass_text, self._pass_reasoning, is_json=expected.is_json
+            )
+        else:
+            if expected.think_tag:
+                yield from self._thinking(expected.think_tag)
+            yield from self._answer()
+        self.is_over = not self._reader.closed
+
+    def _thinking(self, tag: str) -> Parse[None]:
+        reader, expected, closer = self._reader, self._expected, THINK_TAGS[tag]
+        if not (expected.is_thinking and expected.is_continued):
+            if not (yield from reader.accept_after_space(tag)) and not expected.is_thinking:
+                return
+            yield from reader.take_all(SPACE)
+            reader.release()
+        # A call in the reasoning is a draft, unless the reply ends with the block still open.
+        openers = () if expected.is_enforced else self._openers
+        yield from reader.take_until(closer, *openers, passing=self._pass_reasoning)
+        yield from reader.take_until(closer)
+        if not (yield from reader.sees(closer)) and not self._is_cut:
+            reader.put_back()
+            yield from self._text_and_calls(self._pass_reasoning, found=False)
+        self._pass_reasoning()
+        yield from reader.accept(closer)
+        yield from reader.take_all(SPACE)
+        reader.release()
+
+    def _answer(self) -> Parse[None]:
+        reader, found = self._reader, False
+        if self._formats:
+            yield from reader.take_all(SPACE)
+            if opener := (yield from reader.accept(*self._openers)):
+                found = yield from self._read_calls(opener)
+            elif not self._expected.is_enforced and (yield from reader.sees(fenced.FENCE)):
+                found = yield from fenced.read(self._calls)
+            else:
+                found = yield from self._read_calls("")
+        if self._expected.is_json and not found:  # a tag in one of its strings is text
+            self._pass_text()
+            yield from reader.take_until(passing=self._pass_text)
+        yield from self._text_and_calls(self._pass_text, found=found)
+
+    def _text_and_calls(self, pass_text: Callable[..., None], *, found: bool) -> Parse[None]:
+        reader = self._reader
         while not self._calls.is_full:
             if found:
                 yield from reader.take_all(SPACE)
                 reader.release()
-            if not (yield from reader.sees(*openers)):
-                self._pass_text()
-                yield from reader.take_until(*openers, passing=self._pass_text)
+            if not (yield from reader.sees(*self._openers)):
+                pass_text()
+                yield from reader.take_until(*self._openers, passing=pass_text)
             if not (yield from reader.peek()):
                 return
             # White space alone waits: it goes with the call, or with the text if there is none.
             if not reader.holds_only_space():
-                self._pass_text()
-            found = yield from self._calls.tagged()
+                pass_text()
+            found = yield from self._read_calls((yield from reader.accept(*self._openers)))
 
-    def _thinking(self, tag: str) -> Parse[None]:
-        reader = self._reader
-        yield from reader.take_all(SPACE)
-        if not (yield from reader.accept(tag)) and not self._expected.is_thinking:
-            return
-        yield from reader.take_all(SPACE)
-        reader.release()
-        yield from reader.take_until(THINK_TAGS[tag], passing=self._pass_reasoning)
-        yield from reader.accept(THINK_TAGS[tag])
-        yield from reader.take_all(SPACE)
-        reader.release()
+    def _read_calls(self, opener: str) -> Parse[bool]:
+        """Reads on in whichever of the opener's formats fits the text that follows it."""
+        formats = [f for f in self._formats if opener in f.openers]
+        yield from self._reader.take_all(SPACE)
+        if (yield from self._reader.sees(*(tag for tag in self._openers if tag[0] == "["))):
+            return False  # another opener, and not a list
+        for call_format in formats:
+            if call_format is formats[-1] or (yield from self._reader.sees(*call_format.follows)):
+                return (yield from call_format.read(self._calls, opener))
+        return False

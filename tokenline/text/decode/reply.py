@@ -1,14 +1,15 @@
-"""One choice's steps, turned into deltas: ids -> text -> stop strings -> reasoning and calls."""
+"""One choice's steps, turned into deltas: ids -> text -> reasoning and calls -> stop strings."""
 
 import math
 from collections.abc import Collection, Sequence
 
 from tokenline.contract import Logprobs, Step
-from tokenline.events import Delta, FinishReason, TokenLogprob
+from tokenline.events import Delta, FinishReason, TokenLogprob, ToolCallDelta
 from tokenline.text.decode.declared import DeclaredParser
 from tokenline.text.decode.detokenizer import Detokenizer
 from tokenline.text.decode.parser import ReplyParser
 from tokenline.text.decode.stops import StopFilter
+from tokenline.text.formats.calls import join_calls
 from tokenline.text.prompt import Prompt
 from tokenline.text.vocabulary import Vocabulary
 
@@ -34,12 +35,13 @@ class Reply:
         self._parser = (
             DeclaredParser(declared, prompt.expected) if declared else ReplyParser(prompt.expected)
         )
-        self._only_one_call = prompt.expected.only_one_call
         self._index = index
         self._end_ids = end_ids
         self._min_tokens = min_tokens
         self._num_tokens = 0
         self._offset = 0
+        self._text = self._reasoning = ""  # for the next delta
+        self._calls: list[ToolCallDelta] = []
 
     def push(self, step: Step) -> Delta:
         """The delta of a step. Ids after the one that ends the reply are left out."""
@@ -65,25 +67,32 @@ class Reply:
         return self._delta([], "cancelled")
 
     def _is_over(self) -> bool:
-        return self._stops.stopped or (self._only_one_call and self._parser.num_calls > 0)
+        return self._stops.stopped or self._parser.is_over
 
     def _read(self, token_id: int) -> None:
         self._num_tokens += 1
         if token_id in self._end_ids:
             return
-        if token_id not in self._vocabulary.special_ids:
-            self._parser.feed(self._filtered(self._detokenizer.push(token_id)))
-        elif mark := self._parser.mark(self._vocabulary.piece(token_id).decode()):
-            self._parser.feed(self._stops.pass_through(mark))
+        if token_id in self._vocabulary.special_ids:
+            self._parser.feed_special(self._vocabulary.piece(token_id).decode())
+        else:
+            self._parser.feed(self._detokenizer.push(token_id))
+        self._collect()
 
-    def _filtered(self, text: str) -> str:
-        return self._stops.push(text, may_stop=self._num_tokens > self._min_tokens)
+    def _collect(self) -> None:
+        """Stop strings see the answer's text alone: not the reasoning, and not the calls."""
+        text, reasoning, calls = self._parser.drain()
+        self._text += self._stops.push(text, may_stop=self._num_tokens > self._min_tokens)
+        self._reasoning += reasoning
+        self._calls += calls
 
     def _finish(self, reason: FinishReason) -> FinishReason:
-        rest = "" if self._is_over() else self._filtered(self._detokenizer.flush())
-        self._parser.feed(rest + self._stops.flush())
-        self._parser.finish(is_cut=reason != "stop" or self._stops.stopped)
-        if reason != "cancelled" and self._is_over():
+        if not self._is_over():
+            self._parser.feed(self._detokenizer.flush())
+            self._parser.finish(is_cut=reason != "stop")
+            self._collect()
+        self._text += self._stops.flush()
+        if reason != "cancelled" and self._stops.stopped:
             reason = "stop"
         return "tool_calls" if reason == "stop" and self._parser.num_calls else reason
 
@@ -94,7 +103,8 @@ class Reply:
         logprobs: Sequence[TokenLogprob] | None = None,
     ) -> Delta:
         reason = reason and self._finish(reason)
-        text, reasoning, calls = self._parser.drain()
+        text, reasoning, calls = self._text, self._reasoning, join_calls(self._calls)
+        self._text, self._reasoning, self._calls = "", "", []
         offset, self._offset = self._offset, self._offset + len(text)
         return Delta(self._index, offset, text, ids, reason, logprobs, reasoning, calls)
 

@@ -66,13 +66,6 @@ class StopFilter:
             held.clear()
         return released
 
-    def pass_through(self, mark: str) -> str:
-        """Keeps something that is not text in its place, unseen by the stop strings."""
-        if not self._held:
-            return mark
-        self._held[-1] += mark
-        return ""
-
     def flush(self) -> str:
         text = "".join(self._held)
         self._held.clear()

@@ -1,70 +1,62 @@
-"""A chat template, and what it can take.
-
-Templates drop what they do not know without a word. So each is tried once on sample chats, and
-whatever it would drop is rewritten into a form that it keeps.
-"""
+"""Renders a chat with the model's template, so that nothing in it is silently lost."""
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
 
 from tokenline.errors import BadRequestError, first_line, shown
 from tokenline.request import Message, Request, Tool
-from tokenline.text.prompt import tool_text
+from tokenline.text.formats import DEEPSEEK_V3, HARMONY, LFM2, harmony
+from tokenline.text.formats.base import PromptedFormat
+from tokenline.text.prompt import tool_history, tool_text, turns
+from tokenline.text.prompt.fitting import TemplateFit
+from tokenline.text.prompt.markers import MarkedChat
 
 Source = str | Mapping[str, str]  # one template, or several by name
-Rewrite = Callable[[Sequence[Message]], Sequence[Message]]
 
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _QUESTION = {"role": "user", "content": "sample_question"}
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "sample_tool",
-        "description": "sample_description",
-        "parameters": {
-            "type": "object",
-            "properties": {"key": {"type": "string", "description": "A key."}},
-            "required": ["key"],
-        },
-    },
-}
-_CALL = {"name": "sample_tool", "arguments": {"key": "sample_argument"}}
-_HISTORY: list[Message] = [
-    _QUESTION,
-    {
-        "role": "assistant",
-        "content": None,
-        "tool_calls": [{"id": "call_0", "type": "function", "function": _CALL}],
-    },
-    {"role": "tool", "tool_call_id": "call_0", "name": "sample_tool", "content": "sample_result"},
-]
+
+
+@dataclass(frozen=True)
+class RenderedChat:
+    text: str
+    ignored: Sequence[str] = ()  # the fields that the template has no place for
+
+
+@dataclass(frozen=True)
+class _Fallback:
+    """What is put in plain words, for a chat of a shape that the template's fit did not foresee."""
+
+    history: bool = False
+    tools: bool = False
+    instructions: bool = False
+
+
+_FALLBACKS = (
+    _Fallback(),
+    _Fallback(history=True),
+    _Fallback(tools=True),
+    _Fallback(history=True, tools=True),
+    _Fallback(history=True, tools=True, instructions=True),
+)
 
 
 class ChatTemplate:
+    """A model's chat template, with what was learnt by trying it. Any thread may use it."""
+
     def __init__(self, tokenizer: Any, source: Source) -> None:
         self._tokenizer = tokenizer
         self.source = source
-        system = {"role": "system", "content": "sample_system"}
-        self._takes_system = self._keeps(["sample_system"], [system, _QUESTION])
-        self.takes_tools = self._keeps(["sample_description"], [_QUESTION], [_TOOL])
-        self._takes_tools_in_message = self._keeps(
-            ["sample_description"], [{**system, "tools": [_TOOL]}, _QUESTION]
-        )
-        rewrites: list[Rewrite] = [
-            tool_text.history_with_content,
-            list,
-            tool_text.history_with_short_ids,
-        ]
-        if self.mentions("metadata") and self.mentions("observation"):
-            rewrites.append(tool_text.history_for_glm)
-        self._rewrite_history: Rewrite = tool_text.history_as_text
-        for rewrite in rewrites:
-            if self._keeps(["sample_argument", "sample_result"], rewrite(_HISTORY), [_TOOL]):
-                self._rewrite_history = rewrite
-                break
+        self.fit = TemplateFit(self._apply, self._hinted_format())
+        self._efforts = [e for e in ("none", *_EFFORTS) if self._takes(reasoning_effort=e)]
+        if self.fit.call_format is HARMONY:
+            self._efforts = list(harmony.EFFORTS)
 
     def mentions(self, word: str) -> bool:
         sources = [self.source] if isinstance(self.source, str) else self.source.values()
@@ -73,7 +65,7 @@ class ChatTemplate:
     def check(self) -> None:
         """Raises if the template is broken. One may refuse the sample chat on purpose."""
         try:
-            text = self._apply([_QUESTION])
+            text = self._apply(self.fit.rewrite([_QUESTION]))
         except jinja2.TemplateError as error:
             if type(error) is not jinja2.TemplateError:
                 raise
@@ -81,33 +73,100 @@ class ChatTemplate:
             if _QUESTION["content"] not in text.lower():
                 raise ValueError("it leaves out the user's message")
 
-    def render(self, request: Request) -> str:
+    def render(self, request: Request) -> RenderedChat:
+        if not request.messages:
+            raise BadRequestError("messages is empty", param="messages")
+        options = self._options(request)
+        messages = tool_history.link_results([{"content": None, **m} for m in request.messages])
+        tools = self.fit.complete_tools([_with_defaults(tool) for tool in request.tools])
+        marked = MarkedChat.like(messages, tools)
+        refusal: Exception | None = None
+        for fallback, ignored in self._attempts(request, marked, options):
+            try:
+                chat = self._prepared(request, messages, tools, fallback)
+                return RenderedChat(self._apply(*chat, options), ignored)
+            except Exception as error:  # a template is a program, and may fail in any way
+                refusal = refusal or error
+        assert refusal
+        message = f"the chat template refused the messages: {first_line(refusal)[:500]}"
+        raise BadRequestError(message, param="messages") from refusal
+
+    def _attempts(
+        self, request: Request, marked: MarkedChat, options: Mapping[str, Any]
+    ) -> Iterator[tuple[_Fallback, list[str]]]:
+        """The ways to render that lose nothing, and then the chat as it is, with what it loses."""
+        losses: list[list[str]] = []
+        for fallback in _FALLBACKS:
+            try:
+                chat = self._prepared(request, marked.messages, marked.tools, fallback)
+                missing = marked.missing_from(self._apply(*chat, options))
+            except Exception:
+                losses.append([])
+                continue
+            losses.append(list(dict.fromkeys(place.param for place in missing)))
+            if all(place.is_optional for place in missing):
+                yield fallback, losses[-1]
+        yield _FALLBACKS[0], losses[0]
+
+    def _prepared(
+        self,
+        request: Request,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        fallback: _Fallback,
+    ) -> tuple[Sequence[Message], Sequence[Tool]]:
+        fit, carrier = self.fit, []
+        if tools and (fallback.tools or not fit.takes_tools):
+            if fit.takes_tools_in_message and not fallback.tools:
+                carrier = [{"role": "system", "content": "", "tools": tools}]
+            else:
+                text = tool_text.describe_tools(replace(request, tools=tools), fit.text_format)
+                messages = turns.with_instructions(messages, text)
+            tools = ()
+        if fallback.history:
+            messages = tool_text.history_as_text(fit.text_format, messages)
+            messages = turns.later_instructions_as_user(messages)
+            if fallback.instructions:
+                messages = turns.instructions_as_user(messages)
+            messages = turns.merge_same_roles(turns.user_speaks_first(messages))
+        return [*carrier, *fit.rewrite(messages)], tools
+
+    def _options(self, request: Request) -> dict[str, Any]:
         if reserved := _reserved_names() & request.chat_template_kwargs.keys():
             message = f"chat_template_kwargs cannot set {shown(min(reserved))}"
             raise BadRequestError(message, param="chat_template_kwargs")
-        if not request.messages:
-            raise BadRequestError("messages is empty", param="messages")
-        messages = self._rewrite_history(request.messages)
-        if not self.mentions("developer"):
-            messages = [
-                {**m, "role": "system"} if m["role"] == "developer" else m for m in messages
-            ]
-        tools = request.tools
-        if tools and not self.takes_tools:
-            if self._takes_tools_in_message:
-                messages = [{"role": "system", "content": "", "tools": tools}, *messages]
-            else:
-                role = "system" if self._takes_system else "user"
-                description = tool_text.describe_tools(request)
-                messages = tool_text.with_instructions(messages, description, role=role)
-            tools = ()
-        options = dict(request.chat_template_kwargs)
+        options: dict[str, Any] = {}
+        if effort := request.reasoning_effort:
+            if request.chat_template_kwargs.keys().isdisjoint(THINKING_SWITCHES):
+                options = dict.fromkeys(THINKING_SWITCHES, effort != "none")
+            if nearest := self._nearest_effort(effort):
+                options["reasoning_effort"] = nearest
+        options |= request.chat_template_kwargs
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
+        return options
+
+    def _nearest_effort(self, effort: str) -> str | None:
+        """Of those that the template takes. Thinking is never turned off in place of an effort."""
+        if effort in self._efforts or effort not in ("none", *_EFFORTS):
+            return effort
+        wanted = -1 if effort == "none" else _EFFORTS.index(effort)
+        taken = [e for e in reversed(_EFFORTS) if e in self._efforts]
+        return min(taken, key=lambda e: abs(_EFFORTS.index(e) - wanted), default=None)
+
+    def _hinted_format(self) -> PromptedFormat | None:
+        """Some models have the tokens of a format, and a template that writes no calls in it."""
+        tokens = {token.content for token in self._tokenizer.added_tokens_decoder.values()}
+        if LFM2.openers[0] in tokens and self.mentions("tools"):
+            return LFM2
+        opener = DEEPSEEK_V3.openers[0]
+        return DEEPSEEK_V3 if opener in tokens and self.mentions(opener) else None
+
+    def _takes(self, **options: Any) -> bool:
         try:
-            return self._apply(messages, tools, options)
-        except Exception as error:  # a template is a program, and may fail in any way
-            message = f"the chat template refused the messages: {first_line(error)[:500]}"
-            raise BadRequestError(message, param="messages") from error
+            self._apply(self.fit.rewrite([_QUESTION]), (), options)
+        except Exception:
+            return False
+        return True
 
     def _apply(
         self,
@@ -120,24 +179,15 @@ class ChatTemplate:
             source = source["tool_use" if tools and "tool_use" in source else "default"]
         text: str = self._tokenizer.apply_chat_template(
             [dict(message) for message in messages],
-            tools=[_complete(tool) for tool in tools] or None,
+            tools=list(tools) or None,
             chat_template=source,
             tokenize=False,
             **(options or {}),
         )
         return text
 
-    def _keeps(
-        self, words: Sequence[str], messages: Sequence[Message], tools: Sequence[Tool] = ()
-    ) -> bool:
-        try:
-            text = self._apply(messages, tools)
-        except Exception:
-            return False
-        return all(word in text for word in words)
 
-
-def _complete(tool: Tool) -> dict[str, Any]:
+def _with_defaults(tool: Tool) -> Tool:
     """With the two keys that a request may leave out, and that templates read unasked."""
     function = dict(tool["function"])
     function.setdefault("description", "")

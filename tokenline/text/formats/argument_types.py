@@ -1,0 +1,129 @@
+"""Gives a call's arguments the types that the tool's schema asks for.
+
+Some formats write every value as bare text, and models put quotes around numbers or leave them off
+a postcode. A value changes only if the schema does not take it as written and takes it otherwise.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tokenline.text.constraint import Schema
+from tokenline.text.formats.schemas import resolve, type_of
+from tokenline.text.formats.values import NUMBER, quoted, to_json
+
+# The bare text that may be meant as something else where a string would do too.
+OTHER_THAN_STRING = {
+    "number": NUMBER,
+    "integer": NUMBER,
+    "boolean": "true|false|True|False",
+    "null": "null|None",
+    "array": r"\[(?s:.*)",
+    "object": r"\{(?s:.*)",
+}
+
+
+class _Number(str):
+    """A number that keeps its spelling."""
+
+
+class ArgumentType:
+    """What a tool's schema says of the type of one value, across `$ref`, `anyOf` and the like."""
+
+    def __init__(self, root: Schema, nodes: Iterable[Any] | None = None) -> None:
+        self._root = root
+        self._branches: list[Schema] = []
+        unseen, seen = [root] if nodes is None else list(nodes), set()
+        while unseen:
+            if isinstance(node := unseen.pop(), Mapping) and id(node) not in seen:
+                seen.add(id(node))
+                self._branches.append(node)
+                unseen.append(resolve(root, node.get("$ref")))
+                for keyword in ("anyOf", "oneOf", "allOf"):
+                    unseen += _listed(node.get(keyword))
+        self._names = {name for branch in self._branches for name in _type_names(branch)}
+
+    def member(self, key: str) -> "ArgumentType":
+        return ArgumentType(self._root, (_member_of(branch, key) for branch in self._branches))
+
+    def takes(self, name: str) -> bool:
+        names = self._names
+        return not names or name in names or (name == "integer" and "number" in names)
+
+    def from_text(self, text: str) -> str:
+        """The JSON for a value that was written as bare text."""
+        if self.takes("string"):
+            others = self._names - {"string"} if self._names else OTHER_THAN_STRING
+            if not any(re.fullmatch(OTHER_THAN_STRING.get(n, "(?!)"), text) for n in others):
+                return quoted(text)
+        value = to_json(text)
+        if value is None or (self.takes("string") and not self.takes(_type_of_json(value))):
+            return quoted(text)
+        return self.from_json(value)
+
+    def from_json(self, text: str) -> str:
+        """`text`, unless some value in it needs another type."""
+        if not self._branches:
+            return text
+        try:
+            value = json.loads(text, parse_int=_Number, parse_float=_Number)
+            typed = self._dump(value)
+            return text if typed == _UNTYPED._dump(value) else typed
+        except RecursionError:
+            return text
+
+    def _dump(self, value: Any) -> str:
+        if isinstance(value, dict):
+            members = (f"{quoted(k)}: {self.member(k)._dump(v)}" for k, v in value.items())
+            text = f"{{{', '.join(members)}}}"
+        elif isinstance(value, list):
+            text = f"[{', '.join(self._item(i)._dump(v) for i, v in enumerate(value))}]"
+        else:
+            text = value if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)
+        name = _type_of_json(text)
+        if self.takes(name) or name == "null" or (name == "number" and self.takes("integer")):
+            return text
+        if name != "string":
+            return quoted(text) if self.takes("string") else text
+        inner = to_json(value)
+        return self.from_json(inner) if inner and self.takes(_type_of_json(inner)) else text
+
+    def _item(self, place: int) -> "ArgumentType":
+        tuples = (_listed(b.get("prefixItems") or b.get("items")) for b in self._branches)
+        fixed = [items[place] for items in tuples if place < len(items)]
+        return ArgumentType(self._root, fixed) if fixed else self._any_item
+
+    @functools.cached_property
+    def _any_item(self) -> "ArgumentType":
+        return ArgumentType(self._root, (branch.get("items") for branch in self._branches))
+
+
+def _type_of_json(text: str) -> str:
+    by_start = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "boolean"}
+    if text == "null":
+        return "null"
+    return by_start.get(text[0]) or ("integer" if text.lstrip("-").isdecimal() else "number")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _member_of(schema: Schema, key: str) -> Any:
+    properties = schema.get("properties")
+    if isinstance(properties, Mapping) and key in properties:
+        return properties[key]
+    return None if "patternProperties" in schema else schema.get("additionalProperties")
+
+
+def _type_names(schema: Schema) -> list[str]:
+    declared = schema.get("type")
+    names = [n.lower() for n in _listed(declared) or [declared] if isinstance(n, str)]
+    values = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
+    names = names or list(map(type_of, values))
+    return [*names, "null"] if names and schema.get("nullable") is True else names
+
+
+_UNTYPED = ArgumentType({}, ())

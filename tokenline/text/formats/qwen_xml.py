@@ -1,0 +1,71 @@
+"""Qwen3-Coder, Qwen3.5 and Nemotron, with each tag and value on a line of its own:
+
+    <tool_call><function=f><parameter=key>value</parameter></function></tool_call>
+
+The outer tags are often left out. Llama 3.1's `<function=f>{...}</function>` is read here too.
+"""
+
+from tokenline.text.constraint import Schema
+from tokenline.text.formats.bare_values import bare_value, key_of, members_in_order
+from tokenline.text.formats.base import AllowedCalls, CallFormat
+from tokenline.text.formats.calls import CallReader
+from tokenline.text.formats.hermes import CLOSER, OPENER
+from tokenline.text.formats.lark import GAP, Lark, either, literal, repeated
+from tokenline.text.formats.reader import SPACE, Parse
+from tokenline.text.formats.schemas import NeedsJsonError, ToolSchema
+
+FUNCTION, FUNCTION_END = "<function=", "</function>"
+PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
+
+
+class QwenXml(CallFormat):
+    openers = (OPENER, FUNCTION)
+    follows = (FUNCTION,)
+    tags = (CLOSER,)
+    signature = "<function=sample_tool><parameter="
+
+    def read(self, calls: CallReader, opener: str) -> Parse[bool]:
+        reader = calls.reader
+        if opener == OPENER:
+            yield from reader.accept(FUNCTION)
+        name = yield from calls.name()
+        if not name or not (yield from reader.accept(">")):
+            return False
+        yield from reader.take_all(SPACE)
+        if (yield from reader.sees("{")):
+            found = yield from calls.arguments(name)
+            return found and (yield from calls.close(FUNCTION_END, CLOSER))
+        members, parameters = {}, calls.parameters(name)
+        while (yield from reader.accept_after_space(PARAMETER)):
+            key = yield from reader.take_through(">")
+            value = yield from reader.take_through(PARAMETER_END)
+            if key is None or value is None:
+                return False
+            text = value.removeprefix("\n").removesuffix("\n")
+            members[key] = parameters.member(key).from_text(text)
+        if not (yield from reader.accept(FUNCTION_END)):
+            return False
+        return calls.add_members(name, members) and (yield from calls.close(CLOSER))
+
+    def grammar(self, lark: Lark, allowed: AllowedCalls, opener: str) -> str:
+        call = either(
+            f'{literal(name + ">")} "\\n" {_arguments(lark, schema)}'
+            for name, schema in allowed.tools.items()
+        )
+        call = lark.rule(f'{call} {literal(FUNCTION_END)} "\\n" {lark.tag(CLOSER)}')
+        start = f'"\\n" {literal(FUNCTION)}'
+        rest = repeated(call, f"{GAP} {lark.tag(OPENER)} {start}", allowed.several)
+        return f"{start} {rest}" if opener == OPENER else rest
+
+
+def _arguments(lark: Lark, schema: Schema) -> str:
+    tool = ToolSchema(schema)
+    try:
+        pieces = []
+        for member in tool.members(schema):
+            key = f'{literal(PARAMETER)} {key_of(member)} ">\\n"'
+            value = bare_value(lark, tool, member.schema, f"\n{PARAMETER_END}")
+            pieces.append((member, f'{key} {value} "\\n"'))
+    except NeedsJsonError:
+        return f'{lark.json(schema)} "\\n"'
+    return members_in_order(lark, pieces)
