@@ -60,6 +60,12 @@ def test_reasoning_text_and_calls_are_read(kit):
     assert read(kit, f"Hm<end_muse>See.{calls}", chat_template_kwargs={"think": True}) == expected
 
 
+def test_strict_has_no_grammar_to_hold_it_and_is_named(kit):
+    tools = [{"type": "function", "function": {"name": "weather", "strict": True}}]
+    prompt = kit.encode(**CHAT | {"tools": tools})
+    assert (prompt.constraint, prompt.ignored) == (None, ["tools.function.strict"])
+
+
 def test_a_tool_that_is_not_on_offer_is_called_all_the_same(kit):
     assert read(kit, "<act>run other:{}<end_act>") == ("", "", [(0, "other", {})], "tool_calls")
 

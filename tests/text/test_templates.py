@@ -103,6 +103,16 @@ def test_where_a_template_takes_one_call_each_result_follows_its_own(real):
     assert re.findall(pattern, real("llama3_1").render(messages=messages), re.DOTALL) == results
 
 
+@pytest.mark.parametrize("name", ["qwen3", "glm5", "deepseekv3_v6"])
+def test_a_past_reply_that_speaks_of_the_think_tag_is_kept(real, name):
+    def render(reply):
+        chat = [say("user", "How?"), say("assistant", reply), say("user", "Why?")]
+        return real(name, "added tags").render(messages=chat)
+
+    assert "End it with </think> there." in render("End it with </think> there.")
+    assert "Hm." not in render("<think>Hm.</think>So.")
+
+
 def test_without_a_system_role_instructions_open_the_users_turn(real):
     text = real("gemma").render(messages=[say("system", "Be brief."), say("user", "Hi")])
     assert "<start_of_turn>user\nBe brief.\n\nHi<end_of_turn>" in text

@@ -93,11 +93,10 @@ class Codec:
         for name in ("stop", *_CHAT_FIELDS):
             _check_data(getattr(request, name), name)
         _check_data(request.json_schema, "response_format")
-        plan = ReplyPlan(Expected(), answer_constraint(request), prompt_suffix="")
-        ignored: Sequence[str] = ()
+        plan = ReplyPlan(Expected(), answer_constraint(request))
         with failing_as(tokenizer_error):
             if request.messages is not None:
-                ids, plan, ignored = self._encode_chat(request, max_tokens)
+                ids, plan = self._encode_chat(request, max_tokens)
                 ids = self._encoder.framed(ids) if add_special_tokens else ids
             elif isinstance(request.prompt, str):
                 _check_data(request.prompt, param)
@@ -109,11 +108,9 @@ class Codec:
         ids = ids or [self._begin_id(param)]
         if len(ids) > max_tokens:
             raise _too_long(str(len(ids)), max_tokens, param)
-        return Prompt(ids, plan.constraint, StopStrings(request.stop), plan.expected, ignored)
+        return Prompt(ids, plan.constraint, StopStrings(request.stop), plan.expected, plan.ignored)
 
-    def _encode_chat(
-        self, request: Request, max_tokens: int
-    ) -> tuple[list[int], ReplyPlan, Sequence[str]]:
+    def _encode_chat(self, request: Request, max_tokens: int) -> tuple[list[int], ReplyPlan]:
         chat = self.render(request)
         self._refuse_if_huge(chat.text, max_tokens, "messages")
         plan = self._planner.plan(request, chat.text, () if request.ignore_eos else self.end_ids)
@@ -128,7 +125,8 @@ class Codec:
             encode = self._encoder.encode_hidden
         if plan.expected.response_template:
             plan = replace(plan, expected=replace(plan.expected, prompt_text=chat.text))
-        return encode(chat.text + plan.prompt_suffix), plan, chat.ignored
+        plan = replace(plan, ignored=[*chat.ignored, *plan.ignored])
+        return encode(chat.text + plan.prompt_suffix), plan
 
     def _refuse_if_huge(self, text: str, max_tokens: int, param: str) -> None:
         if self._encoder.surely_exceeds(text, max_tokens):

@@ -1,7 +1,7 @@
 """Works out what a chat's reply may hold, and what a grammar has to enforce in it."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tokenline.errors import BadRequestError, shown
@@ -12,14 +12,19 @@ from tokenline.text.formats import HARMONY, PLAIN_JSON, THINK_TAGS, is_markup
 from tokenline.text.formats.reply_grammar import ReplyGrammar
 from tokenline.text.prompt.template import THINKING_SWITCHES, ChatTemplate
 
+Callables = Mapping[str, tuple[int, Mapping[str, Any]]]  # each tool's place and function, by name
+
 _ADDS_PROPERTIES = {"$ref", "allOf", "anyOf", "oneOf", "if", "patternProperties", "minProperties"}
 
 
 @dataclass(frozen=True)
 class ReplyPlan:
+    """How one request's replies are read, and what they are held to."""
+
     expected: Expected
     constraint: Constraint | None
-    prompt_suffix: str  # closes reasoning that the template opened and the request does not want
+    prompt_suffix: str = ""  # closes reasoning that the template opened and nobody wants
+    ignored: Sequence[str] = ()
 
 
 def answer_constraint(request: Request) -> Constraint | None:
@@ -48,6 +53,7 @@ class ReplyPlanner:
         ]
         in_tokens = [tag for tag, closer in THINK_TAGS.items() if {tag, closer} & {*added_ids}]
         self._think_tag = next(iter(in_template + in_tokens), None)
+        self._think_closer = THINK_TAGS.get(self._think_tag or "", "")
         self._template_thinks = bool(in_template)
         self._response_template = (
             response_template if template.fit.takes_tools and not self._format else None
@@ -58,33 +64,35 @@ class ReplyPlanner:
         must_call = request.tool_choice not in ("auto", "none")
         answer = None if must_call else answer_constraint(request)
         checks_all = must_call or answer is not None
-        is_enforced = checks_all or _restricts_calls(request, tools)
+        is_strict = any(function.get("strict") for _, function in tools.values())
+        # We have no grammar for a declared format, and in any other the model would hardly call.
+        can_be_strict = self._response_template is None
+        is_narrowed = 0 < len(tools) < len(request.tools)
+        is_enforced = checks_all or is_narrowed or (is_strict and can_be_strict)
+
+        is_continued = bool(request.chat_template_kwargs.get("continue_final_message"))
+        is_thinking, suffix = self._is_thinking(request, prompt_text), ""
+        skips_reasoning = _skips_reasoning(request, is_json_alone=bool(answer and not tools))
+        if skips_reasoning and is_thinking and not is_continued:
+            is_thinking, suffix = False, f"{self._think_closer}\n\n"
+        may_think = is_thinking or not (
+            skips_reasoning or is_continued or self._rules_out_reasoning(prompt_text)
+        )
+        is_named = isinstance(request.tool_choice, NamedTool)
         expected = Expected(
-            think_tag=self._think_tag,
-            is_thinking=self._is_thinking(request, prompt_text),
-            is_continued=bool(request.chat_template_kwargs.get("continue_final_message")),
+            think_tag=self._think_tag if may_think or not is_enforced else None,
+            is_thinking=is_thinking,
+            is_continued=is_continued,
             tools={name: function.get("parameters") or {} for name, (_, function) in tools.items()},
-            only_one_call=isinstance(request.tool_choice, NamedTool)
-            or not request.parallel_tool_calls,
+            only_one_call=is_named or not request.parallel_tool_calls,
             call_format=self._format or (PLAIN_JSON if is_enforced else None),
             is_enforced=is_enforced,
             is_json=answer is not None,
+            response_template=None if is_enforced else self._response_template,
         )
-        suffix = ""
-        if _skips_reasoning(request, is_json_alone=expected.is_json and not tools):
-            if expected.is_thinking and not expected.is_continued:
-                suffix = f"{THINK_TAGS[self._think_tag or '']}\n\n"
-                expected = replace(expected, is_thinking=False)
-            may_think = expected.is_thinking
-        else:
-            may_think = expected.is_thinking or self._may_open_reasoning(expected, prompt_text)
         if not is_enforced:
-            if declared := self._response_template:
-                expected = replace(expected, response_template=declared)
-            return ReplyPlan(expected, None, suffix)
-
-        expected = replace(expected, think_tag=self._think_tag if may_think else None)
-        if not tools and not may_think and (self._format is not HARMONY or expected.is_continued):
+            return ReplyPlan(expected, None, suffix, ["tools.function.strict"] if is_strict else ())
+        if not tools and not may_think and (self._format is not HARMONY or is_continued):
             return ReplyPlan(expected, answer, suffix)
         grammar = ReplyGrammar(
             call_format=self._format or PLAIN_JSON,
@@ -93,13 +101,14 @@ class ReplyPlanner:
             must_call=must_call,
             has_answer_schema=answer is not None,
             think_tag=expected.think_tag,
-            is_thinking=expected.is_thinking,
+            is_thinking=is_thinking,
             tag_ids=self._tag_ids,
             end_ids=sorted(end_ids),
         )
         schemas = [_arguments_schema(*tool, checks_all=checks_all) for tool in tools.values()]
         schemas += answer.schemas if answer else ()
-        return ReplyPlan(expected, Constraint(schemas, grammar.write_lark, False), suffix)
+        constraint = Constraint(schemas, grammar.write_lark, is_plain_json=False)
+        return ReplyPlan(expected, constraint, suffix)
 
     def _is_thinking(self, request: Request, prompt_text: str) -> bool:
         """Whether the prompt ends inside reasoning, opened by the template or by a prefill."""
@@ -110,28 +119,20 @@ class ReplyPlanner:
             prefill = (request.messages[-1].get("content") or "").strip()
             before = prompt_text.rstrip().removesuffix(prefill)
         turn = (tag if before.rstrip().endswith(tag) else "") + prefill
-        return turn.rfind(tag) > turn.rfind(THINK_TAGS[tag])
+        return turn.rfind(tag) > turn.rfind(self._think_closer)
 
-    def _may_open_reasoning(self, expected: Expected, prompt_text: str) -> bool:
+    def _rules_out_reasoning(self, prompt_text: str) -> bool:
         """Many models that never reason have the tokens for it, so the template decides."""
-        if not self._template_thinks or expected.is_continued:
-            return False
-        return not prompt_text.rstrip().endswith(THINK_TAGS[self._think_tag or ""])
+        return not self._template_thinks or prompt_text.rstrip().endswith(self._think_closer)
 
 
-def _callable_tools(request: Request) -> dict[str, tuple[int, Mapping[str, Any]]]:
-    """The place and the function of each tool that the reply may call, by name."""
+def _callable_tools(request: Request) -> Callables:
     choice, allowed = request.tool_choice, request.allowed_tools
     if choice == "none" or isinstance(choice, NamedTool):
         allowed = [choice.name] if isinstance(choice, NamedTool) else []
     names = None if allowed is None else set(allowed)
     functions = enumerate(tool["function"] for tool in request.tools)
     return {f["name"]: (place, f) for place, f in functions if names is None or f["name"] in names}
-
-
-def _restricts_calls(request: Request, tools: Mapping[str, tuple[int, Mapping[str, Any]]]) -> bool:
-    is_strict = any(function.get("strict") for _, function in tools.values())
-    return is_strict or 0 < len(tools) < len(request.tools)
 
 
 def _skips_reasoning(request: Request, *, is_json_alone: bool) -> bool:

@@ -23,6 +23,7 @@ OTHER_THAN_STRING = {
     "array": r"\[(?s:.*)",
     "object": r"\{(?s:.*)",
 }
+_MAX_BRANCHES = 256  # for one value, since this runs on the event loop
 
 
 class _Number(str):
@@ -35,8 +36,9 @@ class ArgumentType:
     def __init__(self, root: Schema, nodes: Iterable[Any] | None = None) -> None:
         self._root = root
         self._branches: list[Schema] = []
-        unseen, seen = [root] if nodes is None else list(nodes), set()
-        while unseen:
+        self._members: dict[str, ArgumentType] = {}
+        unseen, seen = [root] if nodes is None else list(nodes), set[int]()
+        while unseen and len(seen) < _MAX_BRANCHES:
             if isinstance(node := unseen.pop(), Mapping) and id(node) not in seen:
                 seen.add(id(node))
                 self._branches.append(node)
@@ -46,7 +48,10 @@ class ArgumentType:
         self._names = {name for branch in self._branches for name in _type_names(branch)}
 
     def member(self, key: str) -> "ArgumentType":
-        return ArgumentType(self._root, (_member_of(branch, key) for branch in self._branches))
+        if key not in self._members:
+            nodes = (_member_of(branch, key) for branch in self._branches)
+            self._members[key] = ArgumentType(self._root, nodes)
+        return self._members[key]
 
     def takes(self, name: str) -> bool:
         names = self._names
@@ -70,7 +75,7 @@ class ArgumentType:
         try:
             value = json.loads(text, parse_int=_Number, parse_float=_Number)
             typed = self._dump(value)
-            return text if typed == _UNTYPED._dump(value) else typed
+            return text if typed == ArgumentType({}, ())._dump(value) else typed
         except RecursionError:
             return text
 
@@ -91,9 +96,13 @@ class ArgumentType:
         return self.from_json(inner) if inner and self.takes(_type_of_json(inner)) else text
 
     def _item(self, place: int) -> "ArgumentType":
-        tuples = (_listed(b.get("prefixItems") or b.get("items")) for b in self._branches)
-        fixed = [items[place] for items in tuples if place < len(items)]
+        fixed = [items[place] for items in self._tuples if place < len(items)]
         return ArgumentType(self._root, fixed) if fixed else self._any_item
+
+    @functools.cached_property
+    def _tuples(self) -> list[list[Any]]:
+        lists = (_listed(b.get("prefixItems") or b.get("items")) for b in self._branches)
+        return list(filter(None, lists))
 
     @functools.cached_property
     def _any_item(self) -> "ArgumentType":
@@ -122,8 +131,5 @@ def _type_names(schema: Schema) -> list[str]:
     declared = schema.get("type")
     names = [n.lower() for n in _listed(declared) or [declared] if isinstance(n, str)]
     values = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
-    names = names or list(map(type_of, values))
+    names = names or list(map(type_of, values[:_MAX_BRANCHES]))
     return [*names, "null"] if names and schema.get("nullable") is True else names
-
-
-_UNTYPED = ArgumentType({}, ())

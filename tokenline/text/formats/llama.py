@@ -6,7 +6,7 @@ A model whose format is unknown is made to write this too, with the key `argumen
 from tokenline.text.formats import json_calls
 from tokenline.text.formats.base import AllowedCalls, UntaggedFormat
 from tokenline.text.formats.calls import CallReader
-from tokenline.text.formats.lark import COMMA, Lark, either, literal, repeated
+from tokenline.text.formats.lark import COMMA, GAP, Lark, either, literal, repeated
 from tokenline.text.formats.reader import Parse
 from tokenline.text.formats.values import quoted
 
@@ -38,7 +38,9 @@ class BareJson(UntaggedFormat):
     def grammar(self, lark: Lark, allowed: AllowedCalls, opener: str) -> str:
         options = []
         for name, schema in allowed.tools.items():
-            head = lark.terminal(self.head(name)) if allowed.beside_text else self.head(name)
+            head = self.head(name)
+            if allowed.beside_text:  # the lexer decides between the two only once
+                head = lark.terminal(f"{GAP} {head}")
             options.append(f'{head} {lark.json(schema)} "}}"')
         return repeated(lark.rule(either(options)), '"; "', allowed.several)
 

@@ -14,4 +14,4 @@ class Prompt:
     constraint: Constraint | None  # for the runner to enforce
     stop_strings: StopStrings
     expected: Expected
-    ignored: Sequence[str] = ()  # fields of the request that the chat template has no place for
+    ignored: Sequence[str] = ()  # fields of the request that have no effect on this model

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +21,8 @@ Source = str | Mapping[str, str]  # one template, or several by name
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_THINK_END = "</think>"
+_SHIELDED_THINK_END = secrets.token_hex(16)
 _QUESTION = {"role": "user", "content": "sample_question"}
 
 
@@ -78,13 +81,15 @@ class ChatTemplate:
             raise BadRequestError("messages is empty", param="messages")
         options = self._options(request)
         messages = tool_history.link_results([{"content": None, **m} for m in request.messages])
+        messages = [*map(_shielded, messages[:-1]), messages[-1]]
         tools = self.fit.complete_tools([_with_defaults(tool) for tool in request.tools])
         marked = MarkedChat.like(messages, tools)
         refusal: Exception | None = None
         for fallback, ignored in self._attempts(request, marked, options):
             try:
                 chat = self._prepared(request, messages, tools, fallback)
-                return RenderedChat(self._apply(*chat, options), ignored)
+                text = self._apply(*chat, options).replace(_SHIELDED_THINK_END, _THINK_END)
+                return RenderedChat(text, ignored)
             except Exception as error:  # a template is a program, and may fail in any way
                 refusal = refusal or error
         assert refusal
@@ -185,6 +190,14 @@ class ChatTemplate:
             **(options or {}),
         )
         return text
+
+
+def _shielded(message: Message) -> Message:
+    """Templates drop all before `</think>` in a past reply, even in one that only speaks of it."""
+    content = message["content"] or ""
+    if message["role"] != "assistant" or content.lstrip().startswith("<think>") or not content:
+        return message
+    return {**message, "content": content.replace(_THINK_END, _SHIELDED_THINK_END)}
 
 
 def _with_defaults(tool: Tool) -> Tool:
