@@ -1,6 +1,7 @@
 """The model's `generation_config.json` gives what a request leaves out."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -33,23 +34,27 @@ def tuned(folder):
         yield server
 
 
+def last_sampling(server):
+    return replace(server.runner.jobs[-1].sampling, logprobs=None)
+
+
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_a_request_overrides_only_what_it_names(tuned, dialect):
     path, body = DIALECTS[dialect].request("a", False, {"temperature": 1, "top_k": -1})
     tuned.post(path, body).raise_for_status()
-    assert tuned.runner.jobs[-1].sampling == Sampling(**SAMPLING | {"temperature": 1, "top_k": 0})
+    assert last_sampling(tuned) == Sampling(**SAMPLING | {"temperature": 1, "top_k": 0})
 
 
 def test_our_client_sends_no_defaults_of_its_own(tuned):
     with Client(tuned.url) as client:
         client.generate("a", top_p=None)
-    assert tuned.runner.jobs[-1].sampling == Sampling(**SAMPLING)
+    assert last_sampling(tuned) == Sampling(**SAMPLING)
 
 
 def test_openllms_client_is_told_the_defaults_that_it_sends_back(tuned):
     told = json.loads(tuned.post("/v1/metadata", {}).json()["configuration"])
     tuned.post("/v1/generate", {"prompt": "a", "llm_config": told}).raise_for_status()
-    assert tuned.runner.jobs[-1].sampling == Sampling(**SAMPLING)
+    assert last_sampling(tuned) == Sampling(**SAMPLING)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import threading
 
 import pytest
 
-from tests.support.fake import serve_fake
+from tests.support.fake import eventually, serve_fake
+from tests.support.wire import posted
 from tokenline.api import chat_fields, fields, replies
 from tokenline.api.guards import parsing
 
@@ -130,3 +131,14 @@ def test_the_echo_of_a_prompt_is_bounded(fake, monkeypatch, path, body):
 )
 def test_work_without_use_is_refused(fake, path, make_body):
     assert code(fake.post(path, make_body())) == "limit_exceeded"
+
+
+def test_another_request_does_not_queue_behind_all_choices_of_one(fake):
+    fake.runner.paused = True
+    with posted(fake.url, "/v1/stream", {"prompt": [5], "n": 128}):
+        eventually(lambda: fake.runner.running)
+        with posted(fake.url, "/v1/stream", {"prompt": [6]}):
+            eventually(lambda: [6] in [job.prompt_ids for job in fake.runner.jobs])
+            assert len(fake.runner.jobs) + fake.engine.status().waiting == 129
+            assert len(fake.runner.jobs) < 20
+    eventually(lambda: fake.runner.running == 0)

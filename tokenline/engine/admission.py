@@ -1,13 +1,15 @@
 """The queue in front of the runner, counted in sequences: a request holds one per choice."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from tokenline.errors import BadRequestError, OverloadedError
 
 
 class Admission:
+    """Lets `max_running` sequences into the runner, and has `max_waiting` more wait."""
+
     def __init__(self, max_running: int, max_waiting: int, max_seconds: float) -> None:
         self._max_seconds = max_seconds
         self._capacity = max_running + max_waiting
@@ -45,14 +47,19 @@ class Admission:
     @asynccontextmanager
     async def turn(self, deadline: asyncio.Timeout) -> AsyncIterator[None]:
         """Wait, first come first served, for a place in the runner. That lifts the deadline."""
-        self.waiting += 1
-        try:
+        with self.counted_as_waiting():
             await self._slots.acquire()
-        finally:
-            self.waiting -= 1
         try:
             if not deadline.expired():
                 deadline.reschedule(None)
             yield
         finally:
             self._slots.release()
+
+    @contextmanager
+    def counted_as_waiting(self) -> Iterator[None]:
+        self.waiting += 1
+        try:
+            yield
+        finally:
+            self.waiting -= 1

@@ -19,7 +19,8 @@ from tokenline.metrics import Metrics
 from tokenline.text.decode.reply import Reply
 
 MAX_UNREAD_EVENTS = 16384
-PROMPT_IDS_PER_TURN = 1 << 17
+# Each choice prefills the end of the prompt. Other requests wait behind only this many of them.
+MAX_PREFILLING_CHOICES = 8
 
 
 class Generation:
@@ -35,6 +36,7 @@ class Generation:
         self._metrics = metrics
         self._scores: list[TokenLogprob] | None = None
         self._scored = asyncio.Event()
+        self._prefilling = asyncio.Semaphore(MAX_PREFILLING_CHOICES)
         self._choices: list[asyncio.Task[None]] = []
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
@@ -71,14 +73,14 @@ class Generation:
     async def _run_choice(
         self, index: int, job: Job, reply: Reply, deadline: asyncio.Timeout
     ) -> None:
-        # A runner copies the prompt for each choice, so those of a long one start in turns.
-        for _ in range(index * len(job.prompt_ids) // PROMPT_IDS_PER_TURN):
-            await asyncio.sleep(0)
+        with self._admission.counted_as_waiting():
+            await self._prefilling.acquire()  # if this choice ends before its first step, all do
         last_step = None
         async with self._admission.turn(deadline), aclosing(self._runner.generate(job)) as steps:
             async for step in steps:
                 now = time.monotonic()
                 if last_step is None:
+                    self._prefilling.release()
                     delta = await self._first_delta(index, step, reply)
                 else:
                     self._metrics.time_between_tokens.observe(now - last_step)
