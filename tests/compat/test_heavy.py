@@ -32,6 +32,7 @@ def run(tmp_path):
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "DO_NOT_TRACK": "1",
         "OPENLLM_DO_NOT_TRACK": "true",
+        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
         "LANGSMITH_TRACING": "false",
         "OPENAI_API_KEY": "none",
     }
@@ -61,6 +62,14 @@ def completion(server):
 @pytest.fixture(scope="module")
 def chat_reply(server):
     return joined(server.stream(messages=MESSAGES, **GREEDY))
+
+
+def test_litellm_takes_a_second_turn_and_knows_an_overflow(server, report):
+    got = report("litellm", "use_litellm.py", server.url, SMOL)
+
+    assert got["calls"] == ["get_weather"] * 2
+    assert all(first < second for first, second in got["prompt_tokens"])
+    assert got["overflows"] == ["ContextWindowExceededError"] * 3
 
 
 def test_langchain_chats_calls_tools_and_parses(server, report, chat_reply):

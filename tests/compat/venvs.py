@@ -11,6 +11,7 @@ FOLDER = Path(__file__).parents[2] / ".venv-clients"
 TORCH = "torch==2.13.0"
 PACKAGES = {
     "langchain": ["langchain-openai"],
+    "litellm": ["litellm"],
     "llamaindex": ["llama-index-llms-vllm"],
     "llamaindex-old": ["llama-index-llms-vllm==0.1.7"],
     "openllm": [

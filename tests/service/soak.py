@@ -1,6 +1,7 @@
 """Many clients mix dialects, adapters, hang-ups, slow readers, bad requests and adapter swaps.
 
-`make soak` runs this module for ten minutes; test_soak.py runs a short, seeded round.
+`make soak` runs the hostile loads of isolation.py, and then this mix for ten minutes.
+test_soak.py runs a short, seeded round of the mix.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from tests.service.isolation import check_isolation
 from tests.support import models
 from tests.support.compare import NEAR_TIE
 from tests.support.fake import eventually
@@ -190,7 +192,8 @@ def _follows(ids, solo):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--seconds", type=float, default=600, help="of the mix; 0 skips it")
+    parser.add_argument("--only", default="", help="a pattern for the names of hostile loads")
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--backend", default="pytorch")
     parser.add_argument("--dtype", default="auto")
@@ -200,21 +203,27 @@ def main():
             name: models.save_adapter(models.hub_folder(), Path(scratch, name), seed=i, spread=0.01)
             for i, name in enumerate(["first", "second"])
         }
-        with serve(
-            backend=options.backend,
-            dtype=options.dtype,
-            adapters=",".join(f"{name}={folder}" for name, folder in adapters.items()),
-            admin_key="soak",
-            max_model_len=2048,
-            max_lora_rank=8,
-            kv_cache_bytes="256MiB",  # small enough to fill early, and to force preemption
-        ) as server:
-            soak = Soak(server, adapters, "soak")
-            end = time.monotonic() + options.seconds
-            asyncio.run(soak.run(options.clients, lambda _: time.monotonic() < end))
-            soak.assert_nothing_is_held()
-            soak.assert_greedy_replies_match_solo_runs()
-            assert "Traceback" not in server.log, server.log[-5000:]
+        settings = {
+            "backend": options.backend,
+            "dtype": options.dtype,
+            "adapters": ",".join(f"{name}={folder}" for name, folder in adapters.items()),
+            "max_model_len": 2048,
+            "max_lora_rank": 8,
+            "kv_cache_bytes": "256MiB",  # small enough to fill early, and to force preemption
+        }
+        with serve(**settings, api_key="soak") as server:
+            check_isolation(server, "soak", "first", options.only)
+        if options.seconds:
+            with serve(**settings, admin_key="soak") as server:
+                _mix(Soak(server, adapters, "soak"), options.clients, options.seconds)
+
+
+def _mix(soak, clients, seconds):
+    end = time.monotonic() + seconds
+    asyncio.run(soak.run(clients, lambda _: time.monotonic() < end))
+    soak.assert_nothing_is_held()
+    soak.assert_greedy_replies_match_solo_runs()
+    assert "Traceback" not in soak.server.log, soak.server.log[-5000:]
     growth = soak.memory_growth()
     print(f"{soak.counts.total()} turns: {dict(soak.counts)}")
     print(f"{soak.resident_bytes[-1] / 1e6:.0f} MB resident, {growth:+.2%} over the last third")

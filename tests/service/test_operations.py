@@ -149,3 +149,4 @@ def test_sigterm_lets_open_streams_finish_and_refuses_new_ones(locked):
     assert locked.process.wait(120) == 0
     assert psutil.wait_procs(family, timeout=60)[1] == []
     assert "Traceback" not in locked.log
+    assert "The worker (pid" in locked.log

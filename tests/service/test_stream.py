@@ -101,3 +101,11 @@ def test_bento_methods_give_errors_in_our_shape(server):
     assert (whole.status_code, whole.json()["error"]["param"]) == (400, "top_p")
     event = json.loads(server.post("/bento/generate_stream", {"promt": "a"}).text)
     assert (event["type"], event["seq"], event["error"]["param"]) == ("error", 0, "promt")
+
+
+@pytest.mark.parametrize("path", ["/bento/generate", "/bento/generate_stream"])
+def test_bento_methods_name_what_a_grammar_leaves_out(server, path):
+    schema = {"type": "array", "uniqueItems": True}
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+    reply = server.post(path, {"prompt": "a", "max_tokens": 1, "response_format": wanted})
+    assert "uniqueItems" in reply.headers["X-Tokenline-Ignored"]
