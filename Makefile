@@ -1,7 +1,5 @@
 PYTHON ?= python3
 TORCH := 2.13.0
-# The tests read the chat templates in its wheel, and need none of its dependencies.
-TRL := 1.20.0
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 
@@ -14,7 +12,7 @@ install: .venv/.installed
 
 # On Linux the usual torch wheel brings 3 GB of CUDA libraries. With no GPU, look for the CPU
 # build where pip already looks, then (through uv) at PyTorch's own site, and only then take the usual one.
-.venv/.installed: pyproject.toml Makefile
+.venv/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) 'pip>=25.1' uv
 	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
@@ -24,7 +22,7 @@ install: .venv/.installed
 	fi
 	@echo "Installing tokenline and its dependencies into .venv"
 	$(PIP) 'torch==$(TORCH)' --editable . --group dev
-	$(PIP) --no-deps 'trl==$(TRL)'
+	$(PIP) --no-deps --group templates
 	touch $@
 
 install-vllm: install

@@ -113,7 +113,7 @@ class Codec:
     def _encode_chat(self, request: Request, max_tokens: int) -> tuple[list[int], ReplyPlan]:
         chat = self.render(request)
         self._refuse_if_huge(chat.text, max_tokens, "messages")
-        plan = self._planner.plan(request, chat.text, () if request.ignore_eos else self.end_ids)
+        plan = self._planner.plan(request, chat.text)
         hidden = {
             name: _mapped(getattr(request, name), self._encoder.hide) for name in _CHAT_FIELDS
         }

@@ -1,6 +1,6 @@
 """Works out what a chat's reply may hold, and what a grammar has to enforce in it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,7 +59,7 @@ class ReplyPlanner:
             response_template if template.fit.takes_tools and not self._format else None
         )
 
-    def plan(self, request: Request, prompt_text: str, end_ids: Collection[int]) -> ReplyPlan:
+    def plan(self, request: Request, prompt_text: str) -> ReplyPlan:
         tools = _callable_tools(request)
         must_call = request.tool_choice not in ("auto", "none")
         answer = None if must_call else answer_constraint(request)
@@ -103,7 +103,6 @@ class ReplyPlanner:
             think_tag=expected.think_tag,
             is_thinking=is_thinking,
             tag_ids=self._tag_ids,
-            end_ids=sorted(end_ids),
         )
         schemas = [_arguments_schema(*tool, checks_all=checks_all) for tool in tools.values()]
         schemas += answer.schemas if answer else ()

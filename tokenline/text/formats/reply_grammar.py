@@ -24,7 +24,6 @@ class ReplyGrammar:
     think_tag: str | None  # None if the model is not to reason
     is_thinking: bool  # the prompt has opened the reasoning
     tag_ids: Mapping[str, int]
-    end_ids: Sequence[int]
 
     def write_lark(self, schemas: Sequence[Schema]) -> str:
         """`schemas` are those of the tools, and then that of the answer."""
@@ -41,9 +40,7 @@ class ReplyGrammar:
             start = self._with_text(lark, allowed)
         else:
             start = self._without_text(lark, allowed, answer)
-        # vLLM by itself allows one end token, and a model may want another after a call.
-        ends = f" <[{','.join(map(str, self.end_ids))}]>?" if self.end_ids else ""
-        return lark.text(f"({start}){ends}")
+        return lark.text(start)
 
     def _without_text(self, lark: Lark, allowed: AllowedCalls, answer: str | None) -> str:
         options = [answer] if answer else []
