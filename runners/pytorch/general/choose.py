@@ -46,7 +46,8 @@ def load_general(config: RunnerConfig, architecture: PreTrainedConfig) -> Model:
 
     reason = "it has a device map" if config.device_map else obstacle(network, info)
     packable = config.dtype == "auto" and config.device == "cpu" and not config.device_map
-    if packable and can_pack() and pack_linears(network):
+    # A quantized checkpoint may have stayed in 16 bits.
+    if packable and network.dtype == torch.float32 and can_pack() and pack_linears(network):
         precision = "16-bit weights with float32 sums"
     place = "a device map" if config.device_map else config.device
 

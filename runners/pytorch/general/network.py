@@ -17,15 +17,15 @@ from tokenline.errors import StartupError
 
 from ...networks import auto_class, is_bare, why_no_text
 from ..checkpoint import load_error
+from .quantized import set_dtype
 
 
 def load_network(config: RunnerConfig, architecture: PreTrainedConfig) -> PreTrainedModel:
     """`config.device` is a real device by now, not "auto"."""
     device_map = config.device_map or {"": config.device}
+    dtype = "float32" if (config.dtype, config.device) == ("auto", "cpu") else config.dtype
     options: dict[str, Any] = {
-        "dtype": torch.float32
-        if (config.dtype, config.device) == ("auto", "cpu")
-        else config.dtype,
+        "dtype": dtype,
         "device_map": dict(device_map) if isinstance(device_map, Mapping) else device_map,
     }
     if getattr(architecture.get_text_config(decoder=True), "attn_logit_softcapping", None):
@@ -52,18 +52,11 @@ def load_network(config: RunnerConfig, architecture: PreTrainedConfig) -> PreTra
             reason = why_no_text(architecture)
             raise StartupError(f"The model in {config.model} cannot be loaded: {reason}")
         _refuse_gaps(config, report)
-        if network.dtype != torch.bfloat16:
-            _avoid_bfloat16_kernels(network)
+        if getattr(network, "quantization_method", None) == "bitsandbytes":
+            set_dtype(network, network.dtype if dtype == "auto" else getattr(torch, dtype))
         weakref.finalize(network, cleanup.pop_all().close)
     ready: PreTrainedModel = network.eval().requires_grad_(False)
     return ready
-
-
-def _avoid_bfloat16_kernels(network: PreTrainedModel) -> None:
-    """bitsandbytes picks its 4-bit CPU kernel by the CPU alone, and that takes no other dtype."""
-    for module in network.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 def _refuse_gaps(config: RunnerConfig, report: Mapping[str, Any]) -> None:

@@ -13,15 +13,21 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    """The NF4 checkpoint, and a float32 one that holds its weights decoded."""
+    """An NF4 checkpoint, in bfloat16 like the published ones, and its weights decoded."""
     root = tmp_path_factory.mktemp("nf4")
     nf4 = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+        load_in_4bit=True,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        save_base(root / "base", "llama"), quantization_config=nf4, dtype=torch.float32
+        save_base(root / "base", "llama"), quantization_config=nf4, dtype=torch.bfloat16
     )
     model.save_pretrained(root / "nf4")
+    for parameter in model.parameters():
+        if hasattr(parameter, "quant_state"):
+            parameter.quant_state.dtype = torch.float32  # or decoding would round them
     model.dequantize(torch.float32).save_pretrained(root / "decoded")
     return root / "nf4", root / "decoded"
 
