@@ -56,10 +56,10 @@ def make_plan(config: RunnerConfig) -> Plan:
         return Plan(arguments, config.max_lora_rank, {}, why_no_lora)
     try:
         network = _empty_network(config)
+        naming = Naming(network)
     except Exception as error:  # vLLM runs some models that transformers cannot build
         why_no_lora = f"transformers cannot name this model's layers: {first_line(error)}"
         return Plan(arguments, config.max_lora_rank, {}, why_no_lora)
-    naming = Naming(network)
     shapes, head = _linear_shapes(network, naming)
     arguments = _lora_arguments(config, [name for name in shapes if name != head]) | arguments
     return Plan(arguments, config.max_lora_rank, shapes, None, naming)
