@@ -52,7 +52,8 @@ def load_network(config: RunnerConfig, architecture: PreTrainedConfig) -> PreTra
             reason = why_no_text(architecture)
             raise StartupError(f"The model in {config.model} cannot be loaded: {reason}")
         _refuse_gaps(config, report)
-        if getattr(network, "quantization_method", None) == "bitsandbytes":
+        # Not in 8 bits, which rounds activations too, and so would fail float32's self-check.
+        if getattr(network, "is_loaded_in_4bit", False):
             set_dtype(network, network.dtype if dtype == "auto" else getattr(torch, dtype))
         weakref.finalize(network, cleanup.pop_all().close)
     ready: PreTrainedModel = network.eval().requires_grad_(False)

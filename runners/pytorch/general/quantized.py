@@ -1,4 +1,4 @@
-"""Makes a checkpoint that bitsandbytes has quantized run in the dtype that was asked for."""
+"""Makes a checkpoint in bitsandbytes' 4 bits run in the dtype that was asked for."""
 
 from typing import Any
 
