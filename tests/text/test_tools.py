@@ -72,6 +72,9 @@ def test_a_template_without_tools_gets_them_as_text(smol):
     assert f"<tool_call>\n{json.dumps(call('weather', city='Oslo'))}\n</tool_call>" in past
     assert result.startswith("user\n")
     assert "Sleet" in result
+    assert "own words" in result
+    with_format = smol.render(messages=messages, tools=[WEATHER], json_schema=CITY)
+    assert 'JSON that starts with {"city":' in with_format
 
 
 def test_a_template_without_a_system_role_gets_tools_in_the_first_message(smol):

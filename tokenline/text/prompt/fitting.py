@@ -58,6 +58,7 @@ class TemplateFit:
         self._render = render
         self._rewrites: list[Rewrite] = []  # chosen from the last to be applied to the first
         self._tools: list[Tool] = []  # for the samples
+        self.takes_results = True
         self.call_format: CallFormat | None = None
         self.text_format: PromptedFormat = formats.HERMES  # for calls that we write ourselves
 
@@ -110,6 +111,7 @@ class TemplateFit:
             self.call_format = self.text_format
         calls_as_text = functools.partial(tool_text.calls_as_text, self.text_format)
         if not (knows_tools and self._need(["user call"], [calls_as_text], or_as_is=False)):
+            self.takes_results = False
             self._rewrites.append(functools.partial(tool_text.history_as_text, self.text_format))
 
     def _fit_rendered_calls(self) -> None:

@@ -128,8 +128,9 @@ class ChatTemplate:
                 text = tool_text.describe_tools(replace(request, tools=tools), fit.text_format)
                 messages = turns.with_instructions(messages, text)
             tools = ()
+        if fallback.history or not fit.takes_results:
+            messages = tool_text.history_as_text(fit.text_format, messages, request.json_schema)
         if fallback.history:
-            messages = tool_text.history_as_text(fit.text_format, messages)
             messages = turns.later_instructions_as_user(messages)
             if fallback.instructions:
                 messages = turns.instructions_as_user(messages)

@@ -7,9 +7,9 @@ from itertools import groupby
 from typing import Any
 
 from tokenline.request import Message, NamedTool, Request, Tool
+from tokenline.text.constraint import Schema
 from tokenline.text.formats.base import PromptedFormat
 
-_AFTER_RESULTS = "Answer my question with this result."
 _WORD = re.compile(r"\w+")
 
 
@@ -41,13 +41,20 @@ def calls_as_text(call_format: PromptedFormat, messages: Sequence[Message]) -> l
     return [rewrite(message) if "tool_calls" in message else message for message in messages]
 
 
-def history_as_text(call_format: PromptedFormat, messages: Sequence[Message]) -> list[Message]:
-    """Results in a row become one user message, as many templates insist on turns."""
+def history_as_text(
+    call_format: PromptedFormat, messages: Sequence[Message], answer_schema: Schema | None = None
+) -> list[Message]:
+    """Results in a row become one user message, as many templates insist on turns.
+
+    The wording was chosen by measurement. A small model repeats its call if the results are in
+    tags, or if the words after them speak of calls.
+    """
+    advice = f"If that is all you need, tell me the answer {_manner(answer_schema)}"
     rewritten: list[Message] = []
     for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
         if are_results:
-            results = [f"The function returned:\n{message['content']}" for message in group]
-            rewritten.append({"role": "user", "content": "\n\n".join([*results, _AFTER_RESULTS])})
+            results = [f"Here is the result:\n{message['content']}" for message in group]
+            rewritten.append({"role": "user", "content": "\n\n".join([*results, advice])})
         else:
             rewritten += group
     return calls_as_text(call_format, rewritten)
@@ -67,6 +74,17 @@ def with_missing_schemas(tools: Sequence[Tool], rendered: str) -> list[Tool]:
         return {**function, "description": f"{function['description']} {schema}".lstrip()}
 
     return [{**tool, "function": completed(tool["function"])} for tool in tools]
+
+
+def _manner(answer_schema: Schema | None) -> str:
+    """Where only JSON or a call may follow, a model that meant to write words takes the call."""
+    if answer_schema is None:
+        return "in your own words."
+    properties = answer_schema.get("properties")
+    first_key = next(iter(properties), "") if isinstance(properties, Mapping) else ""
+    if _WORD.fullmatch(first_key):  # any other might spell a special token
+        return f'as JSON that starts with {{"{first_key}":'
+    return "as JSON that starts with " + ("[" if answer_schema.get("type") == "array" else "{")
 
 
 def _schema_words(schema: Any) -> Iterator[str]:
