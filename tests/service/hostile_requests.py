@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tests.service.hostile_schemas import HOSTILE_SCHEMAS
+from tests.service.hostile_schemas import HOSTILE_SCHEMAS, required_names
 
 ROOM = (4 << 20) - 300  # of a body at the default limit, beside a few small fields
 CHAT = "POST /v1/chat/completions"
@@ -119,7 +119,5 @@ HOSTILE_REQUESTS = {
         f"schema: {name}": Load(CHAT, lambda s=schema: chat_with_schema(s), (200, 400), 2)
         for name, schema in HOSTILE_SCHEMAS.items()
     },
-    "six schemas": Load(
-        CHAT, lambda: chat_with_schema(HOSTILE_SCHEMAS["20,000 required names"]), (200, 400), 6
-    ),
+    "six schemas": Load(CHAT, lambda: chat_with_schema(required_names(20_001)), (200, 400), 6),
 }

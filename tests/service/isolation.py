@@ -117,7 +117,7 @@ def check_isolation(server, key, adapter, only=""):
         if not re.search(only, name):
             continue
         content = load.content()
-        for hangs_up in (False, True):
+        for hangs_up in (True, False):  # in this order, as a verdict on a schema is cached
             began = time.monotonic()
             with Bystanders(server, key, adapter) as bystanders:
                 statuses = asyncio.run(_send_all(port, load, content, key, hangs_up))
