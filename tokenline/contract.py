@@ -207,6 +207,7 @@ class ModelInfo:
     vocab_size: int
     is_encoder_decoder: bool = False
     runs_blends: bool = True
+    runs_lark: bool = True  # if not, a grammar needs its `json_schema`
 
 
 @dataclass(frozen=True, kw_only=True)

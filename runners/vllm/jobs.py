@@ -174,6 +174,11 @@ def _sampling_options(job: Job) -> dict[str, Any]:
     }
 
 
+def runs_lark(llm: Any) -> bool:
+    """Only the guidance backend does, and it needs a fast tokenizer."""
+    return _uses_guidance(llm) and bool(getattr(llm.renderer.tokenizer, "is_fast", False))
+
+
 def _uses_guidance(llm: Any) -> bool:
     return bool(llm.vllm_config.structured_outputs_config.backend == "guidance")
 

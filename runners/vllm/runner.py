@@ -22,7 +22,7 @@ from tokenline.grammars.matcher import Matchers
 from .arguments import Plan, engine_config, make_plan, startup_error
 from .engine import Engine
 from .grammars import GrammarBudget
-from .jobs import Submission
+from .jobs import Submission, runs_lark
 from .lora import LoraStore
 from .reaper import Reaper
 from .supervisor import Supervisor
@@ -55,9 +55,12 @@ class VllmRunner:
             if isinstance(error, Exception) and not isinstance(error, StartupError):
                 raise startup_error(error) from error
             raise
-        model = self._supervisor.engine.llm.model_config
+        llm = self._supervisor.engine.llm
         return ModelInfo(
-            context_length=model.max_model_len, vocab_size=model.get_vocab_size(), runs_blends=False
+            context_length=llm.model_config.max_model_len,
+            vocab_size=llm.model_config.get_vocab_size(),
+            runs_blends=False,
+            runs_lark=runs_lark(llm),
         )
 
     async def _launch(self) -> Engine:

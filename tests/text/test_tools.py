@@ -2,14 +2,16 @@
 
 import json
 
+import jsonschema
 import pytest
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from tests.text.grammars import allows, grammar_for
 from tests.text.templates import tool
+from tokenline.contract import Step
 from tokenline.errors import BadRequestError
-from tokenline.request import NamedTool
+from tokenline.request import NamedTool, Request
 
 
 def call(name, **arguments):
@@ -149,6 +151,18 @@ async def test_response_format_with_tools_allows_calls_or_the_answer(smol, compi
     assert calls_of(smol.run(smol.ids(tagged(TWO_CALLS)), json_schema=TREE, **CHAT)) == TWO_CALLS
     assert smol.encode(json_schema=CITY, tool_choice="none", **CHAT).constraint.is_plain_json
     assert smol.encode(**CHAT).constraint is None
+
+
+async def test_a_runner_that_takes_only_a_schema_gets_calls_as_json(smol, compiler):
+    request = Request(**CHAT, json_schema=CITY)
+    prompt = smol.codec.encode(request, 10_000, runs_lark=False)
+    grammar, _ = await compiler.compile(prompt.constraint, smol.codec.vocabulary)
+    is_valid = jsonschema.Draft202012Validator(json.loads(grammar.json_schema)).is_valid
+    assert is_valid({"city": "Oslo"})
+    assert is_valid([*TWO_CALLS, call("tree", child={"const": 2})])
+    assert not is_valid([call("tree", child={"const": "2"})])
+    step = Step(smol.ids(json.dumps(TWO_CALLS)), "stop")
+    assert calls_of([smol.codec.reply(request, prompt, 0, ()).push(step)]) == TWO_CALLS
 
 
 @pytest.mark.parametrize(

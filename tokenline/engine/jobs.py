@@ -35,7 +35,7 @@ def make_job(
     defaults: GenerationDefaults,
 ) -> tuple[Prompt, Job]:
     """Blocks while it tokenizes. `info.vocab_size` counts the tokens that the adapter adds."""
-    prompt = codec.encode(request, info.context_length)
+    prompt = codec.encode(request, info.context_length, runs_lark=info.runs_lark)
     _check_ids("prompt" if request.messages is None else "messages", prompt.ids, info.vocab_size)
     _check_ids("stop_token_ids", request.stop_token_ids, info.vocab_size)
     _check_ids("logit_bias", request.sampling.logit_bias, info.vocab_size)

@@ -17,10 +17,11 @@ from tokenline.text.decode.parser import Expected
 from tokenline.text.decode.reply import Reply
 from tokenline.text.decode.stops import StopStrings
 from tokenline.text.failure import failing_as, tokenizer_error
-from tokenline.text.planning import ReplyPlan, ReplyPlanner, answer_constraint
+from tokenline.text.planning import ReplyPlan, ReplyPlanner
 from tokenline.text.prompt import Prompt
 from tokenline.text.prompt.encoder import Encoder
 from tokenline.text.prompt.template import ChatTemplate, RenderedChat, Source
+from tokenline.text.request_schemas import answer_constraint
 from tokenline.text.vocabulary import Vocabulary
 
 _MAX_DEPTH = 128
@@ -87,6 +88,7 @@ class Codec:
         max_tokens: int,
         *,
         add_special_tokens: bool | None = None,
+        runs_lark: bool = True,
     ) -> Prompt:
         """Blocks. Special tokens are added to a raw prompt, and not to a chat, unless told."""
         param = "prompt" if request.messages is None else "messages"
@@ -96,7 +98,7 @@ class Codec:
         plan = ReplyPlan(Expected(), answer_constraint(request))
         with failing_as(tokenizer_error):
             if request.messages is not None:
-                ids, plan = self._encode_chat(request, max_tokens)
+                ids, plan = self._encode_chat(request, max_tokens, runs_lark)
                 ids = self._encoder.framed(ids) if add_special_tokens else ids
             elif isinstance(request.prompt, str):
                 _check_data(request.prompt, param)
@@ -110,10 +112,12 @@ class Codec:
             raise _too_long(str(len(ids)), max_tokens, param)
         return Prompt(ids, plan.constraint, StopStrings(request.stop), plan.expected, plan.ignored)
 
-    def _encode_chat(self, request: Request, max_tokens: int) -> tuple[list[int], ReplyPlan]:
+    def _encode_chat(
+        self, request: Request, max_tokens: int, runs_lark: bool
+    ) -> tuple[list[int], ReplyPlan]:
         chat = self.render(request)
         self._refuse_if_huge(chat.text, max_tokens, "messages")
-        plan = self._planner.plan(request, chat.text)
+        plan = self._planner.plan(request, chat.text, runs_lark=runs_lark)
         hidden = {
             name: _mapped(getattr(request, name), self._encoder.hide) for name in _CHAT_FIELDS
         }
