@@ -7,7 +7,7 @@ import pytest
 from runners.pytorch.batch import PAGE_TOKENS
 from tests.support.toy import Rig, ToyModel, copier, greedy, noise, prompt
 from tokenline.contract import Job, Sampling
-from tokenline.errors import TokenlineError
+from tokenline.errors import AdapterError, TokenlineError
 
 
 def job(length, max_tokens=4, seed=0, adapter=None, prefix=(), **sampling):
@@ -201,8 +201,9 @@ def test_a_job_whose_sampling_fails_ends_alone():
     rig = Rig(ToyModel(logits_after))
     *failed, good = rig.run(job(9, adapter="broken"), job(9, logit_bias={10**6: 1}), job(9))
     assert [[type(error) for error in rig.outcomes[task]] for task in failed] == [
-        [TokenlineError]
-    ] * 2
+        [AdapterError],
+        [TokenlineError],
+    ]
     assert rig.ids(good) == greedy(good.job)
 
 
