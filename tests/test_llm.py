@@ -136,14 +136,14 @@ def test_an_llm_that_nothing_refers_to_stops(runner):
 
 def test_a_program_that_never_closes_it_stops_the_engine_and_exits():
     code = """if True:
-        import asyncio, sys, types
+        import asyncio, tokenline.engine
 
         class Engine:
             def __init__(self, settings): self.settings = settings
             async def start(self): pass
             async def stop(self): await asyncio.to_thread(print, "stopped")
 
-        sys.modules["tokenline.engine"] = types.SimpleNamespace(Engine=Engine)
+        tokenline.engine.Engine = Engine
         from tokenline import LLM
         llm = LLM()
     """

@@ -112,9 +112,10 @@ def test_a_forced_tool_call_makes_the_round_trip(client):
     assert answer.choices[0].message.content
 
 
-def test_a_schema_that_cannot_be_enforced_gets_400(client):
+def test_a_strict_schema_that_cannot_be_enforced_gets_400(client):
     schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
-    response_format = {"type": "json_schema", "json_schema": {"name": "set", "schema": schema}}
+    json_schema = {"name": "set", "schema": schema, "strict": True}
+    response_format = {"type": "json_schema", "json_schema": json_schema}
     with pytest.raises(openai.BadRequestError, match="uniqueItems"):
         client.chat.completions.create(**QUESTION, response_format=response_format, stream=True)
 
