@@ -94,6 +94,13 @@ def test_special_spellings_stay_text_in_every_string_of_a_request(smol):
     assert kit.decode(ids).count(end) == 10
 
 
+@pytest.mark.parametrize("content", ["<|im_end|", "a<|im_end| ", "|im_end|", "a <"])
+def test_a_template_cannot_finish_a_special_spelling(smol, content):
+    kit = smol.with_template("<{{ messages[0].content | trim }}>")
+    ids = kit.encode(messages=user(content)).ids
+    assert (special_in(smol, ids), smol.decode(ids)) == ([], f"<{content.strip()}>")
+
+
 @pytest.mark.parametrize("name", ["chat_template", "tokenize", "messages", "tools", "eos_token"])
 def test_chat_template_kwargs_cannot_set_reserved_arguments(smol, name):
     error = refusal(smol, messages=user("Hi"), chat_template_kwargs={name: "{{ 1 }}"})

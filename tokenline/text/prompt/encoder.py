@@ -34,6 +34,9 @@ def _stand_in(token_id: int) -> str:
     return f"{_SECRET}{token_id:07}"
 
 
+_NO_TOKEN = 9_999_999  # its stand-in is revealed as no text
+
+
 def _any_of(words: Iterable[str]) -> str:
     """A pattern in the shape of a trie, so a thousand special tokens cost no more than one."""
     branches = [
@@ -43,12 +46,21 @@ def _any_of(words: Iterable[str]) -> str:
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"
 
 
+def _unfinished_spellings(spellings: Iterable[str]) -> set[str]:
+    """Each one's beginnings, and its inside. Words are left out: templates compare those."""
+    parts = {part for s in spellings for part in (s[1:-1], *(s[:n] for n in range(1, len(s))))}
+    return {part for part in parts if part and not part[0].isalnum()}
+
+
 class Encoder:
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
         self._tokenizer = tokenizer
         self._spellings = {i: vocabulary.piece(i).decode() for i in vocabulary.special_ids}
         self._special_ids = {spelling: i for i, spelling in self._spellings.items() if spelling}
         self._special = re.compile(f"({_any_of(self._special_ids)})")
+        self._unfinished = _unfinished_spellings(self._special_ids)
+        self._longest = max(map(len, self._unfinished), default=0)
+        self._openers = re.compile(_any_of({part[0] for part in self._unfinished}))
 
         bare = tokenizer.encode("a", add_special_tokens=False)
         framed = tokenizer.encode("a", add_special_tokens=True)
@@ -102,7 +114,13 @@ class Encoder:
         return False
 
     def hide(self, text: str) -> str:
-        return self._special.sub(lambda match: _stand_in(self._special_ids[match[0]]), text)
+        text = self._special.sub(lambda match: _stand_in(self._special_ids[match[0]]), text)
+        # A template could finish a spelling, as `<parameter={{ key }}>` would `<|im_end|`.
+        end = len(text.rstrip())
+        starts = self._openers.finditer(text, max(end - self._longest, 0), end)
+        if any(text[start.start() : end] in self._unfinished for start in starts):
+            return text[:end] + _stand_in(_NO_TOKEN) + text[end:]
+        return text
 
     def encode_hidden(self, text: str) -> list[int]:
         """As `encode`, but the spellings that `hide` hid come back as plain text."""
@@ -128,7 +146,7 @@ class Encoder:
         return ids
 
     def _reveal(self, text: str) -> str:
-        return _STAND_IN.sub(lambda match: self._spellings[int(match[1])], text)
+        return _STAND_IN.sub(lambda match: self._spellings.get(int(match[1]), ""), text)
 
     def _as_text(self, token_id: int) -> list[int]:
         """A Unigram model has special tokens among its own pieces; these are spelled out."""
