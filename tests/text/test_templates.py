@@ -113,6 +113,27 @@ def test_a_past_reply_that_speaks_of_the_think_tag_is_kept(real, name):
     assert "Hm." not in render("<think>Hm.</think>So.")
 
 
+@pytest.mark.parametrize("name", ["nemotron_3_nano", "deepseekv3"])
+def test_so_is_the_last_reply_and_one_beside_a_call(real, name):
+    messages = [
+        say("user", "How?"),
+        {**say("assistant", "Put <think> first."), "tool_calls": [past_call("a", "f", {})]},
+        say("tool", "Done"),
+        say("user", "And then?"),
+        say("assistant", "End with </think>."),
+    ]
+    text = real(name, "added tags").render(messages=messages)
+    assert all(message["content"] in text for message in messages)
+
+
+@pytest.mark.parametrize("name", ["gemma4_v5", "gptoss"])
+@pytest.mark.parametrize("schema", [{"const": "word1x"}, {"description": "word1x"}])
+def test_what_stands_behind_a_reference_reaches_the_prompt(real, name, schema):
+    parameters = {"properties": {"key": {"$ref": "#/$defs/Key"}}, "$defs": {"Key": schema}}
+    tools = [tool("f", parameters={"type": "object", **parameters})]
+    assert "word1x" in real(name).render(messages=[say("user", "Hi")], tools=tools)
+
+
 def test_without_a_system_role_instructions_open_the_users_turn(real):
     text = real("gemma").render(messages=[say("system", "Be brief."), say("user", "Hi")])
     assert "<start_of_turn>user\nBe brief.\n\nHi<end_of_turn>" in text

@@ -21,7 +21,7 @@ Source = str | Mapping[str, str]  # one template, or several by name
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
-_THINK_END = "</think>"
+_THINK_END = "think>"  # of both tags
 _SHIELDED_THINK_END = secrets.token_hex(16)
 _QUESTION = {"role": "user", "content": "sample_question"}
 
@@ -81,7 +81,8 @@ class ChatTemplate:
             raise BadRequestError("messages is empty", param="messages")
         options = self._options(request)
         messages = tool_history.link_results([{"content": None, **m} for m in request.messages])
-        messages = [*map(_shielded, messages[:-1]), messages[-1]]
+        num_past = len(messages) - bool(options.get("continue_final_message"))
+        messages[:num_past] = map(_shielded, messages[:num_past])
         tools = self.fit.complete_tools([_with_defaults(tool) for tool in request.tools])
         marked = MarkedChat.like(messages, tools)
         refusal: Exception | None = None
@@ -194,7 +195,7 @@ class ChatTemplate:
 
 
 def _shielded(message: Message) -> Message:
-    """Templates drop all before `</think>` in a past reply, even in one that only speaks of it."""
+    """Templates cut a past reply at its think tags, even one that only speaks of them."""
     content = message["content"] or ""
     if message["role"] != "assistant" or content.lstrip().startswith("<think>") or not content:
         return message

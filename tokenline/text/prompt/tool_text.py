@@ -88,13 +88,14 @@ def _manner(answer_schema: Schema | None) -> str:
 
 
 def _schema_words(schema: Any) -> Iterator[str]:
-    """The names, descriptions and listed values of a schema's properties."""
+    """The names, descriptions and listed values in a schema."""
     if isinstance(schema, Mapping):
         properties, values = schema.get("properties"), schema.get("enum")
-        for name, member in properties.items() if isinstance(properties, Mapping) else ():
-            yield f"{name} {member.get('description', '') if isinstance(member, Mapping) else ''}"
-        if isinstance(values, list):
-            yield from (str(value) for value in values if type(value) in (str, int))
+        if isinstance(properties, Mapping):
+            yield from properties
+        listed = values if isinstance(values, list) else []
+        said = (schema.get("description"), schema.get("const"), *listed)
+        yield from (str(value) for value in said if type(value) in (str, int))
         schema = list(schema.values())
     if isinstance(schema, list):
         for item in schema:
