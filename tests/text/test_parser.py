@@ -257,6 +257,10 @@ def argument(output, schema):
         ("[90210]", {"type": "array", "items": {"type": "string"}}, ["90210"]),
         ("many", {"type": "integer"}, "many"),
         ("007", {}, "007"),
+        ("299", {"anyOf": [{"const": str(n)} for n in range(300)]}, "299"),
+        ("7", {"type": ["string", "integer"], "enum": ["7"]}, "7"),
+        ("7", {"allOf": [{"type": ["string", "integer"]}, {"type": "string"}]}, "7"),
+        ('{"a": 1}', {"anyOf": [{"required": ["a"]}, {"type": "string"}]}, {"a": 1}),
         ("7", {"$ref": "#/properties/it"}, 7),
     ],
 )
@@ -278,6 +282,8 @@ def test_a_bare_value_gets_the_type_that_its_schema_gives_it(written, schema, me
         ('{"a": "1"}', {"additionalProperties": {"type": "number"}}, {"a": 1}),
         ('"3"', {"type": ["string", "integer"]}, "3"),
         ('"three"', {"type": "integer"}, "three"),
+        ('"None"', {"anyOf": [{}, {"type": "null"}]}, "None"),
+        ('{"a": 1}', {"anyOf": [{"required": ["a"]}, {"type": "string"}]}, {"a": 1}),
     ],
 )
 def test_so_does_a_json_value(written, schema, meant):

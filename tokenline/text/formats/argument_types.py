@@ -23,6 +23,7 @@ OTHER_THAN_STRING = {
     "array": r"\[(?s:.*)",
     "object": r"\{(?s:.*)",
 }
+_ALL_TYPES = frozenset({"string", *OTHER_THAN_STRING})
 _MAX_BRANCHES = 256  # for one value, since this runs on the event loop
 
 
@@ -38,6 +39,9 @@ class ArgumentType:
         self._branches: list[Schema] = []
         self._members: dict[str, ArgumentType] = {}
         unseen, seen = [root] if nodes is None else list(nodes), set[int]()
+        known: dict[int, frozenset[str]] = {}
+        typed = (_types_of(root, node, known) for node in unseen)
+        self._names = {name for names in typed if names != _ALL_TYPES for name in names}
         while unseen and len(seen) < _MAX_BRANCHES:
             if isinstance(node := unseen.pop(), Mapping) and id(node) not in seen:
                 seen.add(id(node))
@@ -45,7 +49,6 @@ class ArgumentType:
                 unseen.append(resolve(root, node.get("$ref")))
                 for keyword in ("anyOf", "oneOf", "allOf"):
                     unseen += _listed(node.get(keyword))
-        self._names = {name for branch in self._branches for name in _type_names(branch)}
 
     def member(self, key: str) -> "ArgumentType":
         if key not in self._members:
@@ -54,14 +57,13 @@ class ArgumentType:
         return self._members[key]
 
     def takes(self, name: str) -> bool:
-        names = self._names
-        return not names or name in names or (name == "integer" and "number" in names)
+        return not self._names or name in self._names
 
     def from_text(self, text: str) -> str:
         """The JSON for a value that was written as bare text."""
         if self.takes("string"):
             others = self._names - {"string"} if self._names else OTHER_THAN_STRING
-            if not any(re.fullmatch(OTHER_THAN_STRING.get(n, "(?!)"), text) for n in others):
+            if not any(re.fullmatch(OTHER_THAN_STRING[name], text) for name in others):
                 return quoted(text)
         value = to_json(text)
         if value is None or (self.takes("string") and not self.takes(_type_of_json(value))):
@@ -127,9 +129,29 @@ def _member_of(schema: Schema, key: str) -> Any:
     return None if "patternProperties" in schema else schema.get("additionalProperties")
 
 
-def _type_names(schema: Schema) -> list[str]:
-    declared = schema.get("type")
-    names = [n.lower() for n in _listed(declared) or [declared] if isinstance(n, str)]
-    values = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
-    names = names or list(map(type_of, values[:_MAX_BRANCHES]))
-    return [*names, "null"] if names and schema.get("nullable") is True else names
+def _types_of(root: Schema, node: Any, known: dict[int, frozenset[str]]) -> frozenset[str]:
+    """The types that `node` may allow. `known` holds those of the schemas met so far."""
+    if not isinstance(node, Mapping):
+        return frozenset() if node is False else _ALL_TYPES
+    if id(node) in known or len(known) >= _MAX_BRANCHES:
+        return known.get(id(node), _ALL_TYPES)
+    known[id(node)] = _ALL_TYPES  # should it refer to itself
+    declared = node.get("type")
+    values = [node["const"]] if "const" in node else _listed(node.get("enum"))
+    types = _named(_listed(declared) or [declared]) & _named(map(type_of, values[:_MAX_BRANCHES]))
+    for part in (resolve(root, node.get("$ref")), *_listed(node.get("allOf"))[:_MAX_BRANCHES]):
+        types &= _types_of(root, part, known)
+    for keyword in ("anyOf", "oneOf"):
+        in_any = set[str]()
+        for option in _listed(node.get(keyword))[:_MAX_BRANCHES]:
+            if len(known) < _MAX_BRANCHES // 2:  # those of a long list are judged by its start
+                in_any |= _types_of(root, option, known)
+        types &= in_any or _ALL_TYPES
+    known[id(node)] = types | {"null"} if node.get("nullable") is True else types
+    return known[id(node)]
+
+
+def _named(names: Iterable[Any]) -> frozenset[str]:
+    """All types, if none is named."""
+    types = _ALL_TYPES & {name.lower() for name in names if isinstance(name, str)}
+    return (types | {"integer"} if "number" in types else types) or _ALL_TYPES
