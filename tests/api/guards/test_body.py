@@ -79,6 +79,12 @@ def test_arrays_inside_the_arguments_of_calls_count_too(fake):
     assert reply.json()["error"]["code"] == "limit_exceeded"
 
 
+def test_past_calls_have_the_limit_of_messages(fake):
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 2500}
+    error = fake.post("/v1/stream", {"messages": [message] * 2}).json()["error"]
+    assert "calls is 5000, over the limit of 4096" in error["message"]
+
+
 @pytest.mark.parametrize("chunked", [False, True])
 def test_a_body_over_the_limit_gets_413(fake, chunked):
     chunks = [b" " * 2**20] * 5

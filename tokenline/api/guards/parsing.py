@@ -32,6 +32,10 @@ def parse_json(content: bytes | bytearray, settings: Settings) -> dict[str, Any]
         raise _invalid("the body must be a JSON object")
     if isinstance(messages := value.get("messages"), list):
         settings.check("max_messages", len(messages), "the number of messages", "messages")
+        # Some templates need a message for each call, and take time by the square of their number.
+        calls = (message.get("tool_calls") for message in messages if isinstance(message, dict))
+        num_calls = sum(len(listed) for listed in calls if isinstance(listed, list))
+        settings.check("max_messages", num_calls, "the number of past calls", "messages")
     return value
 
 
