@@ -193,6 +193,18 @@ async def test_beside_strict_tools_the_model_may_still_answer(real, compiler, na
         assert kit.read(ids, **fields)[1:] == (answer, [])
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_think", "glm5"])
+async def test_a_tool_that_is_not_checked_takes_any_text(real, compiler, name):
+    kit, lax = real(name), tool("save", parameters=closed(text={"type": "string"}))
+    fields = {"messages": QUESTION, "tools": [*TOOLS, lax]}
+    grammar = await grammar_for(compiler, kit, **fields)
+    for text in ("[tool.ruff]\nfix = true", "{% raw %}", "1\n2"):
+        calls = [("save", {"text": text})]
+        ids = kit.ids(reasoned(kit, fields, as_the_template_writes(kit, name, calls)))
+        assert allows(grammar, ids)
+        assert kit.read(ids, **fields)[2] == calls
+
+
 async def test_only_allowed_tools_can_be_called_but_the_model_sees_all(smol, compiler):
     fields = {"messages": QUESTION, "tools": [tool("now"), tool("rain")]}
     assert smol.render(**fields, allowed_tools=["now"]) == smol.render(**fields)
@@ -246,6 +258,13 @@ def test_a_prefill_may_end_inside_the_reasoning(real, name):
 
     assert read("<think>First I", " multiply.</think>42") == (" multiply.", "42")
     assert read("It is", " 42", question="Why <think>?") == ("", " 42")
+
+
+def test_a_prefill_may_be_the_reasoning_field(real):
+    messages = [*QUESTION, {"role": "assistant", "content": "", "reasoning_content": "First I"}]
+    options = {"continue_final_message": "reasoning_content"}
+    result = real("qwen3").read(" add.</think>42", messages=messages, chat_template_kwargs=options)
+    assert result == (" add.", "42", [])
 
 
 def test_stop_strings_apply_to_the_answer_alone(real):

@@ -120,8 +120,11 @@ class ReplyPlanner:
         """Whether the prompt ends inside reasoning, opened by the template or by a prefill."""
         if not (tag := self._think_tag):
             return False
+        continued = request.chat_template_kwargs.get("continue_final_message")
+        if continued == "reasoning_content":  # transformers takes the name of a field too
+            return True
         before, prefill = prompt_text, ""
-        if request.messages and request.chat_template_kwargs.get("continue_final_message"):
+        if request.messages and continued:
             prefill = (request.messages[-1].get("content") or "").strip()
             before = prompt_text.rstrip().removesuffix(prefill)
         turn = (tag if before.rstrip().endswith(tag) else "") + prefill

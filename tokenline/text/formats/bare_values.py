@@ -65,6 +65,8 @@ def json_or_python(lark: Lark, tool: ToolSchema, choices: Sequence[Schema]) -> s
 
 def bare_value(lark: Lark, tool: ToolSchema, node: Any, closer: str) -> str:
     """A value and its closing tag, where nothing but the schema tells a string from the rest."""
+    if node is True:  # as for a tool that is not checked, whose text may well begin like JSON
+        return lark.until(without(ANY_TEXT, closer.strip()), closer)
     strings, others = strings_and_others(tool, node)
     options = [f"{json_or_python(lark, tool, others)} {lark.tag(closer)}"] if others else []
     if strings:
