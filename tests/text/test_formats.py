@@ -205,6 +205,16 @@ async def test_a_tool_that_is_not_checked_takes_any_text(real, compiler, name):
         assert kit.read(ids, **fields)[2] == calls
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_think", "glm5", "deepseekv4_1_flash"])
+def test_a_closing_tag_inside_enforced_json_is_text(real, name):
+    kit, lines = real(name, "tekken"), ['"</parameter></arg_value></｜DSML｜ parameter>\\', "b"]
+    parameters = closed(lines={"type": "array", "items": {"type": "string"}})
+    fields = {"messages": QUESTION, "tools": [tool("save", parameters=parameters, strict=True)]}
+    calls = [("save", {"lines": lines})]
+    written = reasoned(kit, fields, as_the_template_writes(kit, name, calls))
+    assert kit.read(written, **fields)[1:] == ("", calls)
+
+
 async def test_only_allowed_tools_can_be_called_but_the_model_sees_all(smol, compiler):
     fields = {"messages": QUESTION, "tools": [tool("now"), tool("rain")]}
     assert smol.render(**fields, allowed_tools=["now"]) == smol.render(**fields)

@@ -24,6 +24,7 @@ from tokenline.text.formats.reader import SPACE, Parse, Reader, without_marks
 
 HELD_CHARS = 256  # of arguments that no grammar vouches for
 NAME = re.compile(r"[\w.:-]*")
+_ESCAPE = re.compile(r"\\.")
 
 
 def new_call_id() -> str:
@@ -129,6 +130,17 @@ class CallReader:
             if not (found := (yield from read_call())):
                 return False
         return found and (yield from self.close(end))
+
+    def value_through(self, closer: str, *, is_json: bool) -> Parse[str | None]:
+        """The text before `closer`, which a grammar cannot keep out of the strings in JSON."""
+        parts, num_quotes = [], 0
+        while (part := (yield from self.reader.take_through(closer))) is not None:
+            parts.append(part)
+            num_quotes += _ESCAPE.sub("", part).count('"')
+            is_nested = parts[0].startswith(("{", "[", "\n{", "\n["))
+            if not (self.is_enforced and is_json and is_nested and num_quotes % 2):
+                return closer.join(parts)
+        return None
 
     def arguments(self, name: str) -> Parse[bool]:
         """An object that is the arguments of `name`, and so ends the call."""

@@ -57,7 +57,10 @@ class Dsml(CallFormat):
         while (yield from reader.accept_after_space(self._parameter)):
             key = yield from reader.take_until('"')
             kind = yield from reader.accept(AS_STRING, AS_JSON)
-            if not kind or (text := (yield from reader.take_through(self._parameter_end))) is None:
+            if not kind:
+                return False
+            text = yield from calls.value_through(self._parameter_end, is_json=kind == AS_JSON)
+            if text is None:
                 return False
             value = (kind == AS_JSON and to_json(text)) or quoted(text)
             members[key] = parameters.member(key).from_json(value)

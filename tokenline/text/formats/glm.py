@@ -31,7 +31,8 @@ class Glm(CallFormat):
             key = yield from reader.take_through(KEY_END)
             if key is None or not (yield from reader.accept_after_space(VALUE)):
                 return False
-            if (value := (yield from reader.take_through(VALUE_END))) is None:
+            is_json = not parameters.member(key).takes("string")
+            if (value := (yield from calls.value_through(VALUE_END, is_json=is_json))) is None:
                 return False
             members[key] = parameters.member(key).from_text(value)
         return bool((yield from reader.accept(CLOSER))) and calls.add_members(name, members)

@@ -37,9 +37,10 @@ class QwenXml(CallFormat):
             return found and (yield from calls.close(FUNCTION_END, CLOSER))
         members, parameters = {}, calls.parameters(name)
         while (yield from reader.accept_after_space(PARAMETER)):
-            key = yield from reader.take_through(">")
-            value = yield from reader.take_through(PARAMETER_END)
-            if key is None or value is None:
+            if (key := (yield from reader.take_through(">"))) is None:
+                return False
+            is_json = not parameters.member(key).takes("string")
+            if (value := (yield from calls.value_through(PARAMETER_END, is_json=is_json))) is None:
                 return False
             text = value.removeprefix("\n").removesuffix("\n")
             members[key] = parameters.member(key).from_text(text)
