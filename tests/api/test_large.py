@@ -56,6 +56,18 @@ def test_a_large_body_is_worked_on_by_the_thread_for_large_ones(fake, monkeypatc
     assert threads == {"large-work_0"}
 
 
+def test_so_is_a_small_body_with_very_many_messages(fake, monkeypatch):
+    threads, encode = [], fake.engine.codec.encode
+
+    def watched(*args, **options):
+        threads.append(threading.current_thread().name)
+        return encode(*args, **options)
+
+    monkeypatch.setattr(fake.engine.codec, "encode", watched)
+    assert fake.post("/tokenize", {"messages": CHAT["messages"] * 600}).status_code == 200
+    assert threads == ["large-work_0"]
+
+
 @pytest.mark.parametrize(
     ("path", "body"),
     [

@@ -28,7 +28,9 @@ class Exchange:
 
     def __init__(self, engine: Engine, fields: dict[str, Any], size_bytes: int) -> None:
         self.engine = engine
-        self.size_bytes = size_bytes
+        # Some chat templates compare each message with all the others.
+        messages = fields.get("messages")
+        self.size_bytes = size_bytes + (len(messages) ** 2 if isinstance(messages, list) else 0)
         self._fields = fields
         self._unknown_fields: list[str] = []
         self._unenforced: list[str] = []
