@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from runners.pytorch.batch import PAGE_TOKENS, Model, Span
 from runners.pytorch.load import load_model
+from runners.pytorch.model import PAGE_TOKENS, Model, Span
 from tokenline.contract import RunnerConfig
 from tokenline.hub import model_folder
 

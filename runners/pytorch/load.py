@@ -7,9 +7,9 @@ import torch
 from tokenline.contract import RunnerConfig
 from tokenline.errors import StartupError, shown
 
-from .batch import Model
+from .backends.cpu import compile_model
 from .checkpoint import context_length, read_architecture
-from .compiled import compile_model
+from .model import Model
 from .quotas import usable_cpus
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")

@@ -33,13 +33,13 @@ from tokenline.errors import (
     first_line,
 )
 
-from .batch import PAGE_TOKENS, Model
-from .batcher import Batcher, Outcome, is_last
 from .grammar import GrammarCompiler
-from .memory import make_cache
+from .loop.batcher import Batcher, Outcome, is_last
+from .loop.memory import make_cache
+from .loop.scheduler import Policy
+from .loop.task import Task
+from .model import PAGE_TOKENS, Model
 from .sampling import Sampler
-from .scheduler import Policy
-from .task import Task
 from .watchdog import Watchdog
 
 STOP_SECONDS = 30  # how long `stop` waits for a step to return

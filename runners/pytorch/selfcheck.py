@@ -14,7 +14,7 @@ from torch import Tensor
 from tokenline.contract import ModelInfo
 from tokenline.errors import first_line
 
-from .batch import PAGE_TOKENS, Model, Span
+from .model import PAGE_TOKENS, Model, Span
 
 # The error allowed, as a share of the spread of the logits, by the dtype of the activations.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.02, torch.bfloat16: 0.1}

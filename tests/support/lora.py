@@ -6,8 +6,8 @@ import peft
 import torch
 import transformers
 
-from runners.pytorch.batch import Span
 from runners.pytorch.general.choose import load_general
+from runners.pytorch.model import Span
 from tests.support.models import load_reference, save_tiny_model
 from tests.support.stepping import attach_dirty_pool, random_ids
 from tokenline.contract import RunnerConfig

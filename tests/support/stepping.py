@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from runners.pytorch.batch import PAGE_TOKENS, Span
+from runners.pytorch.model import PAGE_TOKENS, Span
 
 
 def random_ids(length, seed=0, vocab_size=512):

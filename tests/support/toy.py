@@ -11,13 +11,13 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from runners.pytorch.batch import PAGE_TOKENS
-from runners.pytorch.batcher import Batcher
-from runners.pytorch.blocks import PagePool
 from runners.pytorch.grammar import GrammarCompiler
+from runners.pytorch.loop.batcher import Batcher
+from runners.pytorch.loop.pages import PagePool
+from runners.pytorch.loop.scheduler import Policy
+from runners.pytorch.loop.task import Task
+from runners.pytorch.model import PAGE_TOKENS
 from runners.pytorch.sampling import Sampler
-from runners.pytorch.scheduler import Policy
-from runners.pytorch.task import Task
 from tests.support.stepping import random_ids
 from tokenline.contract import LoadedAdapter, ModelInfo
 

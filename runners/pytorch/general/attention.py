@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ..batch import PAGE_TOKENS, Span
+from ..model import PAGE_TOKENS, Span
 
 IMPLEMENTATION = "tokenline"
 # These two bound the memory of one attention call.

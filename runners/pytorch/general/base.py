@@ -10,8 +10,8 @@ from transformers import PreTrainedModel
 
 from tokenline.contract import Adapter, LoadedAdapter, ModelInfo
 
-from ..batch import Span
 from ..lora import LoraLayers
+from ..model import Span
 
 
 class GeneralModel:

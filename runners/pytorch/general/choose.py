@@ -10,8 +10,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from tokenline.contract import ModelInfo, RunnerConfig
 from tokenline.errors import StartupError, first_line
 
-from ..batch import Model, Span
 from ..checkpoint import context_length, load_error
+from ..model import Model, Span
 from ..selfcheck import TOLERANCES, find_fault, probe_ids
 from .linear import can_pack, pack_linears
 from .network import load_network

@@ -14,8 +14,8 @@ from transformers import PreTrainedModel
 
 from tokenline.contract import ModelInfo
 
-from ..batch import PAGE_TOKENS, Span
 from ..checkpoint import rope_switch
+from ..model import PAGE_TOKENS, Span
 from .attention import IMPLEMENTATION, Step, attending, to_device
 from .base import GeneralModel
 

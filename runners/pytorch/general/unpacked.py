@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 
 from tokenline.contract import ModelInfo
 
-from ..batch import PAGE_TOKENS, Span
 from ..checkpoint import rope_switch, stated_size
+from ..model import PAGE_TOKENS, Span
 from .base import GeneralModel
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from runners.pytorch.batch import PAGE_TOKENS, Span
+from runners.pytorch.model import PAGE_TOKENS, Span
 from tests.support.models import load_reference
 from tests.support.stepping import (
     assert_close,

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from runners.pytorch.batch import Span
+from runners.pytorch.model import Span
 from runners.pytorch.runner import PyTorchRunner
 from tests.support.adapters import read_adapter
 from tests.support.compare import assert_greedy

@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from runners.pytorch.batch import Span
+from runners.pytorch.backends.cpu import compile_model, model, routing, tile, weights
 from runners.pytorch.checkpoint import read_architecture
-from runners.pytorch.compiled import compile_model, model, routing, tile, weights
 from runners.pytorch.load import load_model
+from runners.pytorch.model import Span
 from tests.support import models
 from tests.support.adapters import read_adapter
 from tests.support.stepping import attach_dirty_pool, random_ids, run_side_by_side

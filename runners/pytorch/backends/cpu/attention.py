@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..batch import PAGE_TOKENS
+from ...model import PAGE_TOKENS
 from .matrix import Matrix, multiply
 from .native import (
     Buffer,

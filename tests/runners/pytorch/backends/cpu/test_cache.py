@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from runners.pytorch.compiled import cache
-from runners.pytorch.compiled.native import address_of, words
+from runners.pytorch.backends.cpu import cache
+from runners.pytorch.backends.cpu.native import address_of, words
 
 
 def answer(address):

@@ -9,7 +9,7 @@ from torch import Tensor
 from tokenline.contract import Adapter, LoadedAdapter, ModelInfo
 from tokenline.errors import AdapterError
 
-from ..batch import Span
+from ...model import Span
 from .arena import prefer_huge_pages
 from .decoder import NO_WINDOW
 from .program import Program, heads_of, scratch_bytes

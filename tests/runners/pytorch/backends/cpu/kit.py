@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from runners.pytorch.batch import PAGE_TOKENS, Span
-from runners.pytorch.compiled.native import Buffer, address_of
-from runners.pytorch.compiled.tables import Limits, Tables
-from runners.pytorch.compiled.team import Phase, Plan, Team
+from runners.pytorch.backends.cpu.native import Buffer, address_of
+from runners.pytorch.backends.cpu.tables import Limits, Tables
+from runners.pytorch.backends.cpu.team import Phase, Plan, Team
+from runners.pytorch.model import PAGE_TOKENS, Span
 
 ONE = np.ones(1, np.int64)
 ROOMY = Limits(vocab_size=1 << 20, context_length=1 << 20, num_pages=1 << 20)

@@ -2,8 +2,8 @@
 
 import ctypes
 
-from runners.pytorch.batch import Span
-from runners.pytorch.compiled.tables import Batch
+from runners.pytorch.backends.cpu.tables import Batch
+from runners.pytorch.model import Span
 
 from .kit import tables_of
 

@@ -8,9 +8,9 @@ import torch
 from tokenline.contract import ModelInfo, RunnerConfig
 from tokenline.errors import StartupError, first_line
 
-from .batch import PAGE_TOKENS, Model
-from .blocks import PagePool
-from .quotas import spare_ram
+from ..model import PAGE_TOKENS, Model
+from ..quotas import spare_ram
+from .pages import PagePool
 from .scheduler import pages_for
 
 GPU_SHARE = 0.9

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from runners.pytorch.speculation import PromptLookup
+from runners.pytorch.loop.speculation import PromptLookup
 from tests.support.toy import END, VOCABULARY, Rig, ToyModel, copier, greedy, noise, prompt
 from tokenline.contract import Grammar, Job, Sampling
 

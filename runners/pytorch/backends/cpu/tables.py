@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..batch import PAGE_TOKENS, Span
+from ...model import PAGE_TOKENS, Span
 from .native import address_of
 
 BLOCK_ROWS = 96  # the most rows that meet a panel of weights at once; they stay in the L2 cache

@@ -6,9 +6,9 @@ from typing import Literal
 
 from tokenline.contract import Job, Logprobs
 
-from .batch import PAGE_TOKENS
-from .blocks import page_key, root_key
-from .sampling import Sampler
+from ..model import PAGE_TOKENS
+from ..sampling import Sampler
+from .pages import page_key, root_key
 from .speculation import PromptLookup
 
 _ids = itertools.count()

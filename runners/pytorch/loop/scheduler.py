@@ -12,8 +12,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .batch import PAGE_TOKENS, Span
-from .blocks import PagePool
+from ..model import PAGE_TOKENS, Span
+from .pages import PagePool
 from .task import Task
 
 # Work is counted in tokens at position 0. Attention about doubles a token's cost by this position.

@@ -10,7 +10,7 @@ import torch
 
 from tokenline.contract import RunnerConfig
 
-from ..batch import Model
+from ...model import Model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -29,9 +29,9 @@ def compile_model(
     if config.device != "cpu" or os.name != "posix" or not (is_int8 or config.dtype == "auto"):
         return None
     # Imported late: a GPU needs no numba, and the kernels can be imported without transformers.
-    from ..checkpoint import context_length
-    from ..quotas import usable_cpus
-    from ..selfcheck import TOLERANCES, find_fault, probe_ids
+    from ...checkpoint import context_length
+    from ...quotas import usable_cpus
+    from ...selfcheck import TOLERANCES, find_fault, probe_ids
     from .arena import return_freed_memory
     from .decoder import NotCoveredError, describe
     from .model import CompiledModel

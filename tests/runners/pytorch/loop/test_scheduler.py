@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from runners.pytorch.batch import PAGE_TOKENS
+from runners.pytorch.model import PAGE_TOKENS
 from tests.support.toy import Rig, ToyModel, copier, greedy, noise, prompt
 from tokenline.contract import Job, Sampling
 from tokenline.errors import TokenlineError

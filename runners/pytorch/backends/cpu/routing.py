@@ -15,8 +15,8 @@ from torch import Tensor
 from tokenline.contract import Adapter, LoadedAdapter
 from tokenline.errors import AdapterError, StartupError
 
-from ..batch import Model, Span
-from ..quotas import spare_ram
+from ...model import Model, Span
+from ...quotas import spare_ram
 from .model import CompiledModel
 
 logger = logging.getLogger("tokenline")

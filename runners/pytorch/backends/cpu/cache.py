@@ -23,7 +23,7 @@ from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 
-from ..batch import PAGE_TOKENS
+from ...model import PAGE_TOKENS
 from .native import OPTIONS
 
 logger = logging.getLogger("tokenline")

@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from runners.pytorch.compiled import rowwise
-from runners.pytorch.compiled.arena import Arena
-from runners.pytorch.compiled.matrix import exact_format, pack
-from runners.pytorch.compiled.tile import best_tile
+from runners.pytorch.backends.cpu import rowwise
+from runners.pytorch.backends.cpu.arena import Arena
+from runners.pytorch.backends.cpu.matrix import exact_format, pack
+from runners.pytorch.backends.cpu.tile import best_tile
 
 from .kit import buffer, noise, run, span_of, tables_of
 

@@ -12,12 +12,12 @@ import sys
 import pytest
 import torch
 
-from runners.pytorch.compiled.arena import Arena
-from runners.pytorch.compiled.linear import Adapt, Linear, Update, adapt, linear
-from runners.pytorch.compiled.matrix import NO_MATRIX, exact_format, pack, to_int8
-from runners.pytorch.compiled.native import address_of, to_words
-from runners.pytorch.compiled.rowwise import Quantize, quantize
-from runners.pytorch.compiled.tile import AVX2, AVX512, Format, best_tile
+from runners.pytorch.backends.cpu.arena import Arena
+from runners.pytorch.backends.cpu.linear import Adapt, Linear, Update, adapt, linear
+from runners.pytorch.backends.cpu.matrix import NO_MATRIX, exact_format, pack, to_int8
+from runners.pytorch.backends.cpu.native import address_of, to_words
+from runners.pytorch.backends.cpu.rowwise import Quantize, quantize
+from runners.pytorch.backends.cpu.tile import AVX2, AVX512, Format, best_tile
 
 from .kit import buffer, noise, run, span_of, tables_of
 
@@ -71,7 +71,7 @@ def run_python(script, **variables):
 
 def test_the_portable_tile_runs_on_a_generic_cpu():
     script = f"""
-from runners.pytorch.compiled.tile import PORTABLE, Format, best_tile
+from runners.pytorch.backends.cpu.tile import PORTABLE, Format, best_tile
 from {__name__} import check_every_height
 assert best_tile() == PORTABLE
 for form in Format:
@@ -84,7 +84,7 @@ for form in Format:
 def test_the_avx512_tiles_compile_to_whole_registers(tmp_path):
     """Nothing is run, so any x86 CPU will do."""
     script = """
-from runners.pytorch.compiled import cache, tile
+from runners.pytorch.backends.cpu import cache, tile
 made = []
 tile.compiled = lambda *args, **options: made.append(cache.compiled(*args, **options)) or made[-1]
 tile.product_address(tile.best_tile(), tile.Format.INT8)

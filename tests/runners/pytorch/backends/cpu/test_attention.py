@@ -5,13 +5,13 @@ import torch
 from torch.nn import functional
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from runners.pytorch.batch import PAGE_TOKENS, Span
-from runners.pytorch.compiled import attention
-from runners.pytorch.compiled.decoder import NO_WINDOW
-from runners.pytorch.compiled.native import round_up
-from runners.pytorch.compiled.tables import PARTIAL_ROWS
-from runners.pytorch.compiled.team import Phase, Plan, Team
-from runners.pytorch.compiled.tile import AVX2, AVX512, product_address
+from runners.pytorch.backends.cpu import attention
+from runners.pytorch.backends.cpu.decoder import NO_WINDOW
+from runners.pytorch.backends.cpu.native import round_up
+from runners.pytorch.backends.cpu.tables import PARTIAL_ROWS
+from runners.pytorch.backends.cpu.team import Phase, Plan, Team
+from runners.pytorch.backends.cpu.tile import AVX2, AVX512, product_address
+from runners.pytorch.model import PAGE_TOKENS, Span
 
 from .kit import buffer, noise, tables_of
 

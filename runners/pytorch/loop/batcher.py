@@ -13,9 +13,9 @@ import torch
 from tokenline.contract import Step
 from tokenline.errors import TokenlineError
 
-from .batch import Model, Span
-from .blocks import PagePool
-from .sampling import Row, fetch_rows
+from ..model import Model, Span
+from ..sampling import Row, fetch_rows
+from .pages import PagePool
 from .scheduler import Plan, Policy, Scheduler
 from .task import Task
 

@@ -6,8 +6,8 @@ import numpy as np
 import psutil
 import pytest
 
-from runners.pytorch.compiled.native import address_of, read, words
-from runners.pytorch.compiled.team import Phase, Plan, Team
+from runners.pytorch.backends.cpu.native import address_of, read, words
+from runners.pytorch.backends.cpu.team import Phase, Plan, Team
 
 
 class Shift(NamedTuple):

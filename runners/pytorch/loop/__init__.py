@@ -1,0 +1,1 @@
+"""Continuous batching: which tokens run in each step, and which cache memory they hold."""
