@@ -1,6 +1,6 @@
 """A start-up check that a `Model` gives the logits of a plain forward pass.
 
-Two sequences run in chunks, side by side, across a page boundary, on shuffled pages full of NaN.
+Two sequences run in chunks, side by side, across a page boundary, on shuffled caches full of NaN.
 The probe is short so as to be cheap: what only shows in a long context (windows, rope that changes
 with length) has to be settled from the model's config.
 """
@@ -14,13 +14,15 @@ from torch import Tensor
 from tokenline.contract import ModelInfo
 from tokenline.errors import first_line
 
-from .model import PAGE_TOKENS, Model, Span
+from .model import PAGE_TOKENS, CacheMemory, Model, Span
 
 # The error allowed, as a share of the spread of the logits, by the dtype of the activations.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
 
 _CHUNKS = [(PAGE_TOKENS - 5, 8, 1, 1), (3, 1, 2, 1)]  # tokens, by sequence and step
 _PAGES = [(3, 0), (2,)]
+_WINDOW_PAGES = [(1, 2), (0,)]
+_STATES = [1, 0]
 
 
 def probe_ids(info: ModelInfo) -> list[list[int]]:
@@ -57,19 +59,46 @@ def find_fault(
     return None if share <= tolerance else f"its logits are {share:.1%} off the plain forward pass"
 
 
+def attach_scratch(model: Model, num_pages: int, num_states: int) -> None:
+    """Give a paged model small pools in which every float is NaN."""
+    spec = model.cache
+    shapes = [
+        (num_pages, spec.page_bytes),
+        (num_pages, spec.window_page_bytes),
+        (num_states, spec.state_bytes),
+    ]
+    pools = (torch.full(shape, 0xFF, dtype=torch.uint8, device=model.device) for shape in shapes)
+    model.attach(CacheMemory(*pools))
+
+
+def _span(model: Model, index: int, sequence: list[int], start: int, end: int) -> Span:
+    switch = model.cache.rope_switch
+    return Span(
+        sequence_id=index,
+        token_ids=sequence[start:end],
+        start=start,
+        pages=_PAGES[index],
+        num_logits=end - start,
+        prompt_length=1,
+        window_pages=_WINDOW_PAGES[index],
+        state=_STATES[index],
+        is_long=switch is not None and len(sequence) > switch,
+    )
+
+
 def _run(model: Model, sequences: list[list[int]]) -> Tensor:
     if model.paged:
-        shape = (4, model.page_bytes)
-        model.attach(torch.full(shape, 0xFF, dtype=torch.uint8, device=model.device))
+        attach_scratch(model, num_pages=4, num_states=len(_STATES))
     done = [0] * len(sequences)
     rows: list[list[Tensor]] = [[] for _ in sequences]
     try:
         for sizes in zip(*_CHUNKS, strict=True):
             spans = []
             for index, size in enumerate(sizes):
-                if ids := sequences[index][done[index] : done[index] + size]:
-                    spans.append(Span(index, ids, done[index], _PAGES[index], len(ids), None, 1))
-                    done[index] += len(ids)
+                end = min(done[index] + size, len(sequences[index]))
+                if end > done[index]:
+                    spans.append(_span(model, index, sequences[index], done[index], end))
+                    done[index] = end
             if spans:
                 logits = model.forward(spans).to("cpu", copy=True)
                 parts = logits.split([span.num_logits for span in spans])

@@ -16,9 +16,9 @@ from runners.pytorch.loop.batcher import Batcher
 from runners.pytorch.loop.pages import PagePool
 from runners.pytorch.loop.scheduler import Policy
 from runners.pytorch.loop.task import Task
-from runners.pytorch.model import PAGE_TOKENS
+from runners.pytorch.model import PAGE_TOKENS, CacheSpec
 from runners.pytorch.sampling import Sampler
-from tests.support.stepping import random_ids
+from tests.support.stepping import attach_dirty_pool, random_ids
 from tokenline.contract import LoadedAdapter, ModelInfo
 
 VOCAB = 300
@@ -56,7 +56,7 @@ def prompt(length, seed=0):
 class ToyModel:
     description = "a toy"
     device = torch.device("cpu")
-    page_bytes = PAGE_TOKENS * 8
+    cache = CacheSpec(page_bytes=PAGE_TOKENS * 8)
 
     def __init__(self, logits_after=noise, *, paged=True, context=8192, is_encoder_decoder=False):
         self.info = ModelInfo(
@@ -70,7 +70,8 @@ class ToyModel:
         self.adapters = set()
         self.closed = False
 
-    def attach(self, pool):
+    def attach(self, memory):
+        pool = memory.pages
         self.slots = pool.numpy().view(np.int32).reshape(len(pool), PAGE_TOKENS, 2)
         self.slots[:] = -1
 
@@ -125,8 +126,7 @@ class Rig:
 
     def __init__(self, model=None, num_pages=64, idle_limit=None, **policy):
         self.model = model = model or ToyModel()
-        if model.paged:
-            model.attach(torch.empty((num_pages, model.page_bytes), dtype=torch.uint8))
+        attach_dirty_pool(model, num_pages)
         self.pool = PagePool(num_pages, idle_limit)
         kind = {"paged": model.paged, "whole_prompts": model.info.is_encoder_decoder}
         self.batcher = Batcher(model, self.pool, Policy(**{"max_running": 256, **kind, **policy}))

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from tokenline.contract import ModelInfo
 
 from ..checkpoint import rope_switch
-from ..model import PAGE_TOKENS, Span
+from ..model import PAGE_TOKENS, CacheMemory, CacheSpec, Span
 from .attention import IMPLEMENTATION, Step, attending, to_device
 from .base import GeneralModel
 
@@ -62,10 +62,10 @@ class PackedModel(GeneralModel):
         self._dtype = network.dtype
         self._shapes = self._measure()
         self._sizes = [PAGE_TOKENS * shape.numel() for shape in self._shapes]
-        self.page_bytes = sum(self._sizes) * self._dtype.itemsize
+        self.cache = CacheSpec(page_bytes=sum(self._sizes) * self._dtype.itemsize)
 
-    def attach(self, pool: Tensor) -> None:
-        self._pool = pool[:, : self.page_bytes].view(self._dtype)
+    def attach(self, memory: CacheMemory) -> None:
+        self._pool = memory.pages[:, : self.cache.page_bytes].view(self._dtype)
         parts = zip(self._pool.split(self._sizes, dim=1), self._shapes, strict=True)
         views = [part.unflatten(1, (PAGE_TOKENS, *shape)) for part, shape in parts]
         self._layers = list(zip(views[::2], views[1::2], strict=True))

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from tokenline.contract import ModelInfo
 
 from ..checkpoint import rope_switch, stated_size
-from ..model import PAGE_TOKENS, Span
+from ..model import PAGE_TOKENS, CacheMemory, CacheSpec, Span
 from .base import GeneralModel
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -48,12 +48,12 @@ class UnpackedModel(GeneralModel):
     def __init__(self, network: PreTrainedModel, info: ModelInfo, device: torch.device) -> None:
         super().__init__(network, info, device)
         self.caching = Caching.CHUNKS
-        self.page_bytes = PAGE_TOKENS * _estimate_token_bytes(network)
+        self.cache = CacheSpec(page_bytes=PAGE_TOKENS * _estimate_token_bytes(network))
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), "cache")
         self._rope_switch = rope_switch(network.config)
         self._sequences: dict[int, _Sequence] = {}
 
-    def attach(self, pool: Tensor) -> None:
+    def attach(self, memory: CacheMemory) -> None:
         """Each sequence has its own cache instead."""
 
     @torch.inference_mode()

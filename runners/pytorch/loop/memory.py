@@ -8,7 +8,7 @@ import torch
 from tokenline.contract import ModelInfo, RunnerConfig
 from tokenline.errors import StartupError, first_line
 
-from ..model import PAGE_TOKENS, Model
+from ..model import PAGE_TOKENS, CacheMemory, Model
 from ..quotas import spare_ram
 from .pages import PagePool
 from .scheduler import pages_for
@@ -29,7 +29,7 @@ def make_cache(model: Model, config: RunnerConfig) -> tuple[PagePool, ModelInfo]
             f"TOKENLINE_GPU_MEMORY_UTILIZATION needs a CUDA device, and the model is on "
             f"{model.device.type}; use TOKENLINE_KV_CACHE_BYTES"
         )
-    page_bytes = max(model.page_bytes, 1)
+    page_bytes = max(model.cache.page_bytes, 1)
     sides = 2 if model.info.is_encoder_decoder else 1
     budget = config.kv_cache_bytes or _default_budget(model.device, config)
     num_pages, idle_limit = budget // page_bytes, None
@@ -57,7 +57,7 @@ def make_cache(model: Model, config: RunnerConfig) -> tuple[PagePool, ModelInfo]
             raise StartupError(
                 f"TOKENLINE_KV_CACHE_BYTES: cannot reserve {budget:,} bytes: {first_line(error)}"
             ) from None
-        model.attach(memory)
+        model.attach(CacheMemory(memory, memory[:0], memory[:0]))
     return PagePool(num_pages, idle_limit), dataclasses.replace(model.info, context_length=context)
 
 

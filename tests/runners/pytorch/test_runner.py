@@ -7,7 +7,9 @@ import threading
 import psutil
 import pytest
 
-from runners.pytorch import memory, watchdog
+from runners.pytorch import watchdog
+from runners.pytorch.loop import memory
+from runners.pytorch.model import CacheSpec
 from runners.pytorch.runner import PyTorchRunner
 from tests.support.toy import VOCABULARY, ToyModel, greedy, prompt
 from tokenline.contract import Adapter, Grammar, Job, RunnerConfig, RunnerStatus, Sampling
@@ -27,7 +29,7 @@ def make_runner(model, **config):
 
 @contextlib.asynccontextmanager
 async def running(model, **config):
-    runner = make_runner(model, kv_cache_bytes=256 * model.page_bytes, **config)
+    runner = make_runner(model, kv_cache_bytes=256 * model.cache.page_bytes, **config)
     await runner.start()
     try:
         yield runner
@@ -204,7 +206,7 @@ async def test_a_small_budget_lowers_the_context_to_one_that_runs(
     is_encoder_decoder, context, caplog
 ):
     model = ToyModel(is_encoder_decoder=is_encoder_decoder)
-    runner = make_runner(model, kv_cache_bytes=4 * model.page_bytes)
+    runner = make_runner(model, kv_cache_bytes=4 * model.cache.page_bytes)
     assert (await runner.start()).context_length == context
     assert "KV_CACHE_BYTES" in caplog.text
     full = Job(prompt_ids=prompt(64), max_tokens=64, sampling=Sampling(temperature=0))
@@ -214,7 +216,7 @@ async def test_a_small_budget_lowers_the_context_to_one_that_runs(
 
 def test_the_default_budget_is_half_of_the_spare_ram_and_not_resident(monkeypatch):
     model = ToyModel(context=64)
-    model.page_bytes = 1 << 20
+    model.cache = CacheSpec(page_bytes=1 << 20)
     model.attach = lambda pool: setattr(model, "pool", pool)
     resident = psutil.Process().memory_info().rss
     monkeypatch.setattr(memory, "spare_ram", lambda: 400 << 20)

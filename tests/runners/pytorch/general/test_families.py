@@ -44,7 +44,8 @@ def test_other_families_match_transformers_one_sequence_at_a_time(tiny, load, na
 def test_a_named_dtype_is_honoured(tiny, load, name, dtype, tolerance):
     model = load(tiny(name), dtype=dtype)
     assert f", {dtype}" in model.description
-    assert model.page_bytes == load(tiny(name)).page_bytes * getattr(torch, dtype).itemsize // 4
+    in_float32 = load(tiny(name)).cache.page_bytes
+    assert model.cache.page_bytes == in_float32 * getattr(torch, dtype).itemsize // 4
     assert model.paged == (name == "llama")
     assert_same_as_transformers(model, tiny(name), tolerance)
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from runners.pytorch.model import PAGE_TOKENS, Span
+from runners.pytorch.model import PAGE_TOKENS, CacheMemory, Span
 from tests.support.models import load_reference
 from tests.support.stepping import (
     assert_close,
@@ -68,8 +68,8 @@ def test_tokens_that_are_taken_back_leave_no_trace(llama, reference):
 
 
 def test_pages_of_others_are_left_alone(llama):
-    pool = torch.full((3, llama.page_bytes + 64), 0xFF, dtype=torch.uint8)
-    llama.attach(pool)
+    pool = torch.full((3, llama.cache.page_bytes + 64), 0xFF, dtype=torch.uint8)
+    llama.attach(CacheMemory(pool, pool[:0], pool[:0]))
     llama.forward([Span(0, random_ids(10), 0, [1, 2], 1)])
     assert (pool[[0, 2]] == 0xFF).all()
 
