@@ -11,114 +11,112 @@ from torch import Tensor
 from tokenline.contract import Adapter, Lora, TokenRows
 from tokenline.errors import AdapterError, shown
 
-from .network import Network
+from .base import Base
 from .patch import Patch
+from .pieces import is_equal, merged_norms
 
 
-def fit(adapter: Adapter, network: Network) -> tuple[dict[str, Patch], int]:
+def fit(adapter: Adapter, base: Base) -> tuple[dict[str, Patch], int]:
     """The patches by module, and the size of the adapter's vocabulary."""
-    replaced = _replaced_tensors(adapter, network)
-    token_rows = _token_rows(adapter, network)
-    vocab_size = _resize(network, replaced, token_rows)
-    shapes = dict(network.shapes)
+    replaced = _replaced_tensors(adapter, base)
+    token_rows = _token_rows(adapter, base)
+    vocab_size = _resize(base, replaced, token_rows)
+    shapes = dict(base.shapes)
     for module in replaced.keys() & shapes.keys():
         if (weight := replaced[module].get("weight")) is not None:
-            shapes[module] = _out_and_in(network, module, weight)
+            shapes[module] = _out_and_in(base, module, weight)
     adapter.check_fit(shapes)
 
     patches: dict[str, Patch] = defaultdict(Patch)
     for module, tensors in replaced.items():
-        _replace(patches[module], network, module, tensors)
+        _replace(patches[module], base, module, tensors)
     for module, tokens in token_rows.items():
-        _set_rows(patches[module], network, module, tokens, replaced.get(module, {}))
+        _set_rows(patches[module], base, module, tokens, replaced.get(module, {}))
     for module, lora in adapter.loras.items():
-        _add_lora(patches[module], network, module, lora, replaced.get(module, {}))
+        _add_lora(patches[module], base, module, lora, replaced.get(module, {}))
     return dict(patches), vocab_size
 
 
-def _out_and_in(network: Network, module: str, weight: Tensor) -> tuple[int, int]:
+def _out_and_in(base: Base, module: str, weight: Tensor) -> tuple[int, int]:
     rows, columns = weight.shape
-    is_flipped = network.is_embedding(module) or network.is_transposed(module)
+    is_flipped = base.is_embedding(module) or base.is_transposed(module)
     return (columns, rows) if is_flipped else (rows, columns)
 
 
-def _replaced_tensors(adapter: Adapter, network: Network) -> dict[str, dict[str, Tensor]]:
+def _replaced_tensors(adapter: Adapter, base: Base) -> dict[str, dict[str, Tensor]]:
     """{module: {name: tensor}}, without what equals the base model's, as saved embeddings may."""
     parameters = dict(adapter.parameters)
     for name, tensor in adapter.parameters.items():
         if name.rpartition(".")[0] not in adapter.untied:
-            for other in network.tied_to(name):
+            for other in base.tied_to(name):
                 parameters.setdefault(other, tensor)
     replaced: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for full_name, tensor in parameters.items():
         module, _, name = full_name.rpartition(".")
-        base = network.tensor(module, name)
-        if base is None:
+        own = base.tensor(module, name)
+        if own is None:
             raise AdapterError(
                 f"its tensor {shown(full_name, 160)} matches no parameter of the base model"
             )
-        may_resize = tensor.ndim == base.ndim and module in network.vocabulary_modules
-        if tensor.shape[may_resize:] != base.shape[may_resize:] or not tensor.numel():
+        may_resize = tensor.ndim == own.ndim and module in base.vocabulary_modules
+        if tensor.shape[may_resize:] != own.shape[may_resize:] or not tensor.numel():
             raise AdapterError(
                 f"it was made for another base model: its {full_name} has the shape "
-                f"{tuple(tensor.shape)}, and this model's has {tuple(base.shape)}"
+                f"{tuple(tensor.shape)}, and this model's has {tuple(own.shape)}"
             )
-        tensor = tensor.to(base.dtype)
-        if not torch.equal(tensor, base.cpu()):
-            replaced[module][name] = tensor.to(network.device_of(module))
+        if not is_equal(tensor, own, dtype := base.dtype_of(own)):
+            replaced[module][name] = tensor.to(base.device_of(module), dtype)
     return replaced
 
 
-def _token_rows(adapter: Adapter, network: Network) -> dict[str, TokenRows]:
+def _token_rows(adapter: Adapter, base: Base) -> dict[str, TokenRows]:
     token_rows = dict(adapter.token_rows)
     for module, tokens in token_rows.items():
-        if module not in network.shapes or network.is_transposed(module):
+        if module not in base.shapes or base.is_transposed(module):
             raise AdapterError(
                 f"its trainable tokens for {shown(module, 160)} match no embedding of this model"
             )
-        width = network.shapes[module][0 if network.is_embedding(module) else 1]
+        width = base.shapes[module][0 if base.is_embedding(module) else 1]
         if tokens.rows.shape[1] != width:
             raise AdapterError(
                 f"it was made for another base model: its token rows for {module} have "
                 f"{tokens.rows.shape[1]} values, and this model's have {width}"
             )
-    if network.embedding in token_rows:
-        for name in network.tied_to(f"{network.embedding}.weight"):
-            token_rows.setdefault(name.rpartition(".")[0], token_rows[network.embedding])
+    if base.embedding in token_rows:
+        for name in base.tied_to(f"{base.embedding}.weight"):
+            token_rows.setdefault(name.rpartition(".")[0], token_rows[base.embedding])
     return token_rows
 
 
 def _resize(
-    network: Network, replaced: dict[str, dict[str, Tensor]], token_rows: dict[str, TokenRows]
+    base: Base, replaced: dict[str, dict[str, Tensor]], token_rows: dict[str, TokenRows]
 ) -> int:
     """Check that the embedding and the head agree on a vocabulary, and return its size."""
     sizes = {}
-    for module in {*network.vocabulary_modules, *token_rows}:
+    for module in {*base.vocabulary_modules, *token_rows}:
         tensors = replaced.get(module, {})
-        base_size = network.shapes[module][1 if network.is_embedding(module) else 0]
+        base_size = base.shapes[module][1 if base.is_embedding(module) else 0]
         size = len(tensors["weight"]) if "weight" in tensors else base_size
         trained = token_rows[module].token_ids if module in token_rows else ()
         # Trained rows may stand for added tokens, if they leave no gap.
         added = {token_id for token_id in trained if token_id >= size}
-        if added and (
-            module not in network.vocabulary_modules or max(added) != size + len(added) - 1
-        ):
+        if added and (module not in base.vocabulary_modules or max(added) != size + len(added) - 1):
             raise AdapterError(
                 f"it trains token {max(added)}, but {module} has only {size} rows; "
                 "save it with save_embedding_layers=True"
             )
         size += len(added)
-        bias = tensors.get("bias", network.tensor(module, "bias"))
+        bias = tensors.get("bias", base.tensor(module, "bias"))
         if bias is not None and len(bias) != size:
             raise AdapterError(f"it gives {module} {size} tokens, but {len(bias)} biases")
         if size != base_size:
             sizes[module] = size
     if not sizes:
-        return network.vocab_size
-    if network.tensor("", "final_logits_bias") is not None:  # added outside the head, as in BART
+        return base.vocab_size
+    if base.tensor("", "final_logits_bias") is not None:  # added outside the head, as in BART
         raise AdapterError("it changes the size of the vocabulary, which this model fixes")
     size = max(sizes.values())
-    for module in network.vocabulary_modules:
+    for module in base.vocabulary_modules:
         if sizes.get(module) != size:
             raise AdapterError(
                 f"it changes the vocabulary to {size} tokens, but has no such weights for "
@@ -127,66 +125,58 @@ def _resize(
     return size
 
 
-def _replace(patch: Patch, network: Network, module: str, tensors: dict[str, Tensor]) -> None:
-    layer = network.modules[module]
-    if network.is_linear(module):
+def _replace(patch: Patch, base: Base, module: str, tensors: dict[str, Tensor]) -> None:
+    if base.is_linear(module):
         if "weight" in tensors:
             weight = tensors["weight"]
-            patch.weight = weight.T if network.is_transposed(module) else weight
-            patch.bias = _current(network, module, "bias", tensors)
+            patch.weight = weight.T if base.is_transposed(module) else weight
+            patch.bias = _current(base, module, "bias", tensors)
         else:
-            base = _current(network, module, "bias", {})
-            assert base is not None
-            patch.shift = tensors["bias"].float() - base.float()
-    elif module in network.shapes and tensors.keys() == {"weight"}:
+            own = _current(base, module, "bias", {})
+            assert own is not None
+            patch.shift = tensors["bias"].float() - own.float()
+    elif module in base.shapes and tensors.keys() == {"weight"}:
         patch.weight = tensors["weight"]
-    elif network.is_embedding(module) or "Norm" in type(layer).__name__:
-        patch.twin = network.copy_with(module, tensors)
     else:
-        # Such a module may mix rows or hold state, or its parent may read its weights directly.
-        raise AdapterError(
-            f"it replaces weights of {module}, a {type(layer).__name__}; only those of linear, "
-            "embedding and normalization layers can differ between adapters"
-        )
+        base.replace_other(patch, module, tensors)
 
 
 def _set_rows(
-    patch: Patch, network: Network, module: str, tokens: TokenRows, tensors: dict[str, Tensor]
+    patch: Patch, base: Base, module: str, tokens: TokenRows, tensors: dict[str, Tensor]
 ) -> None:
-    device = network.device_of(module)
+    device = base.device_of(module)
     token_ids, order = torch.tensor(tokens.token_ids).sort()
     patch.token_ids = token_ids.to(device)
-    patch.token_rows = tokens.rows[order].to(device, network.dtype)
+    patch.token_rows = tokens.rows[order].to(device, base.dtype)
     if patch.weight is None:  # `shift` will make up for a replaced bias
-        patch.bias = _current(network, module, "bias", {})
+        patch.bias = _current(base, module, "bias", {})
 
 
 def _add_lora(
-    patch: Patch, network: Network, module: str, lora: Lora, tensors: dict[str, Tensor]
+    patch: Patch, base: Base, module: str, lora: Lora, tensors: dict[str, Tensor]
 ) -> None:
-    if lora.is_embedding != network.is_embedding(module):
+    if lora.is_embedding != base.is_embedding(module):
         raise AdapterError(f"its tensors for {module} are those of another type of layer")
-    device = network.device_of(module)
+    device = base.device_of(module)
     patch.a, patch.b = lora.a.to(device).T, lora.b.to(device).T
     if lora.bias is not None:
         bias = lora.bias.to(device)
         patch.shift = bias if patch.shift is None else patch.shift + bias
     if lora.magnitude is not None:
-        weight = _current(network, module, "weight", tensors)
+        weight = tensors["weight"] if "weight" in tensors else base.tensor(module, "weight")
         assert weight is not None
-        if lora.is_embedding or network.is_transposed(module):
-            weight = weight.T  # [out, in]
-        norms = weight.float().addmm(patch.b.T, patch.a.T).norm(dim=1)
+        is_flipped = lora.is_embedding or base.is_transposed(module)
+        norms = merged_norms(weight, patch.a.T, patch.b.T, is_flipped=is_flipped)
         patch.scale = lora.magnitude.to(device) / norms
         if not patch.scale.isfinite().all():
             raise AdapterError(f"its DoRA weights give {module} a row of length zero")
         # DoRA leaves the bias unscaled, and `out` holds it already.
-        held = patch.bias if patch.weight is not None else _current(network, module, "bias", {})
+        held = patch.bias if patch.weight is not None else _current(base, module, "bias", {})
         if held is not None:
             correction = held.float() * (1 - patch.scale)
             patch.shift = correction if patch.shift is None else patch.shift + correction
 
 
-def _current(network: Network, module: str, name: str, tensors: dict[str, Tensor]) -> Tensor | None:
-    tensor = tensors[name] if name in tensors else network.tensor(module, name)
-    return None if tensor is None else tensor.to(network.device_of(module))
+def _current(base: Base, module: str, name: str, tensors: dict[str, Tensor]) -> Tensor | None:
+    tensor = tensors[name] if name in tensors else base.tensor(module, name)
+    return None if tensor is None else tensor.to(base.device_of(module))

@@ -6,7 +6,6 @@ on its own. Other modules, and steps with no adapter, pay nothing.
 """
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from tokenline.contract import Adapter, LoadedAdapter
 
 from .fit import fit
 from .network import Network
-from .patch import Patch
+from .patch import Patch, size_bytes
 
 # (digest or None, rows), in row order. A lone adapter takes all rows, whatever their number.
 Segments = Sequence[tuple[str | None, int]]
@@ -76,7 +75,7 @@ class LoraLayers:
     def load(self, adapter: Adapter) -> LoadedAdapter:
         patches, vocab_size = fit(adapter, self._network)
         self._patches[adapter.digest], self.vocab_sizes[adapter.digest] = patches, vocab_size
-        return LoadedAdapter(size_bytes=_size_bytes(patches), vocab_size=vocab_size)
+        return LoadedAdapter(size_bytes=size_bytes(patches), vocab_size=vocab_size)
 
     def unload(self, digest: str) -> None:
         self._patches.pop(digest, None)
@@ -166,10 +165,3 @@ def _run_twins(
             own = patch.twin.forward(*map(moved, args), **{k: moved(v) for k, v in kwargs.items()})
             outputs[index].copy_(groups.gather(own, dim)[1][index])
     return groups.scatter(out, dim)
-
-
-def _size_bytes(patches: dict[str, Patch]) -> int:
-    names = [field.name for field in dataclasses.fields(Patch)]
-    values = [getattr(patch, name) for patch in patches.values() for name in names]
-    values += [x for patch in patches.values() if patch.twin for x in patch.twin.buffers()]
-    return sum({x.data_ptr(): x.nbytes for x in values if isinstance(x, Tensor)}.values())

@@ -11,8 +11,13 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from .base import cannot_replace
+from .patch import Patch
+
 
 class Network:
+    """A transformers model as the `Base` that an adapter is fitted to."""
+
     def __init__(self, model: Any) -> None:
         self.modules: dict[str, Any] = dict(model.named_modules())
         names = {module: name for name, module in self.modules.items()}
@@ -78,7 +83,16 @@ class Network:
             return stored.to(found.dtype)
         return found.detach()
 
-    def copy_with(self, module: str, replaced: dict[str, Tensor]) -> nn.Module:
+    def dtype_of(self, tensor: Tensor) -> torch.dtype:
+        return tensor.dtype
+
+    def replace_other(self, patch: Patch, module: str, tensors: dict[str, Tensor]) -> None:
+        kind = type(self.modules[module]).__name__
+        if not self.is_embedding(module) and "Norm" not in kind:
+            raise cannot_replace(module, kind)
+        patch.twin = self._copy_with(module, tensors)
+
+    def _copy_with(self, module: str, replaced: dict[str, Tensor]) -> nn.Module:
         """A copy of a module with no children, free of hooks, with some tensors replaced."""
         twin: nn.Module = copy.copy(self.modules[module])
         for name in ("forward", "_old_forward", "_hf_hook"):

@@ -1,6 +1,6 @@
 """What one adapter changes in one module. The base module has already run, for all rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +12,13 @@ class Patch:
     """Fields apply in order. LoRA is float32, as in peft; the rest has the model's dtype."""
 
     twin: nn.Module | None = None  # stands in for a norm or a position table
-    weight: Tensor | None = None  # [out, in] of a linear layer, [vocab, hidden] of an embedding
+    # [out, in] of a linear layer, [vocab, hidden] of an embedding, [size] of a graph's norm
+    weight: Tensor | None = None
     bias: Tensor | None = None  # [out]: added to what `weight` or `token_rows` give
     token_ids: Tensor | None = None  # [num_trained], sorted
     token_rows: Tensor | None = None  # [num_trained, hidden]
-    a: Tensor | None = None  # [in, rank]
-    b: Tensor | None = None  # [rank, out]
+    a: Tensor | None = None  # [in, rank]; for experts, [experts, in, rank]
+    b: Tensor | None = None  # [rank, out]; for experts, [experts, rank, out]
     scale: Tensor | None = None  # [out], for DoRA
     shift: Tensor | None = None  # [out]
 
@@ -57,3 +58,11 @@ class Patch:
             out.mul_(self.scale)
         if self.shift is not None:
             out[:, : len(self.shift)].add_(self.shift)
+
+
+def size_bytes(patches: dict[str, Patch]) -> int:
+    """The memory that the patches hold; a shared tensor counts once."""
+    names = [field.name for field in fields(Patch)]
+    values = [getattr(patch, name) for patch in patches.values() for name in names]
+    values += [x for patch in patches.values() if patch.twin for x in patch.twin.buffers()]
+    return sum({x.data_ptr(): x.nbytes for x in values if isinstance(x, Tensor)}.values())
