@@ -15,7 +15,7 @@ from torch import Tensor
 from tokenline.contract import Adapter, Lora, TokenRows
 from tokenline.errors import AdapterError, shown
 
-from .config import Config
+from .config import STACKS, Config, is_stack
 from .tensors import Array, check_finite
 
 _PREFIX = "base_model.model."
@@ -47,7 +47,7 @@ def assemble(config: Config, arrays: Mapping[str, Array], tokenizer_digest: str)
         if name == key:
             raise AdapterError(f"its tensor {shown(key, 160)} does not start with {_PREFIX!r}")
         if part in _LORA_PARTS:
-            parts[module][_LORA_PARTS[part]] = array
+            parts[_wrapped(config, module)][_LORA_PARTS[part]] = array
         elif _UNUSED.search(name):
             continue
         elif is_lora:
@@ -56,7 +56,7 @@ def assemble(config: Config, arrays: Mapping[str, Array], tokenizer_digest: str)
             module = name.removesuffix(_TOKEN_ROWS)
             token_rows[module] = _token_rows(config, module, array)
         else:
-            name = name.replace(".token_adapter.", ".").replace(".base_layer.", ".")
+            name = re.sub(r"\.(token_adapter|base_layer)(?=\.)", "", name)
             parameters[name] = torch.from_numpy(array)
     if not parts:
         raise AdapterError("its weights hold no LoRA tensors")
@@ -68,6 +68,8 @@ def assemble(config: Config, arrays: Mapping[str, Array], tokenizer_digest: str)
     # The digest is of what was read, so spacing, key order and file format leave it as it is.
     # Which modules are targeted counts too, since that can be why an adapter is refused.
     targeting = [config.target_modules, config.exclude_modules, config.layers_to_transform]
+    if config.target_parameters:
+        targeting.append(config.target_parameters)
     facts = [
         tokenizer_digest,
         [
@@ -101,6 +103,18 @@ def _used(arrays: Mapping[str, Array]) -> list[tuple[str, Array]]:
     return [(key, arrays[key]) for key in sorted(arrays) if not _UNUSED.search(key)]
 
 
+def _wrapped(config: Config, module: str) -> str:
+    """What a pair of tensors adapts: their module, or one of its stacks of experts.
+
+    peft wraps the experts once for each targeted stack, the first one innermost. Only the number
+    of `base_layer`s in a name says which wrapper it is.
+    """
+    experts, *depth = module.split(".base_layer")
+    names = [f"{experts}.{stack}" for stack in reversed(STACKS)]
+    targeted = [name for name in names if is_stack(name) and config.targets(name)]
+    return targeted[len(depth)] if len(depth) < len(targeted) and not any(depth) else module
+
+
 def _lora(config: Config, module: str, parts: Mapping[str, Array]) -> Lora:
     name = shown(module, 160)
     if config.targets(module) is False:
@@ -117,7 +131,10 @@ def _lora(config: Config, module: str, parts: Mapping[str, Array]) -> Lora:
     rank = config.rank(module)
     if a.ndim != 2 or b.ndim != 2:
         raise AdapterError(f"its tensors for {name} are not those of a linear or embedding layer")
-    if a.shape[0] != rank or b.shape[1] != rank or any(v.shape != b.shape[:1] for v in vectors):
+    if is_stack(module) and (vectors or is_embedding):
+        raise AdapterError(f"its tensors for {name} are not plain LoRA, which experts need")
+    count = max(1, len(a) // rank) if is_stack(module) else 1  # of experts
+    if {len(a), b.shape[1]} != {count * rank} or any(v.shape != b.shape[:1] for v in vectors):
         shapes = ", ".join(str(array.shape) for array in (a, b, *vectors))
         raise AdapterError(f"its config gives {name} rank {rank}, but its tensors are {shapes}")
     bias, magnitude = parts.get("lora_B.bias"), parts.get("lora_magnitude_vector")
@@ -126,6 +143,9 @@ def _lora(config: Config, module: str, parts: Mapping[str, Array]) -> Lora:
         with np.errstate(over="ignore", invalid="ignore"):
             array *= scale
         check_finite(module, array)
+    if is_stack(module):  # peft orders A's rows by expert, and B's columns by rank
+        a = a.reshape(count, rank, a.shape[1])
+        b = np.ascontiguousarray(b.reshape(len(b), rank, count).transpose(2, 0, 1))
     return Lora(
         torch.from_numpy(a),
         torch.from_numpy(b),

@@ -60,8 +60,8 @@ def blend(parts: Mapping[str, Contents], weights: Mapping[str, float]) -> Conten
 
 
 def _concatenate(module: str, terms: list[tuple[Lora, float]]) -> Lora:
-    a = np.concatenate([lora.a.numpy() for lora, _ in terms])
+    a = np.concatenate([lora.a.numpy() for lora, _ in terms], axis=-2)
     with np.errstate(over="ignore"):
-        b = np.hstack([lora.b.numpy() * np.float32(weight) for lora, weight in terms])
+        b = np.concatenate([lora.b.numpy() * np.float32(x) for lora, x in terms], axis=-1)
     check_finite(module, b)
     return Lora(torch.from_numpy(a), torch.from_numpy(b))

@@ -49,12 +49,12 @@ REFUSED = {
     "arrow_config": "Arrow routing",
     "kasa_config": "KaSA",
     "layer_replication": "repeating the base model's layers",
-    "target_parameters": "LoRA on bare parameters, such as fused experts,",
     "use_bdlora": "block-diagonal LoRA",
     "use_qalora": "QA-LoRA",
 }
 _INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")
+STACKS = ("gate_up_proj", "down_proj")  # the weights of fused experts, in their module's order
 logger = logging.getLogger("tokenline")
 
 
@@ -82,6 +82,7 @@ class Config(BaseModel, frozen=True):
     rank_pattern: dict[Pattern, PositiveInt] = {}
     alpha_pattern: dict[Pattern, FiniteFloat] = {}
     target_modules: Pattern | frozenset[str] | None = None
+    target_parameters: frozenset[str] = frozenset()
     exclude_modules: Pattern | frozenset[str] = frozenset()
     layers_to_transform: int | frozenset[int] = frozenset()
     layers_pattern: Pattern | list[Pattern] = []
@@ -93,11 +94,11 @@ class Config(BaseModel, frozen=True):
     ensure_weight_tying: bool = False
 
     def rank(self, module: str) -> int:
-        return int(_by_pattern(self.rank_pattern, module, self.r))
+        return int(_by_pattern(self.rank_pattern, self._target(module), self.r))
 
     def scale(self, module: str) -> float:
         rank = self.rank(module)
-        alpha = _by_pattern(self.alpha_pattern, module, self.lora_alpha)
+        alpha = _by_pattern(self.alpha_pattern, self._target(module), self.lora_alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def saves(self, module: str) -> bool:
@@ -112,6 +113,10 @@ class Config(BaseModel, frozen=True):
 
     def targets(self, module: str) -> bool | None:
         """Whether peft gives the module a LoRA pair. None: that depends on the base model."""
+        if is_stack(module):
+            return _matches(self.target_parameters, module)
+        if self._target(module) != module:
+            return True
         targets = self.target_modules
         if _matches(self.exclude_modules, module) or self.saves(module):
             return False
@@ -121,6 +126,11 @@ class Config(BaseModel, frozen=True):
             is_outside_layers = not re.search(r"\.\d+\.", module)
             return None if self.ensure_weight_tying and is_outside_layers else False
         return isinstance(targets, str) or module in targets or self._is_in_chosen_layer(module)
+
+    def _target(self, module: str) -> str:
+        """What patterns are matched with: the module's weight, if that is how it is targeted."""
+        weight = f"{module}.weight"
+        return weight if _matches(self.target_parameters, weight) else module
 
     def _is_in_chosen_layer(self, module: str) -> bool:
         chosen, lists = self.layers_to_transform, self.layers_pattern
@@ -132,6 +142,10 @@ class Config(BaseModel, frozen=True):
             if (found := re.match(prefix + r"\.(?P<layer>\d+)\.", module)) and found["layer"]:
                 return int(found["layer"]) in layers
         return False
+
+
+def is_stack(name: str) -> bool:
+    return name.endswith(tuple(f".experts.{stack}" for stack in STACKS))
 
 
 def _matches(names: str | frozenset[str], module: str) -> bool:
@@ -172,6 +186,12 @@ def parse_config(data: bytes) -> Config:
         name, reason = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ")
         raise AdapterError(f"its config has {name}={shown(fields[name])}: {reason}") from None
     _check_init(config.init_lora_weights)
+    for target in sorted(config.target_parameters):
+        if target.rpartition(".")[2] not in ("weight", *STACKS):
+            raise AdapterError(
+                f"its target_parameters has {shown(target)}, and only a linear layer's weight "
+                f"and the experts' {' and '.join(STACKS)} are supported"
+            )
     for name in fields.keys() - Config.model_fields.keys() - NO_EFFECT:
         if fields[name]:
             logger.warning("An adapter's config sets %s, which is not known here.", shown(name))

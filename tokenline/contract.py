@@ -89,7 +89,10 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class Lora:
-    """One module's update: `output += x @ a.T @ b.T + bias`. The scale is in `b` and `bias`."""
+    """One module's update: `output += x @ a.T @ b.T + bias`. The scale is in `b` and `bias`.
+
+    For a stack of experts, `a` and `b` have a first dimension more, with a pair for each expert.
+    """
 
     a: "Tensor"  # [rank, in_features]; for an embedding, [rank, vocab], and x is one-hot
     b: "Tensor"  # [out_features, rank]
@@ -99,7 +102,11 @@ class Lora:
 
     @property
     def rank(self) -> int:
-        return self.a.shape[0]
+        return self.a.shape[-2]
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.a.ndim == 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +126,7 @@ class Adapter:
     """
 
     digest: str
-    loras: Mapping[str, Lora]  # by module
+    loras: Mapping[str, Lora]  # by module; for experts by parameter, as `experts.down_proj`
     # By parameter: trained biases, `modules_to_save`, and saved embeddings, which have more rows
     # than the base model's if the adapter adds tokens.
     parameters: Mapping[str, "Tensor"] = field(default_factory=dict)
@@ -130,6 +137,11 @@ class Adapter:
     @property
     def rank(self) -> int:
         return max((lora.rank for lora in self.loras.values()), default=0)
+
+    @property
+    def has_stacks(self) -> bool:
+        """It has LoRA on fused experts, by peft's `target_parameters`."""
+        return any(lora.is_stacked for lora in self.loras.values())
 
     @property
     def extras(self) -> str | None:
@@ -144,15 +156,17 @@ class Adapter:
         }
         return " and ".join(kind for kind, is_there in kinds.items() if is_there) or None
 
-    def check_fit(self, shapes: Mapping[str, tuple[int, int]]) -> None:
-        """Raise `AdapterError` unless `loras` suits these layers: {module: (out, in)}."""
+    def check_fit(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Raise `AdapterError` unless `loras` suits these layers: {module: (..., out, in)}."""
         for module, lora in self.loras.items():
+            if module not in shapes and lora.is_stacked:
+                raise AdapterError(f"its tensors for {shown(module, 160)} match no experts")
             if module not in shapes:
                 raise AdapterError(
                     f"its tensors for {shown(module, 160)} match no linear or embedding layer "
                     "of the base model"
                 )
-            shape = (lora.b.shape[0], lora.a.shape[1])
+            shape = (*lora.b.shape[:-1], lora.a.shape[-1])
             if shape != shapes[module]:
                 raise AdapterError(
                     f"it was made for another base model: its {module} has the shape {shape}, "

@@ -75,6 +75,10 @@ class LoraStore:
     def _check(self, adapter: Adapter) -> None:
         if self._plan.why_no_lora:
             raise AdapterError(self._plan.why_no_lora)
+        if adapter.has_stacks:
+            raise AdapterError(
+                "it has LoRA on experts (target_parameters), which only the pytorch backend applies"
+            )
         if adapter.extras:
             raise AdapterError(f"it has {adapter.extras}, which only the pytorch backend applies")
         adapter.check_fit(self._plan.linear_shapes)

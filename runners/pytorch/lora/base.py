@@ -27,8 +27,8 @@ class Base(Protocol):
     def dtype(self) -> torch.dtype: ...
 
     @property
-    def shapes(self) -> Mapping[str, tuple[int, int]]:
-        """The layers that can take LoRA: {module: (out_features, in_features)}."""
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """The layers that can take LoRA: {module: (out, in)}, or (experts, out, in) for a stack."""
 
     @property
     def vocabulary_modules(self) -> Sequence[str]:

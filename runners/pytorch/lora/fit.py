@@ -72,7 +72,7 @@ def _replaced_tensors(adapter: Adapter, base: Base) -> dict[str, dict[str, Tenso
 def _token_rows(adapter: Adapter, base: Base) -> dict[str, TokenRows]:
     token_rows = dict(adapter.token_rows)
     for module, tokens in token_rows.items():
-        if module not in base.shapes or base.is_transposed(module):
+        if len(base.shapes.get(module, ())) != 2 or base.is_transposed(module):
             raise AdapterError(
                 f"its trainable tokens for {shown(module, 160)} match no embedding of this model"
             )
@@ -158,7 +158,7 @@ def _add_lora(
     if lora.is_embedding != base.is_embedding(module):
         raise AdapterError(f"its tensors for {module} are those of another type of layer")
     device = base.device_of(module)
-    patch.a, patch.b = lora.a.to(device).T, lora.b.to(device).T
+    patch.a, patch.b = lora.a.to(device).mT, lora.b.to(device).mT
     if lora.bias is not None:
         bias = lora.bias.to(device)
         patch.shift = bias if patch.shift is None else patch.shift + bias

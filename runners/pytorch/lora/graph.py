@@ -10,6 +10,7 @@ from tokenline.contract import Adapter
 from .. import ops
 from ..graph import Graph
 from .base import cannot_replace
+from .experts import STACKS, in_graph_layout
 from .fit import fit
 from .patch import Patch
 
@@ -28,7 +29,7 @@ def fit_graph(
     dtype: torch.dtype = torch.float32,
 ) -> tuple[dict[str, Patch], int]:
     """The patches by module, and the size of the adapter's vocabulary; or `AdapterError`."""
-    return fit(adapter, GraphBase(graph, checkpoint, device, dtype))
+    return fit(in_graph_layout(adapter, graph), GraphBase(graph, checkpoint, device, dtype))
 
 
 class GraphBase:
@@ -41,14 +42,16 @@ class GraphBase:
         tables = {op.name: (op.size, op.vocab_size) for op in graph.all(ops.Embed)}
         self._linears = {op.name: (op.outputs, op.x.width) for op in graph.all(ops.Linear)}
         self._norms = {op.name for op in graph.all(ops.Norm)}
-        self.shapes = tables | self._linears
+        self._tables = tables.keys()
+        stacks = [f"{op.name}.{stack}" for op in graph.all(ops.Experts) for stack in STACKS]
+        self.shapes = {**tables, **self._linears, **{name: graph.tensors[name] for name in stacks}}
         self.head, self.vocab_size = graph.head.name, graph.head.outputs
         self.embedding = graph.head.tied_to or next(iter(tables))
         self.vocabulary_modules = [*tables, self.head]
         self._tied = [f"{self.embedding}.weight", f"{self.head}.weight"] * checkpoint.is_tied
 
     def is_embedding(self, module: str) -> bool:
-        return module in self.shapes and module not in self._linears
+        return module in self._tables
 
     def is_linear(self, module: str) -> bool:
         return module in self._linears

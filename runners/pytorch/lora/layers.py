@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tokenline.contract import Adapter, LoadedAdapter
+from tokenline.errors import AdapterError
 
 from .fit import fit
 from .network import Network
@@ -73,6 +74,11 @@ class LoraLayers:
 
     @torch.no_grad()
     def load(self, adapter: Adapter) -> LoadedAdapter:
+        if adapter.has_stacks:
+            raise AdapterError(
+                "it has LoRA on experts (target_parameters), which cannot be applied to a model "
+                "that runs on transformers' own modules"
+            )
         patches, vocab_size = fit(adapter, self._network)
         self._patches[adapter.digest], self.vocab_sizes[adapter.digest] = patches, vocab_size
         return LoadedAdapter(size_bytes=size_bytes(patches), vocab_size=vocab_size)
