@@ -1,18 +1,30 @@
-"""Turns the settings into a `Model`: the compiled one where it applies, or else a general one."""
+"""Turns the settings into a `Model`: the CPU kernels, the reference back end, or the fallback."""
 
 import dataclasses
+import logging
+import os
+from pathlib import Path
 
 import torch
+from transformers import PreTrainedConfig
 
 from tokenline.contract import RunnerConfig
-from tokenline.errors import StartupError, shown
+from tokenline.errors import StartupError, first_line, shown
 
 from .backends.cpu import compile_model
+from .backends.reference import ReferenceModel, plain_logits
 from .checkpoint import context_length, read_architecture
+from .checkpoints import Checkpoint
+from .graph import Graph
 from .model import Model
+from .models import build_graph
+from .ops import NotCoveredError
 from .quotas import usable_cpus
+from .selfcheck import TOLERANCES, find_fault, probe_ids
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+logger = logging.getLogger("tokenline")
 
 
 def load_model(config: RunnerConfig) -> Model:
@@ -33,20 +45,72 @@ def load_model(config: RunnerConfig) -> Model:
     config = dataclasses.replace(config, device=device, max_model_len=length)
     torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
 
-    def general() -> Model:
-        # transformers' model code takes seconds to import, and the compiled model needs none.
-        from .general.choose import load_general
+    try:
+        if config.device_map:
+            raise NotCoveredError("it has a device map")
+        graph = build_graph(architecture)
+        checkpoint = Checkpoint(Path(config.model), graph)
+    except NotCoveredError as reason:
+        _refuse_quantization(config, f"which does not cover this model: {reason}")
+        logger.info("This model runs on transformers' modules: %s.", reason)
+        return _fallback(config, architecture)
+    return (
+        _compiled(config, graph, checkpoint, length)
+        or _reference(config, architecture, graph, checkpoint, length)
+        or _fallback(config, architecture)
+    )
 
-        return load_general(config, architecture)
 
-    if not config.device_map and (compiled := compile_model(config, architecture, general)):
-        return compiled
+def _compiled(
+    config: RunnerConfig, graph: Graph, checkpoint: Checkpoint, length: int
+) -> Model | None:
+    if config.device != "cpu" or os.name != "posix":
+        _refuse_quantization(config, "which runs only on the CPU, under Linux or macOS")
+        return None
+    if config.dtype != "auto" and not config.quantization:
+        return None
+    try:
+        return compile_model(graph, checkpoint, length, config.quantization)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        logger.debug("The CPU kernels failed.", exc_info=True)
+    _refuse_quantization(config, f"which failed with {cause}")
+    logger.warning("The CPU kernels failed, so plain PyTorch runs the model. %s", cause)
+    return None
+
+
+def _reference(
+    config: RunnerConfig,
+    architecture: PreTrainedConfig,
+    graph: Graph,
+    checkpoint: Checkpoint,
+    length: int,
+) -> Model | None:
+    dtype = torch.float32
+    if config.dtype != "auto":
+        dtype = getattr(torch, config.dtype)
+    elif config.device != "cpu":
+        stated, stored = architecture.dtype, checkpoint[f"{graph.head.name}.weight"].dtype
+        dtype = stated if stated in TOLERANCES else stored
+    model = ReferenceModel(graph, checkpoint, length, torch.device(config.device), dtype)
+    probes = probe_ids(model.info)
+    expected = plain_logits(graph, checkpoint, probes)
+    if fault := find_fault(model, lambda ids: expected[probes.index(list(ids))], TOLERANCES[dtype]):
+        logger.warning("The reference back end failed its self-check: %s.", fault)
+        return None
+    return model
+
+
+def _fallback(config: RunnerConfig, architecture: PreTrainedConfig) -> Model:
+    # transformers' model code takes seconds to import, and the other paths need none.
+    from .general.choose import load_general
+
+    return load_general(config, architecture)
+
+
+def _refuse_quantization(config: RunnerConfig, why: str) -> None:
     if config.quantization:
-        raise StartupError(
-            "TOKENLINE_QUANTIZATION=int8 needs the compiled CPU path, "
-            "which does not cover this model with these settings"
-        )
-    return general()
+        raise StartupError(f"TOKENLINE_QUANTIZATION=int8 needs the compiled CPU path, {why}")
 
 
 def _pick_device(name: str) -> str:

@@ -5,11 +5,9 @@ import mmap
 from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import DTypeLike, NDArray
-from torch import Tensor
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from .native import address_of, round_up
+from .native import Floats, Record, address_of, round_up, to_words
 from .tile import LINE_BYTES
 
 _LIBC = ctypes.CDLL(None)
@@ -33,12 +31,14 @@ class Arena:
     """Zeroed memory that lasts as long as this object. Neighbours in time are neighbours in it."""
 
     def __init__(self, slab_bytes: int = 64 << 20) -> None:
+        self.taken_bytes = 0
         self._slab_bytes = slab_bytes
         self._slabs: list[NDArray[np.uint8]] = []
         self._free = np.empty(0, np.uint8)
 
     def take(self, count: int, dtype: DTypeLike) -> NDArray[Any]:
         size = count * np.dtype(dtype).itemsize
+        self.taken_bytes += size
         if size > len(self._free):
             slab = mmap.mmap(-1, max(size, self._slab_bytes), flags=mmap.MAP_PRIVATE)
             self._free = np.frombuffer(slab, np.uint8)
@@ -52,8 +52,16 @@ class Arena:
         lines = -(-4 * width // LINE_BYTES) | 1
         return self.take(rows * lines * LINE_BYTES // 4, np.float32).reshape(rows, -1)
 
-    def vector(self, values: Tensor) -> int:
-        """The address of a float32 copy."""
-        copy = self.take(len(values), np.float32)
-        torch.from_numpy(copy).copy_(values)
+    def vector(self, values: ArrayLike) -> Floats:
+        """A flat float32 copy."""
+        flat = np.ravel(values)
+        copy = self.take(len(flat), np.float32)
+        copy[:] = flat
+        return Floats(address_of(copy))
+
+    def table(self, *records: Record) -> int:
+        """The address of a copy that kernels can `read`."""
+        words = to_words(*records)
+        copy = self.take(len(words), np.int64)
+        copy[:] = words
         return address_of(copy)

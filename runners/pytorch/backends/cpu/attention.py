@@ -16,7 +16,10 @@ from ...model import PAGE_TOKENS
 from .matrix import Matrix, multiply
 from .native import (
     Buffer,
+    Floats,
+    Product,
     cell,
+    copy,
     corner,
     exp_negative,
     f32,
@@ -27,19 +30,27 @@ from .native import (
     shorts,
     words,
 )
-from .rowwise import normalise
-from .tables import CHUNK_TOKENS, QUERY_TOKENS, Batch, Queries, Split, Token
-from .tile import Format
+from .tables import (
+    CHUNK_TOKENS,
+    QUERY_TOKENS,
+    BatchAddress,
+    Paging,
+    PagingAddress,
+    Queries,
+    Split,
+    token_at,
+)
 
-HIDDEN = f32(-1e30)  # the score of a key that a query may not see
+MASKED = f32(-1e30)  # the score of a key that a query may not see
 # A head's running state: `width` weighted values, their highest score, and the sum of the weights.
 STATE_EXTRA = 16
 SCORE_CELLS = CHUNK_TOKENS + 16
 
 
 class Heads(NamedTuple):
+    """The shape of one layer's part of a page."""
+
     kv_heads: int
-    group: int  # query heads per KV head
     dim: int
     width: int
     columns: int  # of a panel
@@ -50,17 +61,12 @@ class Heads(NamedTuple):
         return self.size * self.kv_heads * PAGE_TOKENS * (self.dim + self.width)
 
     @property
-    def form(self) -> Format:
-        return Format.FLOAT32 if self.size == 4 else Format.FLOAT16
-
-    @property
     def state_cells(self) -> int:
-        """Of all heads of one token."""
-        return self.kv_heads * self.group * (self.width + STATE_EXTRA)
+        """Of one query head."""
+        return self.width + STATE_EXTRA
 
-    @property
-    def scratch_bytes(self) -> int:
-        return 4 * QUERY_TOKENS * self.group * (3 * (self.width + STATE_EXTRA) + SCORE_CELLS)
+    def scratch_bytes(self, group: int) -> int:
+        return 4 * QUERY_TOKENS * group * (3 * self.state_cells + SCORE_CELLS)
 
 
 @helper
@@ -78,40 +84,23 @@ def _put(address: int, index: int, value: np.float32, size: int) -> None:
 
 
 class Store(NamedTuple):
-    batch: int
+    batch: BatchAddress
     heads: Heads
-    q: Buffer
     k: Buffer
     v: Buffer
-    q_gains: int  # 0 for no norm
-    k_gains: int
-    epsilon: float
-    angles: Buffer
     cache: Buffer  # a row is a page, from this layer on
+    slides: bool  # those are window pages
 
 
-def rotate_and_store(operands: int, first: int, last: int, _scratch: int) -> None:
-    """An item is a row: norm and rotate its queries and keys, and put keys and values in a page."""
+def store(operands: int, first: int, last: int, _scratch: int) -> None:
+    """An item is a row: put its keys and values in its page."""
     op = read(Store, operands, 0)
-    heads, half, columns = op.heads, op.heads.dim // 2, op.heads.columns
-    query_heads, size = heads.kv_heads * heads.group, heads.size
+    heads, columns, size = op.heads, op.heads.columns, op.heads.size
     for row in range(first, last):
-        cos, sin = floats(cell(op.angles, row, 0)), floats(cell(op.angles, row, half))
-        for head in range(query_heads + heads.kv_heads):
-            start, gains = cell(op.q, row, head * heads.dim), op.q_gains
-            if head >= query_heads:
-                start, gains = cell(op.k, row, (head - query_heads) * heads.dim), op.k_gains
-            if gains:
-                normalise(start, start, heads.dim, gains, op.epsilon)
-            low, high = floats(start), floats(start + 4 * half)
-            for i in range(half):
-                a, b = low[i], high[i]
-                low[i], high[i] = a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]
-
-        token = read(Token, read(Batch, op.batch, 0).tokens, row)
+        token = token_at(op.batch, row)
         slot = token.position % PAGE_TOKENS
         for head in range(heads.kv_heads):
-            page = _keys(heads, op.cache, token.page, head)
+            page = _keys(heads, op.cache, token.window_page if op.slides else token.page, head)
             keys = page + size * (slot // columns * heads.dim * columns + slot % columns)
             k = floats(cell(op.k, row, head * heads.dim))
             for i in range(heads.dim):
@@ -125,12 +114,15 @@ def rotate_and_store(operands: int, first: int, last: int, _scratch: int) -> Non
 
 
 class Attend(NamedTuple):
-    batch: int
+    paging: PagingAddress
     heads: Heads
-    product: int  # for the format of the pages
+    group: int  # query heads for each KV head
+    product: Product  # for the type of the pages
     q: Buffer
+    scale: float
     cache: Buffer
     window: int  # a token sees this many, itself included
+    sinks: Floats  # a score for each query head, if any
     partials: Buffer  # a row holds the states of all heads
     y: Buffer
 
@@ -139,7 +131,7 @@ class Attend(NamedTuple):
 def _clear(state: int, width: int) -> None:
     for i in range(width + 2):
         floats(state)[i] = 0
-    floats(state)[width] = HIDDEN
+    floats(state)[width] = MASKED
 
 
 @helper
@@ -154,23 +146,30 @@ def _fold(state: int, other: int, width: int) -> None:
 
 
 @helper
-def _finish(state: int, heads: Heads, target: int) -> None:
-    scale = f32(1) / floats(state)[heads.width + 1]
+def _finish(op: Attend, state: int, row: int, head: int) -> None:
+    heads = op.heads
+    best, total = floats(state)[heads.width], floats(state)[heads.width + 1]
+    scale = f32(1) / total
+    if op.sinks:
+        sink = floats(op.sinks)[head]
+        kept = exp_negative(best - max(best, sink))
+        scale = kept / (total * kept + exp_negative(sink - max(best, sink)))
+    target = cell(op.y, row, head * heads.dim)
     for i in range(heads.dim):
         floats(target)[i] = floats(state)[i] * scale
 
 
 @helper
-def _soften(row: int, start: int, end: int, size: int, totals: int) -> None:
+def _softmax(row: int, start: int, end: int, size: int, totals: int) -> None:
     """Turn the scores from `start` to `end` into weights, and all others below `size` into 0."""
-    scores, top, total = floats(row), HIDDEN, f32(0)
+    scores, top, total = floats(row), MASKED, f32(0)
     stop = 0
     if start < end:
         stop = (end + PAGE_TOKENS - 1) // PAGE_TOKENS * PAGE_TOKENS  # no slow tail in the loops
         for i in range(start):
-            scores[i] = HIDDEN
+            scores[i] = MASKED
         for i in range(end, stop):
-            scores[i] = HIDDEN
+            scores[i] = MASKED
         for i in range(stop):
             top = larger(top, scores[i])
         for i in range(stop):
@@ -188,20 +187,18 @@ def attend(operands: int, first: int, last: int, scratch: int) -> None:
     Items go head by head, so the blocks of a long prompt find its pages in the CPU's cache.
     """
     op = read(Attend, operands, 0)
-    batch, heads = read(Batch, op.batch, 0), op.heads
-    group, dim, width, columns = heads.group, heads.dim, heads.width, heads.columns
-    most, state_cells, scale = QUERY_TOKENS * group, width + STATE_EXTRA, f32(dim**-0.5)
+    paging, heads = read(Paging, op.paging, 0), op.heads
+    group, dim, width, columns = op.group, heads.dim, heads.width, heads.columns
+    most, state_cells, scale = QUERY_TOKENS * group, width + STATE_EXTRA, f32(op.scale)
     key_bytes, step_bytes = heads.size * PAGE_TOKENS * dim, heads.size * columns
     q = Buffer(scratch, 4 * state_cells)  # each of these has a row per token and query head
     states, chunk_states = corner(q, most, 0), corner(q, 2 * most, 0)
     scores = Buffer(cell(q, 3 * most, 0), 4 * SCORE_CELLS)
 
     for item in range(first, last):
-        head, job = (
-            item // batch.num_queries,
-            read(Queries, batch.queries, item % batch.num_queries),
-        )
-        pages, count = words(batch.pages + 8 * job.page_list), job.rows * group
+        head = item // paging.num_queries
+        job = read(Queries, paging.queries, item % paging.num_queries)
+        pages, count = words(paging.pages + 8 * job.page_list), job.rows * group
         for r in range(count):
             source = floats(cell(op.q, job.row + r // group, (head * group + r % group) * dim))
             for i in range(dim):
@@ -226,7 +223,7 @@ def attend(operands: int, first: int, last: int, scratch: int) -> None:
             for r in range(count):
                 end = job.position + r // group + 1 - base
                 start, totals = max(0, end - op.window), cell(chunk_states, r, width)
-                _soften(cell(scores, r, 0), start, min(end, size), size, totals)
+                _softmax(cell(scores, r, 0), start, min(end, size), size, totals)
             for index in range(first_page, end_page):
                 values = _keys(heads, op.cache, pages[index], head) + key_bytes
                 column = index * PAGE_TOKENS - base
@@ -244,12 +241,11 @@ def attend(operands: int, first: int, last: int, scratch: int) -> None:
         for r in range(count):
             token, query_head = r // group, head * group + r % group
             if job.partial_row < 0:
-                _finish(cell(states, r, 0), heads, cell(op.y, job.row + token, query_head * dim))
+                _finish(op, cell(states, r, 0), job.row + token, query_head)
             else:
                 row = job.partial_row + token * job.partial_step
-                kept = floats(cell(op.partials, row, query_head * state_cells))
-                for i in range(width + 2):
-                    kept[i] = floats(cell(states, r, 0))[i]
+                kept = cell(op.partials, row, query_head * state_cells)
+                copy(cell(states, r, 0), kept, width + 2)
 
 
 def merge(operands: int, first: int, last: int, scratch: int) -> None:
@@ -257,10 +253,10 @@ def merge(operands: int, first: int, last: int, scratch: int) -> None:
     op = read(Attend, operands, 0)
     heads = op.heads
     for item in range(first, last):
-        split = read(Split, read(Batch, op.batch, 0).splits, item)
-        for head in range(heads.kv_heads * heads.group):
+        split = read(Split, read(Paging, op.paging, 0).splits, item)
+        for head in range(heads.kv_heads * op.group):
             partials = corner(op.partials, split.partial_row, head * (heads.width + STATE_EXTRA))
             _clear(scratch, heads.width)
             for chunk in range(split.chunks):
                 _fold(scratch, cell(partials, chunk, 0), heads.width)
-            _finish(scratch, heads, cell(op.y, split.row, head * heads.dim))
+            _finish(op, scratch, split.row, head)

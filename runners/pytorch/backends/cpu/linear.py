@@ -1,72 +1,174 @@
-"""Kernels for linear layers and their LoRA updates."""
+"""Kernels for linear layers and embeddings, and for what adapters change in them."""
 
 from typing import NamedTuple
 
-from .matrix import Matrix, multiply
-from .native import Buffer, cell, corner, floats, read
-from .tables import AdapterRows, Batch
+from .matrix import NO_MATRIX, Matrix, multiply, panels_of
+from .native import (
+    NO_FLOATS,
+    Buffer,
+    Floats,
+    Words,
+    cell,
+    copy,
+    corner,
+    f32,
+    floats,
+    helper,
+    read,
+    words,
+)
+from .tables import Batch, BatchAddress, Block, token_at
 
 STREAM_AHEAD = 1024  # bytes to prefetch ahead of weights that are read just once
-MAX_RANK = 1024  # what the scratch memory has room for
+RANK_STEP = 1024  # the ranks that the scratch memory has room for; more are taken in turns
 
 
 class Linear(NamedTuple):
-    batch: int
+    batch: BatchAddress
     x: Buffer
     weight: Matrix
     columns: int  # of a panel
     tile_rows: int
-    bias: int  # padded like the output; 0 for none
+    bias: Floats  # padded like the output
     y: Buffer
-    add: int
+
+
+@helper
+def _add_to_rows(y: Buffer, rows: int, vector: int, width: int) -> None:
+    for row in range(rows):
+        out = floats(cell(y, row, 0))
+        for i in range(width):
+            out[i] += floats(vector)[i]
 
 
 def linear(operands: int, first: int, last: int, _scratch: int) -> None:
     """An item is two panels for one block of rows."""
     op = read(Linear, operands, 0)
-    batch, w = read(Batch, op.batch, 0), op.weight
-    per_block = (w.panels + 1) // 2
-    for block in range(first // per_block, (last - 1) // per_block + 1):
-        row = block * batch.block_rows
-        rows = min(batch.block_rows, batch.num_rows - row)
-        panel = 2 * max(0, first - block * per_block)
-        panels = min(w.panels, 2 * (last - block * per_block)) - panel
-        part = Matrix(w.product, w.address + panel * w.panel_bytes, w.panel_bytes, panels, w.depth)
-        y = corner(op.y, row, panel * op.columns)
-        ahead = STREAM_AHEAD if rows <= op.tile_rows else w.panel_bytes
-        multiply(corner(op.x, row, 0), rows, part, y, op.add, ahead)
+    w, per_block = op.weight, (op.weight.panels + 1) // 2
+    for index in range(first // per_block, (last - 1) // per_block + 1):
+        block = read(Block, read(Batch, op.batch, 0).blocks, index)
+        panel = 2 * max(0, first - index * per_block)
+        panels = min(w.panels, 2 * (last - index * per_block)) - panel
+        stored = block.expert * w.panels + panel
+        x, y = corner(op.x, block.row, 0), corner(op.y, block.row, panel * op.columns)
+        ahead = STREAM_AHEAD if block.rows <= op.tile_rows else w.panel_bytes
+        multiply(x, block.rows, panels_of(w, stored, panels), y, 0, ahead)
         if op.bias:
-            bias = floats(op.bias + 4 * panel * op.columns)
-            for r in range(rows):
-                out = floats(cell(y, r, 0))
-                for i in range(panels * op.columns):
-                    out[i] += bias[i]
+            _add_to_rows(y, block.rows, op.bias + 4 * stored * op.columns, panels * op.columns)
 
 
 class Update(NamedTuple):
-    """An entry of an adapter's table: one module's LoRA. Without one, `a` has no panels."""
+    """An entry of an adapter's table: a `Patch` of one module. What it lacks is zero."""
 
-    a: Matrix
-    b: Matrix
-    column: int  # where the module's output starts in its fused layer
+    column: int = 0  # where the module's output starts, among those that share its input
+    weight: Matrix = NO_MATRIX
+    weight_rows: int = 0
+    bias: Floats = NO_FLOATS  # goes with `weight`
+    num_tokens: int = 0
+    token_ids: Words = Words(0)
+    token_rows: Floats = NO_FLOATS
+    token_biases: Floats = NO_FLOATS
+    a: Matrix = NO_MATRIX
+    a_rows: Floats = NO_FLOATS  # in place of `a` for an embedding: [num_a_rows, rank]
+    num_a_rows: int = 0
+    b: Matrix = NO_MATRIX
+    scale: Floats = NO_FLOATS  # also a norm's gains
+    num_scales: int = 0
+    shift: Floats = NO_FLOATS
+    num_shifts: int = 0
+
+
+@helper
+def _scale_and_shift(update: Update, y: Buffer, rows: int) -> None:
+    for row in range(rows):
+        out = floats(cell(y, row, 0))
+        for i in range(update.num_scales):
+            out[i] *= floats(update.scale)[i]
+    _add_to_rows(y, rows, update.shift, update.num_shifts)
 
 
 class Adapt(NamedTuple):
-    batch: int
+    batch: BatchAddress
     x: Buffer
+    inputs: int
+    columns: int  # of a panel
     first_module: int
     modules: int  # that share this input
     y: Buffer
 
 
 def adapt(operands: int, first: int, last: int, scratch: int) -> None:
-    """An item is one module for one adapter's rows. Scratch: a block of rows by the rank."""
+    """An item is one module for one adapter's rows. Scratch: a block of rows by RANK_STEP."""
     op = read(Adapt, operands, 0)
     for item in range(first, last):
-        run = read(AdapterRows, read(Batch, op.batch, 0).adapter_rows, item // op.modules)
-        update = read(Update, run.updates, op.first_module + item % op.modules)
-        if update.a.panels:
-            low = Buffer(scratch, 4 * ((update.b.depth + 31) // 32 * 32))
-            multiply(corner(op.x, run.row, 0), run.rows, update.a, low, 0, STREAM_AHEAD)
-            y = corner(op.y, run.row, update.column)
-            multiply(low, run.rows, update.b, y, 1, STREAM_AHEAD)
+        block = read(Block, read(Batch, op.batch, 0).adapter_blocks, item // op.modules)
+        update = read(Update, block.updates, op.first_module + item % op.modules)
+        x, y, rows = corner(op.x, block.row, 0), corner(op.y, block.row, update.column), block.rows
+        if update.weight_rows:
+            multiply(x, rows, update.weight, y, 0, update.weight.panel_bytes)
+            if update.bias:
+                _add_to_rows(y, rows, update.bias, update.weight_rows)
+        for token in range(update.num_tokens):
+            weights = floats(update.token_rows + 4 * token * op.inputs)
+            for row in range(rows):
+                total, inputs = f32(0), floats(cell(x, row, 0))
+                for i in range(op.inputs):
+                    total += inputs[i] * weights[i]
+                total += floats(update.token_biases)[token]
+                floats(cell(y, row, 0))[words(update.token_ids)[token]] = total
+        a, b = update.a, panels_of(update.b, block.expert * update.b.panels, update.b.panels)
+        for done in range(0, b.depth, RANK_STEP):
+            rank = min(RANK_STEP, b.depth - done)
+            low = Buffer(scratch, 4 * ((rank + 31) // 32 * 32))
+            panel = block.expert * a.panels + done // op.columns
+            multiply(
+                x, rows, panels_of(a, panel, (rank - 1) // op.columns + 1), low, 0, STREAM_AHEAD
+            )
+            up = Matrix(b.product, b.address + 4 * done * op.columns, b.panel_bytes, b.panels, rank)
+            multiply(low, rows, up, y, 1, STREAM_AHEAD)
+        _scale_and_shift(update, y, rows)
+
+
+class Embed(NamedTuple):
+    batch: BatchAddress
+    table: Matrix  # of floats; a tied head's own weights
+    vocab_size: int
+    columns: int  # of a panel
+    module: int
+    y: Buffer
+
+
+@helper
+def _look_up(table: Matrix, token: int, columns: int, target: int, scratch: int) -> None:
+    one, widened = Buffer(scratch, 0), Buffer(scratch + 64, 0)
+    floats(one.address)[0] = 1
+    # Multiplying by one, with each step taken as a panel, widens any format.
+    panel = table.address + token // columns * table.panel_bytes
+    steps = Matrix(table.product, panel, table.panel_bytes // table.depth, table.depth, 1)
+    multiply(one, 1, steps, widened, 0, STREAM_AHEAD)
+    column = floats(cell(widened, 0, token % columns))
+    for i in range(table.depth):
+        floats(target)[i] = column[i * columns]
+
+
+def embed(operands: int, first: int, last: int, scratch: int) -> None:
+    """An item is a row. Scratch: a panel in float32, and a cache line."""
+    op = read(Embed, operands, 0)
+    width = op.table.depth
+    for row in range(first, last):
+        token, y = token_at(op.batch, row), corner(op.y, row, 0)
+        # A token that an adapter adds lies past the tables that it left as they were.
+        _look_up(op.table, min(token.id, op.vocab_size - 1), op.columns, y.address, scratch)
+        if not token.updates:
+            continue
+        update = read(Update, token.updates, op.module)
+        if update.weight_rows:
+            own = min(token.id, update.weight_rows - 1)
+            _look_up(update.weight, own, op.columns, y.address, scratch)
+        for index in range(update.num_tokens):
+            if words(update.token_ids)[index] == token.id:
+                copy(update.token_rows + 4 * index * width, y.address, width)
+        if update.num_a_rows:
+            low = update.a_rows + 4 * min(token.id, update.num_a_rows - 1) * update.b.depth
+            multiply(Buffer(low, 0), 1, update.b, y, 1, STREAM_AHEAD)
+        _scale_and_shift(update, y, 1)

@@ -1,4 +1,4 @@
-"""A `batch.Model` whose whole step is one call into compiled code."""
+"""A `Model` whose whole step is one call into compiled code."""
 
 from collections.abc import Sequence
 
@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 
 from tokenline.contract import Adapter, LoadedAdapter, ModelInfo
-from tokenline.errors import AdapterError
 
-from ...model import Span
-from .arena import prefer_huge_pages
-from .decoder import NO_WINDOW
-from .program import Program, heads_of, scratch_bytes
-from .tables import Limits, Tables
-from .team import Team
+from ... import ops
+from ...lora import fit_graph
+from ...model import CacheMemory, Span
+from .adapters import PackedAdapter
+from .arena import prefer_huge_pages, return_freed_memory
+from .program import Capacity, Program, cache_bytes, scratch_bytes
+from .tables import Limits, Tables, Variant
+from .threads import ThreadPool
 from .tile import TILE_NAMES
-from .weights import PackedAdapter, Weights
+from .weights import Weights
 
 # Buffers start this large, and grow if a step needs it. Only the rows in use take up RAM.
 FIRST_ROWS, FIRST_LOGIT_ROWS = 1024, 256
@@ -24,67 +25,87 @@ PIECES_PER_THREAD = 4  # of attention, so that the threads end together
 
 
 class CompiledModel:
+    """Runs a graph on the CPU's kernels. `close` ends its threads."""
+
     device = torch.device("cpu")
     paged = True
 
     def __init__(self, weights: Weights, context_length: int, threads: int) -> None:
-        decoder, tile = weights.decoder, weights.tile
+        graph = weights.graph
         self.weights = weights
-        self.info = ModelInfo(context_length=context_length, vocab_size=decoder.vocab_size)
-        self.page_bytes = len(weights.blocks) * heads_of(weights).layer_bytes
-        formats = " and ".join(sorted(form.value for form in weights.formats))
+        self.info = ModelInfo(context_length=context_length, vocab_size=graph.head.outputs)
+        self.cache, self._offsets = graph.lay_out_cache(lambda op: cache_bytes(op, weights))
+        formats = sorted({layer.format.layout.value for layer in weights.layers.values()})
         self.description = (
-            f"compiled model on cpu, {formats} weights, {TILE_NAMES[tile]} kernels, "
-            f"{threads} thread{'s' * (threads > 1)}"
+            f"compiled model on cpu, {' and '.join(formats)} weights, "
+            f"{TILE_NAMES[weights.tile]} kernels, {threads} thread{'s' * (threads > 1)}"
         )
-        self._team = Team(threads, scratch_bytes(weights))
-        fan_out = PIECES_PER_THREAD * threads / decoder.kv_heads if threads > 1 else 1
-        self._tables = Tables(fan_out, shares=min(decoder.windows) == NO_WINDOW)
+        self._threads = ThreadPool(threads, scratch_bytes(weights))
+        kv_heads = min((op.heads for op in graph.all(ops.KeyValues)), default=1)
+        fan_out = PIECES_PER_THREAD * threads / kv_heads if threads > 1 else 1
+        self._tables = Tables(self.cache, fan_out)
         self._adapters: dict[str, PackedAdapter] = {}
-        self._pool = np.empty((0, self.page_bytes), np.uint8)
         self._program: Program | None = None
 
-    def attach(self, pool: Tensor) -> None:
-        pages = pool.numpy()
-        if (
-            pages.dtype != np.uint8
-            or pages.shape[1:] != (self.page_bytes,)
-            or pages.strides[1] != 1
-        ):
-            raise ValueError(f"the pool must be uint8 [num_pages, {self.page_bytes}]")
-        prefer_huge_pages(pages)
-        self._pool = pages
-        self._program = Program(self.weights, self._tables, pages, FIRST_ROWS, FIRST_LOGIT_ROWS)
+    def attach(self, memory: CacheMemory) -> None:
+        sizes = self.cache.page_bytes, self.cache.window_page_bytes, self.cache.state_bytes
+        for pool, size in zip(memory, sizes, strict=True):
+            if not size:
+                continue
+            if pool.dtype != torch.uint8 or pool.shape[1:] != (size,) or pool.stride(1) != 1:
+                raise ValueError(f"a pool must be uint8 [count, {size}]")
+            prefer_huge_pages(pool.numpy())
+        self._memory = memory
+        self._limits = Limits(
+            context_length=self.info.context_length,
+            num_pages=len(memory.pages),
+            num_window_pages=len(memory.window_pages),
+            num_states=len(memory.states),
+        )
+        self._record(Capacity(FIRST_ROWS, FIRST_LOGIT_ROWS, self.info.vocab_size))
 
     def load_adapter(self, adapter: Adapter) -> LoadedAdapter:
-        if obstacle := self.weights.obstacle(adapter):
-            raise AdapterError(
-                f"it has {obstacle}, and with TOKENLINE_QUANTIZATION=int8 an adapter must be "
-                "plain LoRA on the attention and MLP layers"
-            )
-        packed = self._adapters[adapter.digest] = self.weights.pack_adapter(adapter)
-        return LoadedAdapter(size_bytes=packed.size_bytes, vocab_size=self.info.vocab_size)
+        patches, vocab_size = fit_graph(adapter, self.weights.graph, self.weights.checkpoint)
+        packed = self._adapters[adapter.digest] = PackedAdapter(patches, vocab_size, self.weights)
+        if adapter.extras:  # fitting those reads the base model's weights
+            del patches
+            return_freed_memory()
+        return LoadedAdapter(size_bytes=packed.size_bytes, vocab_size=vocab_size)
 
     def unload_adapter(self, digest: str) -> None:
         self._adapters.pop(digest, None)
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         if (program := self._program) is None:
-            raise RuntimeError("the model has no KV pool")
+            raise RuntimeError("the model has no cache memory")
         # Held for the whole step, whatever another thread unloads.
         adapters = {span.adapter: self._adapters[span.adapter] for span in spans if span.adapter}
-        limits = Limits(self.info.vocab_size, self.info.context_length, len(self._pool))
-        self._tables.fill(spans, limits, {key: held.updates for key, held in adapters.items()})
+        variants: dict[str | None, Variant] = {key: held.variant for key, held in adapters.items()}
+        variants[None] = Variant(self.info.vocab_size)
+        order = self._tables.fill(spans, self._limits, variants)
+        sizes = [variants[span.adapter].vocab_size for span in spans]
         rows = sum(len(span.token_ids) for span in spans)
         logit_rows = sum(span.num_logits for span in spans)
-        if rows > program.rows or logit_rows > program.logit_rows:
-            sizes = max(program.rows, 2 * rows), max(program.logit_rows, 2 * logit_rows)
-            program = self._program = Program(self.weights, self._tables, self._pool, *sizes)
-        self._team.run(program.plan)
-        return torch.from_numpy(program.logits[:logit_rows])
+        width, has = max(sizes, default=0), program.capacity
+        if rows > has.rows or logit_rows > has.logit_rows or width > has.vocab_size:
+            wanted = Capacity(2 * rows, 2 * logit_rows, width)
+            program = self._record(Capacity(*map(max, has, wanted)))
+        self._threads.run(program.plan)
+
+        logits = program.logits[slice(logit_rows) if order is None else order, :width]
+        row = 0
+        for span, size in zip(spans, sizes, strict=True):
+            if size < width:
+                logits[row : row + span.num_logits, size:] = -np.inf
+            row += span.num_logits
+        return torch.from_numpy(logits)
 
     def release(self, sequence_id: int) -> None:
-        """All of a sequence's state is in its pages."""
+        """All that a sequence keeps is in the cache memory."""
 
     def close(self) -> None:
-        self._team.close()
+        self._threads.close()
+
+    def _record(self, capacity: Capacity) -> Program:
+        self._program = Program(self.weights, self._tables, self._memory, self._offsets, capacity)
+        return self._program

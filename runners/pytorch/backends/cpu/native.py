@@ -6,7 +6,7 @@ A record is a NamedTuple of ints, floats and other records, laid out as 8-byte w
 
 import struct
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, NewType, TypeVar, cast
 
 import numpy as np
 from llvmlite import ir
@@ -17,6 +17,13 @@ from numpy.typing import NDArray
 
 F = TypeVar("F", bound=Callable[..., Any])
 Record = tuple[Any, ...]
+
+# A kernel sees each of these as an int. The names keep one from being passed for another.
+Floats = NewType("Floats", int)  # the address of float32s
+Words = NewType("Words", int)  # the address of int64s
+Count = NewType("Count", int)  # the address of a number that changes from step to step
+Product = NewType("Product", int)  # the address of the function that multiplies by a matrix
+NO_FLOATS = Floats(0)
 
 # Sums may be reordered so that they vectorise; the order depends only on the loop's length.
 OPTIONS: dict[str, Any] = {
@@ -61,8 +68,10 @@ def to_words(*records: Record) -> NDArray[np.int64]:
 
 
 def _numba_type(kind: type) -> Any:
-    if kind in (int, float):
-        return types.int64 if kind is int else types.float64
+    if kind is float:
+        return types.float64
+    if kind in (int, bool) or isinstance(kind, NewType):
+        return types.int64
     fields = [_numba_type(field) for field in kind.__annotations__.values()]
     return types.BaseTuple.from_types(fields, kind)
 
@@ -90,6 +99,18 @@ def _pointer_to(element: Any) -> Callable[..., Any]:
 
 
 floats, shorts, words = map(_pointer_to, (types.float32, types.int16, types.int64))
+
+
+@primitive
+def write(_: Any, address: Any, index: Any, record: Any) -> Any:
+    """Set the record at `index` of a table."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        table = builder.inttoptr(args[0], args[2].type.as_pointer())
+        builder.store(args[2], builder.gep(table, [args[1]]))
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, record), generate
 
 
 @primitive
@@ -127,6 +148,9 @@ class Buffer(NamedTuple):
     def of(cls, array: NDArray[Any]) -> "Buffer":
         return cls(address_of(array), array.strides[0])
 
+    def from_column(self, column: int) -> "Buffer":
+        return Buffer(self.address + 4 * column, self.row_bytes)
+
 
 @helper
 def cell(buffer: Buffer, row: int, column: int) -> int:
@@ -140,6 +164,12 @@ def corner(buffer: Buffer, row: int, column: int) -> Buffer:
 
 
 @helper
+def copy(source: int, target: int, count: int) -> None:
+    for i in range(count):
+        floats(target)[i] = floats(source)[i]
+
+
+@helper
 def exp_negative(x: np.float32) -> np.float32:
     """exp(x) for x <= 0, in a form that vectorises. It gives 0 long before any denormal."""
     power = larger(x, f32(-60)) * f32(1.4426950408889634)
@@ -149,3 +179,9 @@ def exp_negative(x: np.float32) -> np.float32:
     series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
     two_to_whole = np.int32((whole + 127) << 23).view(np.float32)
     return series * two_to_whole if x > f32(-60) else f32(0)
+
+
+@helper
+def sigmoid(x: np.float32) -> np.float32:
+    small = exp_negative(-abs(x))
+    return (small if x < 0 else f32(1)) / (f32(1) + small)

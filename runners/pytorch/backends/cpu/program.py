@@ -1,131 +1,375 @@
-"""One forward pass as a plan of kernels, and the buffers that pass between them."""
+"""A graph as a plan of kernels."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ... import ops
+from ...model import CacheMemory
+from . import attention, experts, linear, recurrent, rowwise
 from .arena import Arena
-from .attention import Attend, Heads, Store, attend, merge, rotate_and_store
-from .decoder import FUSED, HEAD_NORMS, NORMS
-from .linear import MAX_RANK, Adapt, Linear, adapt, linear
-from .native import Buffer, round_up
-from .rowwise import Angles, Embed, Norm, Quantize, Swiglu, angles, embed, norm, quantize, swiglu
-from .tables import BLOCK_ROWS, PARTIAL_ROWS, Tables
-from .team import Kernel, Phase, Plan
+from .buffers import Buffers
+from .native import NO_FLOATS, Buffer, Count, Floats, Record, Words, address_of, round_up
+from .tables import BLOCK_ROWS, PARTIAL_ROWS, Batch, Block, Rows, Tables
+from .threads import Call, Kernel, Phase, Plan
 from .tile import LINE_BYTES, product_address
-from .weights import Block, Fused, Weights
+from .weights import Layer, Weights
+
+_NO_WINDOW = 1 << 40
+_ONE = np.ones(1, np.int64)
 
 
-def heads_of(weights: Weights) -> Heads:
-    decoder, columns = weights.decoder, weights.tile.columns
-    group, width = decoder.heads // decoder.kv_heads, round_up(decoder.head_dim, columns)
-    size = (
-        2 if weights.is_int8 else 4
-    )  # beside 8-bit weights, float16 keys lose nothing that counts
-    return Heads(decoder.kv_heads, group, decoder.head_dim, width, columns, size)
+def cache_bytes(op: ops.Op, weights: Weights) -> int:
+    """What an operation keeps in a page, or in a state."""
+    if isinstance(op, ops.KeyValues):
+        return _heads_of(op, weights).layer_bytes
+    if isinstance(op, ops.Convolution):
+        return 4 * max(1, op.taps - 1) * op.width
+    assert isinstance(op, ops.DeltaRule)
+    return 4 * op.key_dim * op.width
 
 
 def scratch_bytes(weights: Weights) -> int:
-    """The most that any kernel needs, per thread."""
-    embedding = LINE_BYTES + 4 * weights.decoder.hidden * weights.tile.columns
-    return max(embedding, 4 * BLOCK_ROWS * MAX_RANK, heads_of(weights).scratch_bytes)
+    """The most that any kernel needs, for each thread."""
+    graph = weights.graph
+    return max(
+        4 * BLOCK_ROWS * linear.RANK_STEP,
+        *(LINE_BYTES + 4 * op.width * weights.tile.columns for op in graph.all(ops.Embed)),
+        *(8 * op.count for op in graph.all(ops.Experts)),
+        *(8 * op.key_dim for op in graph.all(ops.DeltaRule)),
+        *(
+            _heads_of(op.cache, weights).scratch_bytes(op.heads // op.cache.heads)
+            for op in graph.all(ops.Attention)
+        ),
+    )
+
+
+def _heads_of(op: ops.KeyValues, weights: Weights) -> attention.Heads:
+    columns = weights.tile.columns
+    return attention.Heads(
+        kv_heads=op.heads,
+        dim=op.head_dim,
+        width=round_up(op.head_dim, columns),
+        columns=columns,
+        size=weights.precision.kv.dtype.itemsize,
+    )
+
+
+class Capacity(NamedTuple):
+    """The largest step that a program can run."""
+
+    rows: int
+    logit_rows: int
+    vocab_size: int
 
 
 class Program:
-    """Good for any step of up to `rows` rows and `logit_rows` rows of logits."""
+    """One forward pass, recorded once. Kernels that work row by row share a phase."""
 
     def __init__(
-        self, weights: Weights, tables: Tables, pool: NDArray[Any], rows: int, logit_rows: int
+        self,
+        weights: Weights,
+        tables: Tables,
+        memory: CacheMemory,
+        offsets: dict[ops.Op, int],
+        capacity: Capacity,
     ) -> None:
-        self.rows, self.logit_rows = rows, logit_rows
-        decoder, tile = weights.decoder, weights.tile
-        self._weights, self._tables, self._pool = weights, tables, pool
-        self._heads = heads_of(weights)
+        graph = weights.graph
+        self.capacity = capacity
+        self._weights, self._tables, self._memory, self._offsets = weights, tables, memory, offsets
         self._arena = Arena()
-
-        def buffer(width: int, rows: int = rows) -> NDArray[np.float32]:
-            return self._arena.buffer(rows, round_up(width, tile.columns))
-
-        def outputs(key: str) -> list[Buffer]:
-            """Each module's columns of a fused layer's output."""
-            whole = buffer(weights.blocks[0].linears[key].weight.panels * tile.columns)
-            return [Buffer.of(whole[:, weights.columns[module] :]) for module in FUSED[key]]
-
-        widths = decoder.hidden, decoder.heads * decoder.head_dim, decoder.intermediate
-        self._x, self._normed = Buffer.of(buffer(decoder.hidden)), Buffer.of(buffer(decoder.hidden))
-        self._mixed, self._activated = (Buffer.of(buffer(width)) for width in widths[1:])
-        self._qkv, self._gate_up = outputs("qkv"), outputs("gate_up")
-        self._quantized = Buffer.of(buffer(max(widths) // 2 + 2))
-        self._angles = Buffer.of(buffer(decoder.head_dim))
-        self._partials = Buffer.of(buffer(self._heads.state_cells, PARTIAL_ROWS))
-        logits = buffer(decoder.vocab_size, logit_rows)
-        self.logits = logits[:, : decoder.vocab_size]
-
-        self.phases: list[Phase] = []
-        self._batch = batch = tables.all_rows  # the rows that the phases now being added run on
-        self._by_row(embed, Embed(batch, weights.embedding, tile.columns, self._x))
-        rope = weights.frequencies, decoder.head_dim // 2, decoder.rope_scale
-        self._by_row(angles, Angles(batch, *rope, self._angles))
-        for layer, block in enumerate(weights.blocks):
-            cache = Buffer.of(pool[:, layer * self._heads.layer_bytes :])
-            self._add_keys(block, cache)
-            if block is weights.blocks[-1]:  # other rows only had to leave their keys and values
-                self._batch = tables.logit_rows
-            self._add_attention(block, cache, decoder.windows[layer])
-            self._add_mlp(block)
-        self._add_norm(weights.last_gains, gathers=self._batch)
-        self._add_linear(self._normed, weights.head, Buffer.of(logits))
-        self.plan = Plan(self.phases)
-
-    def _add_keys(self, block: Block, cache: Buffer) -> None:
-        self._add_norm(block.gains[NORMS[0]])
-        q, k, v = self._qkv
-        self._add_linear(self._normed, block.linears["qkv"], q)
-        q_gains, k_gains = (block.gains[name] for name in HEAD_NORMS)
-        norms = q_gains, k_gains, self._weights.decoder.epsilon
-        store = Store(self._batch, self._heads, q, k, v, *norms, self._angles, cache)
-        self._by_row(rotate_and_store, store)
-
-    def _add_attention(self, block: Block, cache: Buffer, window: int) -> None:
-        heads, product = self._heads, product_address(self._weights.tile, self._heads.form)
-        operands = Attend(
-            self._batch, heads, product, self._qkv[0], cache, window, self._partials, self._mixed
+        self._buffers = Buffers(graph, self._arena, weights.tile.columns)
+        self._angles: dict[ops.Rotation, Buffer] = {}
+        self._routes: dict[int, tuple[Rows, experts.Route]] = {}  # by top_k
+        widest = max(capacity.vocab_size, graph.head.outputs)
+        self.logits = self._arena.buffer(
+            capacity.logit_rows, round_up(widest, weights.tile.columns)
         )
-        self.phases += [
-            Phase(attend, operands, self._count("num_queries"), heads.kv_heads, is_uneven=True),
-            Phase(merge, operands, self._count("num_splits")),
-        ]
-        self._add_linear(self._mixed, block.linears["out"], self._x, add=True)
 
-    def _add_mlp(self, block: Block) -> None:
-        self._add_norm(block.gains[NORMS[1]])
-        gate, up = self._gate_up
-        self._add_linear(self._normed, block.linears["gate_up"], gate)
-        self._by_row(swiglu, Swiglu(gate, up, self._activated, self._weights.decoder.intermediate))
-        self._add_linear(self._activated, block.linears["down"], self._x, add=True)
+        self._phases: list[Phase] = []
+        self._joinable: Rows | None = None  # the last phase works on these rows, one by one
+        for op in graph.ops:
+            self._rows = tables.all_rows if op in graph.feeds_cache else tables.logit_rows
+            self._add(op)
+            self._buffers.finish(op)
+        self.plan = Plan(self._phases)
 
-    def _add_norm(self, gains: int, gathers: int = 0) -> None:
-        decoder = self._weights.decoder
-        operands = Norm(self._x, self._normed, decoder.hidden, gains, decoder.epsilon, gathers)
-        self._by_row(norm, operands)
+    def _add(self, op: ops.Op) -> None:
+        at, batch, vectors = self._buffers, self._rows.batch, self._weights.vectors[op]
+        match op:
+            case ops.Embed():
+                self._add_embed(op)
+            case ops.Head():
+                self._add_head(op)
+            case ops.Linear():
+                self._add_linears(op)
+            case ops.Norm():
+                self._add_norm(op)
+            case ops.Rope():
+                self._add_rope(op)
+            case ops.KeyValues():
+                heads, k, v = _heads_of(op, self._weights), at[op.keys], at[op.values]
+                store = attention.Store(batch, heads, k, v, self._cache(op), bool(op.window))
+                self._by_row(attention.store, store)
+            case ops.Attention():
+                self._add_attention(op)
+            case ops.Convolution():
+                self._add_convolution(op)
+            case ops.DeltaRule():
+                self._add_delta_rule(op)
+            case ops.Experts():
+                self._add_experts(op)
+            case ops.Activation():
+                curve, y = rowwise.CURVES[op.function], self._result(op)
+                self._by_row(rowwise.activate, rowwise.Activate(at[op.x], op.width, curve, y))
+            case ops.Add():
+                self._add_pair(rowwise.add, op, at[op.y])
+            case ops.Multiply():
+                kernel = rowwise.times if op.y.width == op.width else rowwise.times_column
+                self._add_pair(kernel, op, at[op.y])
+            case ops.Scale():
+                self._add_pair(rowwise.times, op, Buffer(vectors[0], row_bytes=0))
+            case ops.PositionScale():
+                factors = at.take(self.capacity.rows, 1)
+                operands = rowwise.PositionFactor(batch, op.beta, op.period, factors)
+                self._by_row(rowwise.position_factor, operands)
+                self._add_pair(rowwise.times_column, op, factors)
+            case ops.Slice(groups=1):
+                at.view(op, op.x, op.start)
+            case ops.Slice():
+                x, stride = at[op.x].from_column(op.start), op.x.width // op.groups
+                pick = rowwise.Pick(x, op.groups, stride, op.size, self._result(op))
+                self._by_row(rowwise.pick, pick)
+            case _:
+                raise ops.NotCoveredError(f"there is no kernel for its {type(op).__name__}")
 
-    def _add_linear(self, x: Buffer, layer: Fused, y: Buffer, add: bool = False) -> None:
+    def _add_embed(self, op: ops.Embed) -> None:
+        weights = self._weights
+        operands = linear.Embed(
+            batch=self._rows.batch,
+            table=weights.tables[op],
+            vocab_size=op.vocab_size,
+            columns=weights.tile.columns,
+            module=weights.modules[op.name].place,
+            y=self._result(op),
+        )
+        self._by_row(linear.embed, operands)
+
+    def _add_head(self, op: ops.Head) -> None:
+        x = self._gathered(self._rows, self.capacity.logit_rows, op.x)
+        logits = Buffer.of(self.logits)
+        self._add_layer(
+            self._weights.layers[op.name], self._rows, self.capacity.logit_rows, x, logits
+        )
+        if op.softcap or op.scale != 1:
+            width = self.capacity.vocab_size
+            self._by_row(rowwise.cap, rowwise.Cap(logits, width, op.scale, op.softcap or 0.0))
+
+    def _add_linears(self, op: ops.Linear) -> None:
+        """The first of the modules that share an input runs them all."""
+        if op not in self._buffers:
+            layer, rows = self._weights.layers[op.name], self.capacity.rows
+            y = self._buffers.take(rows, layer.weight.panels * self._weights.tile.columns)
+            for module in layer.modules:
+                self._buffers.place(module.op, y, module.column)
+            self._add_layer(layer, self._rows, rows, self._buffers[op.x], y)
+
+    def _add_layer(self, layer: Layer, rows: Rows, most: int, x: Buffer, y: Buffer) -> None:
         tile, source = self._weights.tile, x
-        if self._weights.is_int8:
-            source = self._quantized
-            self._by_row(quantize, Quantize(x, source, layer.inputs))
-        base = Linear(
-            self._batch, source, layer.weight, tile.columns, tile.rows, layer.bias, y, add
+        if activations := layer.format.activations:
+            source = self._buffers.take(most, activations.cells(layer.inputs))
+            self._by_row(activations.convert, rowwise.Convert(x, source, layer.inputs), rows)
+        base = linear.Linear(
+            batch=rows.batch,
+            x=source,
+            weight=layer.weight,
+            columns=tile.columns,
+            tile_rows=tile.rows,
+            bias=layer.bias,
+            y=y,
         )
-        lora = Adapt(self._batch, x, layer.first_module, layer.modules, y)
-        self.phases += [
-            Phase(linear, base, self._count("num_blocks"), (layer.weight.panels + 1) // 2),
-            Phase(adapt, lora, self._count("num_adapter_rows"), layer.modules, is_uneven=True),
-        ]
+        self._phase(linear.linear, base, rows.count("num_blocks"), (layer.weight.panels + 1) // 2)
+        adapt = linear.Adapt(
+            batch=rows.batch,
+            x=x,
+            inputs=layer.inputs,
+            columns=tile.columns,
+            first_module=layer.modules[0].place,
+            modules=len(layer.modules),
+            y=y,
+        )
+        count = rows.count("num_adapter_blocks")
+        self._phase(linear.adapt, adapt, count, adapt.modules, is_uneven=True)
 
-    def _by_row(self, kernel: Kernel, operands: tuple[Any, ...]) -> None:
-        self.phases.append(Phase(kernel, operands, self._count("num_rows")))
+    def _add_norm(self, op: ops.Norm) -> None:
+        size = op.size or op.width
+        operands = rowwise.Norm(
+            batch=self._rows.batch,
+            x=self._buffers[op.x],
+            groups=op.width // size,
+            size=size,
+            gains=self._weights.vectors[op][0],
+            module=self._weights.modules[op.name].place if op.name else -1,
+            epsilon=op.epsilon,
+            y=self._result(op),
+        )
+        self._by_row(rowwise.norm, operands)
 
-    def _count(self, field: str) -> int:
-        return self._tables.count(self._batch, field)
+    def _add_rope(self, op: ops.Rope) -> None:
+        rotation, pairs = op.rotation, len(op.rotation.frequencies)
+        if rotation not in self._angles:
+            y = self._angles[rotation] = Buffer.of(
+                self._arena.buffer(self.capacity.rows, 2 * pairs)
+            )
+            rows, (short, long) = self._tables.all_rows, self._weights.vectors[op]
+            angles = rowwise.Angles(rows.batch, short, long, pairs, rotation.scale, y)
+            self._by_row(rowwise.angles, angles, rows)
+        operands = rowwise.Rotate(
+            x=self._buffers[op.x],
+            angles=self._angles[rotation],
+            heads=op.width // op.head_dim,
+            head_dim=op.head_dim,
+            pairs=pairs,
+            y=self._result(op),
+        )
+        self._by_row(rowwise.rotate, operands)
+
+    def _add_attention(self, op: ops.Attention) -> None:
+        weights, rows, slides = self._weights, self._rows, bool(op.cache.window)
+        heads = _heads_of(op.cache, weights)
+        operands = attention.Attend(
+            paging=rows.paging(slides),
+            heads=heads,
+            group=op.heads // heads.kv_heads,
+            product=product_address(weights.tile, weights.precision.kv.layout),
+            q=self._buffers[op.queries],
+            scale=op.scale,
+            cache=self._cache(op.cache),
+            window=op.cache.window or _NO_WINDOW,
+            sinks=weights.vectors[op][0] if op.sinks else NO_FLOATS,
+            partials=self._buffers.take(PARTIAL_ROWS, op.heads * heads.state_cells),
+            y=self._result(op),
+        )
+        queries = rows.paging_count(slides, "num_queries")
+        self._phase(attention.attend, operands, queries, heads.kv_heads, is_uneven=True)
+        self._phase(attention.merge, operands, rows.paging_count(slides, "num_splits"))
+
+    def _add_convolution(self, op: ops.Convolution) -> None:
+        operands = recurrent.Convolve(
+            batch=self._rows.batch,
+            x=self._buffers[op.x],
+            width=op.width,
+            taps=op.taps,
+            weights=self._weights.vectors[op][0],
+            states=self._cache(op),
+            y=self._result(op),
+        )
+        streams, strips = self._rows.count("num_streams"), -(-op.width // recurrent.STRIP)
+        self._phase(recurrent.convolve, operands, streams, strips, is_uneven=True)
+
+    def _add_delta_rule(self, op: ops.DeltaRule) -> None:
+        at, (rates, dt_bias) = self._buffers, self._weights.vectors[op]
+        operands = recurrent.Delta(
+            batch=self._rows.batch,
+            q=at[op.queries],
+            k=at[op.keys],
+            v=at[op.values],
+            a=at[op.a],
+            b=at[op.b],
+            heads=op.heads,
+            group=op.heads * op.key_dim // op.keys.width,
+            key_dim=op.key_dim,
+            value_dim=op.value_dim,
+            rates=rates,
+            dt_bias=dt_bias,
+            states=self._cache(op),
+            y=self._result(op),
+        )
+        streams = self._rows.count("num_streams")
+        self._phase(recurrent.delta_rule, operands, streams, op.heads, is_uneven=True)
+
+    def _add_experts(self, op: ops.Experts) -> None:
+        at, layers, most = self._buffers, self._weights.layers, self.capacity.rows * op.top_k
+        pairs, route = self._route(op)
+        scales = self._weights.vectors[op][0] if op.expert_scales else NO_FLOATS
+        self._by_row(experts.choose, experts.Choose(route, at[op.scores], op.renormalize, scales))
+        self._phase(experts.sort_pairs, route, Count(address_of(_ONE)))
+
+        gate, inner = at.take(most, 2 * op.inner), at.take(most, op.inner)
+        x, up = self._gathered(pairs, most, op.x), gate.from_column(op.inner)
+        self._add_layer(layers[f"{op.name}.gate_up_proj"], pairs, most, x, gate)
+        if isinstance(function := op.function, ops.ClampedSwiglu):
+            clamped = experts.Clamped(gate, up, op.inner, function.alpha, function.limit, inner)
+            self._by_row(experts.clamped_swiglu, clamped, pairs)
+        else:
+            curve, active = rowwise.CURVES[function], at.take(most, op.inner)
+            self._by_row(rowwise.activate, rowwise.Activate(gate, op.inner, curve, active), pairs)
+            self._by_row(rowwise.times, rowwise.Pair(active, up, op.inner, inner), pairs)
+        self._add_layer(layers[f"{op.name}.down_proj"], pairs, most, inner, x)
+        self._by_row(experts.mix, experts.Mix(route, x, op.width, self._result(op)))
+        self._joinable = None  # it reads other rows of `x`, which a later kernel may be given
+
+    def _route(self, op: ops.Experts) -> tuple[Rows, experts.Route]:
+        """The batch of pairs, and the tables behind it. Layers take turns with them."""
+        if op.top_k not in self._routes:
+            most, pairs = self.capacity.rows * op.top_k, Rows()
+
+            def table(words_each: int = 1) -> Words:
+                return Words(address_of(self._arena.take(most * words_each, np.int64)))
+
+            pairs.header[Batch._fields.index("blocks")] = table(len(Block._fields))
+            pairs.header[Batch._fields.index("adapter_blocks")] = table(len(Block._fields))
+            pairs.header[Batch._fields.index("sources")] = table()
+            self._routes[op.top_k] = (
+                pairs,
+                experts.Route(
+                    batch=self._rows.batch,
+                    pairs=pairs.batch,
+                    experts=op.count,
+                    top_k=op.top_k,
+                    choices=table(),
+                    weights=Floats(table()),
+                    places=table(),
+                ),
+            )
+        pairs, route = self._routes[op.top_k]
+        return pairs, route._replace(batch=self._rows.batch, experts=op.count)
+
+    def _add_pair(self, kernel: Kernel, op: ops.Op, other: Buffer) -> None:
+        x = self._buffers[op.inputs[0]]
+        self._by_row(kernel, rowwise.Pair(x, other, op.width, self._result(op)))
+
+    def _gathered(self, rows: Rows, most: int, source: ops.Op) -> Buffer:
+        y = self._buffers.take(most, source.width)
+        self._joinable = None
+        gather = rowwise.Gather(rows.batch, self._buffers[source], source.width, y)
+        self._by_row(rowwise.gather, gather, rows)
+        return y
+
+    def _result(self, op: ops.Op) -> Buffer:
+        return self._buffers.place(op, self._buffers.take(self.capacity.rows, op.width))
+
+    def _cache(self, op: ops.Op) -> Buffer:
+        """A row is a page or a state, from this operation's part on."""
+        pool = self._memory.states
+        if isinstance(op, ops.KeyValues):
+            pool = self._memory.window_pages if op.window else self._memory.pages
+        return Buffer(pool.data_ptr() + self._offsets[op], pool.stride(0))
+
+    def _by_row(self, kernel: Kernel, operands: Record, rows: Rows | None = None) -> None:
+        rows = rows or self._rows
+        if rows is not self._joinable:
+            self._phases.append(Phase([], rows.count("num_rows")))
+            self._joinable = rows
+        self._phases[-1].calls.append(Call(kernel, operands))
+
+    def _phase(
+        self,
+        kernel: Kernel,
+        operands: Record,
+        units: Count,
+        times: int = 1,
+        is_uneven: bool = False,
+    ) -> None:
+        self._phases.append(Phase([Call(kernel, operands)], units, times, is_uneven))
+        self._joinable = None

@@ -5,37 +5,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .matrix import Matrix, multiply
-from .native import Buffer, cell, exp_negative, f32, floats, helper, larger, read, shorts, words
-from .tables import Batch, Token
-
-
-class Embed(NamedTuple):
-    batch: int
-    table: Matrix  # not int8; a tied head's own weights
-    columns: int  # of a panel
-    y: Buffer
-
-
-def embed(operands: int, first: int, last: int, scratch: int) -> None:
-    """Scratch: a panel in float32, and a cache line."""
-    op = read(Embed, operands, 0)
-    table, one, widened = op.table, Buffer(scratch, 0), Buffer(scratch + 64, 0)
-    floats(one.address)[0] = 1
-    for row in range(first, last):
-        token = read(Token, read(Batch, op.batch, 0).tokens, row).id
-        # Multiplying by one, with each step taken as a panel, widens any format.
-        panel = table.address + token // op.columns * table.panel_bytes
-        steps = Matrix(table.product, panel, table.panel_bytes // table.depth, table.depth, 1)
-        multiply(one, 1, steps, widened, 0, 1024)
-        column, y = floats(cell(widened, 0, token % op.columns)), floats(cell(op.y, row, 0))
-        for i in range(table.depth):
-            y[i] = column[i * op.columns]
+from .linear import Update
+from .native import (
+    Buffer,
+    Floats,
+    cell,
+    copy,
+    f32,
+    floats,
+    larger,
+    read,
+    shorts,
+    sigmoid,
+    words,
+)
+from .tables import Batch, BatchAddress, token_at
 
 
 class Angles(NamedTuple):
-    batch: int
-    frequencies: int
+    batch: BatchAddress
+    frequencies: Floats
+    long_frequencies: Floats
     pairs: int
     scale: float
     y: Buffer  # the cosines, then the sines
@@ -44,64 +34,204 @@ class Angles(NamedTuple):
 def angles(operands: int, first: int, last: int, _scratch: int) -> None:
     op = read(Angles, operands, 0)
     for row in range(first, last):
-        position = f32(read(Token, read(Batch, op.batch, 0).tokens, row).position)
-        y = floats(cell(op.y, row, 0))
+        token, y = token_at(op.batch, row), floats(cell(op.y, row, 0))
+        frequencies = floats(op.long_frequencies if token.is_long else op.frequencies)
         for i in range(op.pairs):
-            angle = position * floats(op.frequencies)[i]  # rounded as transformers rounds it
+            angle = f32(token.position) * frequencies[i]  # rounded as transformers rounds it
             y[i], y[op.pairs + i] = math.cos(angle) * op.scale, math.sin(angle) * op.scale
 
 
-@helper
-def normalise(source: int, target: int, width: int, gains: int, epsilon: float) -> None:
-    x, y, squares = floats(source), floats(target), f32(0)
-    for i in range(width):
-        squares += x[i] * x[i]
-    scale = f32(1 / math.sqrt(squares / width + epsilon))
-    for i in range(width):
-        y[i] = x[i] * scale * floats(gains)[i]
+class Rotate(NamedTuple):
+    x: Buffer
+    angles: Buffer
+    heads: int
+    head_dim: int
+    pairs: int
+    y: Buffer
+
+
+def rotate(operands: int, first: int, last: int, _scratch: int) -> None:
+    op = read(Rotate, operands, 0)
+    pairs = op.pairs
+    for row in range(first, last):
+        cos, sin = floats(cell(op.angles, row, 0)), floats(cell(op.angles, row, pairs))
+        for head in range(op.heads):
+            x, y = cell(op.x, row, head * op.head_dim), cell(op.y, row, head * op.head_dim)
+            low, high = floats(x), floats(x + 4 * pairs)
+            for i in range(pairs):
+                floats(y)[i] = low[i] * cos[i] - high[i] * sin[i]
+            for i in range(pairs):
+                floats(y + 4 * pairs)[i] = high[i] * cos[i] + low[i] * sin[i]
+            copy(x + 8 * pairs, y + 8 * pairs, op.head_dim - 2 * pairs)
 
 
 class Norm(NamedTuple):
+    batch: BatchAddress
     x: Buffer
-    y: Buffer
-    width: int
-    gains: int
+    groups: int
+    size: int
+    gains: Floats
+    module: int  # its place in an adapter's table; -1 for none
     epsilon: float
-    gathers: int = 0  # a batch, to put the rows in the order of its logits
+    y: Buffer
 
 
 def norm(operands: int, first: int, last: int, _scratch: int) -> None:
     op = read(Norm, operands, 0)
     for row in range(first, last):
-        source = words(read(Batch, op.gathers, 0).logit_rows)[row] if op.gathers else row
-        normalise(cell(op.x, source, 0), cell(op.y, row, 0), op.width, op.gains, op.epsilon)
+        gains, updates = op.gains, token_at(op.batch, row).updates
+        if updates and op.module >= 0 and read(Update, updates, op.module).scale:
+            gains = read(Update, updates, op.module).scale
+        for group in range(op.groups):
+            x, y = (
+                floats(cell(op.x, row, group * op.size)),
+                floats(cell(op.y, row, group * op.size)),
+            )
+            squares = f32(0)
+            for i in range(op.size):
+                squares += x[i] * x[i]
+            scale = f32(1 / math.sqrt(squares / op.size + op.epsilon))
+            for i in range(op.size):
+                y[i] = x[i] * scale * floats(gains)[i]
 
 
-class Swiglu(NamedTuple):
-    gate: Buffer
-    up: Buffer
+class Curve(NamedTuple):
+    """(constant + slope * x) * sigmoid(linear * x + cubic * x ** 3): all activations are one."""
+
+    constant: float = 0.0
+    slope: float = 1.0
+    linear: float = 1.0
+    cubic: float = 0.0
+
+
+CURVES = {
+    "silu": Curve(),
+    "sigmoid": Curve(constant=1.0, slope=0.0),
+    "gelu_tanh": Curve(linear=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi)),
+}
+
+
+class Activate(NamedTuple):
+    x: Buffer
+    width: int
+    curve: Curve
+    y: Buffer
+
+
+def activate(operands: int, first: int, last: int, _scratch: int) -> None:
+    op = read(Activate, operands, 0)
+    constant, slope = f32(op.curve.constant), f32(op.curve.slope)
+    linear, cubic = f32(op.curve.linear), f32(op.curve.cubic)
+    for row in range(first, last):
+        x, y = floats(cell(op.x, row, 0)), floats(cell(op.y, row, 0))
+        for i in range(op.width):
+            y[i] = (constant + slope * x[i]) * sigmoid(x[i] * (linear + cubic * x[i] * x[i]))
+
+
+class Pair(NamedTuple):
+    x: Buffer
+    other: Buffer
+    width: int
+    y: Buffer
+
+
+def add(operands: int, first: int, last: int, _scratch: int) -> None:
+    op = read(Pair, operands, 0)
+    for row in range(first, last):
+        x, other = floats(cell(op.x, row, 0)), floats(cell(op.other, row, 0))
+        for i in range(op.width):
+            floats(cell(op.y, row, 0))[i] = x[i] + other[i]
+
+
+def times(operands: int, first: int, last: int, _scratch: int) -> None:
+    op = read(Pair, operands, 0)
+    for row in range(first, last):
+        x, other = floats(cell(op.x, row, 0)), floats(cell(op.other, row, 0))
+        for i in range(op.width):
+            floats(cell(op.y, row, 0))[i] = x[i] * other[i]
+
+
+def times_column(operands: int, first: int, last: int, _scratch: int) -> None:
+    op = read(Pair, operands, 0)
+    for row in range(first, last):
+        x, factor = floats(cell(op.x, row, 0)), floats(cell(op.other, row, 0))[0]
+        for i in range(op.width):
+            floats(cell(op.y, row, 0))[i] = x[i] * factor
+
+
+class PositionFactor(NamedTuple):
+    batch: BatchAddress
+    beta: float
+    period: int
+    y: Buffer  # one column
+
+
+def position_factor(operands: int, first: int, last: int, _scratch: int) -> None:
+    op = read(PositionFactor, operands, 0)
+    for row in range(first, last):
+        periods = token_at(op.batch, row).position // op.period
+        floats(cell(op.y, row, 0))[0] = 1 + op.beta * math.log(1 + periods)
+
+
+class Pick(NamedTuple):
+    x: Buffer
+    groups: int
+    stride: int  # from one group's columns to the next one's
+    size: int
+    y: Buffer
+
+
+def pick(operands: int, first: int, last: int, _scratch: int) -> None:
+    op = read(Pick, operands, 0)
+    for row in range(first, last):
+        for group in range(op.groups):
+            copy(cell(op.x, row, group * op.stride), cell(op.y, row, group * op.size), op.size)
+
+
+class Gather(NamedTuple):
+    batch: BatchAddress
+    x: Buffer
+    width: int
+    y: Buffer
+
+
+def gather(operands: int, first: int, last: int, _scratch: int) -> None:
+    """This reads other rows than its own, so it must come first in its phase."""
+    op = read(Gather, operands, 0)
+    for row in range(first, last):
+        source = words(read(Batch, op.batch, 0).sources)[row]
+        copy(cell(op.x, source, 0), cell(op.y, row, 0), op.width)
+
+
+class Cap(NamedTuple):
+    y: Buffer
+    width: int
+    scale: float
+    softcap: float  # 0 for none
+
+
+def cap(operands: int, first: int, last: int, _scratch: int) -> None:
+    op = read(Cap, operands, 0)
+    scale, softcap = f32(op.scale), f32(op.softcap)
+    for row in range(first, last):
+        y = floats(cell(op.y, row, 0))
+        if softcap:
+            for i in range(op.width):
+                y[i] = softcap * (f32(2) * sigmoid(y[i] * (f32(2) * scale / softcap)) - f32(1))
+        else:
+            for i in range(op.width):
+                y[i] *= scale
+
+
+class Convert(NamedTuple):
+    x: Buffer
     y: Buffer
     width: int
 
 
-def swiglu(operands: int, first: int, last: int, _scratch: int) -> None:
-    op = read(Swiglu, operands, 0)
-    for row in range(first, last):
-        gate, up = floats(cell(op.gate, row, 0)), floats(cell(op.up, row, 0))
-        y = floats(cell(op.y, row, 0))
-        for i in range(op.width):
-            small = exp_negative(-abs(gate[i]))
-            y[i] = gate[i] * up[i] * (small if gate[i] < 0 else f32(1)) / (f32(1) + small)
-
-
-class Quantize(NamedTuple):
-    x: Buffer
-    y: Buffer  # int16, padded to a pair, then the row's scale
-    width: int
-
-
 def quantize(operands: int, first: int, last: int, _scratch: int) -> None:
-    op = read(Quantize, operands, 0)
+    """To int16, padded to a pair, then the row's scale."""
+    op = read(Convert, operands, 0)
     pairs = (op.width + 1) // 2
     for row in range(first, last):
         x, y = floats(cell(op.x, row, 0)), shorts(cell(op.y, row, 0))

@@ -16,13 +16,13 @@ from numba import types
 from numba.core import cgutils
 
 from .cache import compiled, cpu_features
-from .native import WORD, primitive
+from .native import WORD, Product, primitive
 
 I8, I16, I32, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
 LINE_BYTES = 64
 
 
-class Format(enum.Enum):
+class Layout(enum.Enum):
     """What one step of a panel holds."""
 
     FLOAT32 = "float32"  # a weight per column
@@ -34,6 +34,8 @@ class Format(enum.Enum):
 
 
 class Tile(NamedTuple):
+    """The block of sums that fits a CPU's registers."""
+
     lanes: int  # floats in a vector
     rows: int
 
@@ -41,8 +43,8 @@ class Tile(NamedTuple):
     def columns(self) -> int:
         return 2 * self.lanes
 
-    def step_bytes(self, form: Format) -> int:
-        return self.columns * (4 if form is Format.FLOAT32 else 2)
+    def step_bytes(self, layout: Layout) -> int:
+        return self.columns * (4 if layout is Layout.FLOAT32 else 2)
 
 
 AVX512, AVX2, PORTABLE = Tile(16, 8), Tile(8, 6), Tile(4, 4)
@@ -57,17 +59,17 @@ def best_tile() -> Tile:
 
 
 class _Emitter:
-    """Writes the IR of tiles in one format."""
+    """Writes the IR of tiles in one layout."""
 
-    def __init__(self, builder: Any, tile: Tile, form: Format, features: set[str]) -> None:
-        self.b, self.tile, self.form, self.features = builder, tile, form, features
+    def __init__(self, builder: Any, tile: Tile, layout: Layout, features: set[str]) -> None:
+        self.b, self.tile, self.layout, self.features = builder, tile, layout, features
         self.floats, self.ints = ir.VectorType(FLOAT, tile.lanes), ir.VectorType(I32, tile.lanes)
         self.shorts = ir.VectorType(I16, 2 * tile.lanes)
 
     def emit(self, rows: int, panels: int, args: Any) -> None:
-        b, lanes, step_bytes = self.b, self.tile.lanes, self.tile.step_bytes(self.form)
+        b, lanes, step_bytes = self.b, self.tile.lanes, self.tile.step_bytes(self.layout)
         x, x_bytes, w, w_bytes, depth, y, y_bytes, add, ahead, pace = args
-        is_int8 = self.form is Format.INT8
+        is_int8 = self.layout is Layout.INT8
         zero = (self.ints if is_int8 else self.floats)(None)
         places = list(itertools.product(range(rows), range(2 * panels)))
         sums = {place: cgutils.alloca_once_value(b, zero) for place in places}
@@ -111,14 +113,14 @@ class _Emitter:
     def widen(self, step: Any, half: int) -> Any:
         """One of a step's two vectors, ready to multiply."""
         b, lanes = self.b, self.tile.lanes
-        if self.form is Format.BFLOAT16:
+        if self.layout is Layout.BFLOAT16:
             both = self.load(step, self.ints)
             bits = b.and_(both, self.ints(-1 << 16)) if half else b.shl(both, self.ints(16))
             return b.bitcast(bits, self.floats)
-        address = b.add(step, WORD(half * self.tile.step_bytes(self.form) // 2))
-        if self.form is Format.INT8:
+        address = b.add(step, WORD(half * self.tile.step_bytes(self.layout) // 2))
+        if self.layout is Layout.INT8:
             return b.sext(self.load(address, ir.VectorType(I8, 2 * lanes)), self.shorts)
-        if self.form is Format.FLOAT16:
+        if self.layout is Layout.FLOAT16:
             return self.from_float16(self.load(address, ir.VectorType(I16, lanes)))
         return self.load(address, self.floats)
 
@@ -133,7 +135,7 @@ class _Emitter:
 
     def add_product(self, total: Any, value: Any, weight: Any) -> Any:
         b, lanes = self.b, self.tile.lanes
-        if self.form is not Format.INT8:
+        if self.layout is not Layout.INT8:
             return self.call(f"llvm.fmuladd.v{lanes}f32", self.floats, value, weight, total)
         pairs = b.bitcast(value, self.shorts)
         feature, name = {
@@ -168,20 +170,20 @@ class _Emitter:
         return self.b.call(cgutils.get_or_insert_function(self.b.module, kind, name), args)
 
 
-def _rows_for_two_panels(tile: Tile, form: Format) -> int:
+def _rows_for_two_panels(tile: Tile, layout: Layout) -> int:
     """Up to this many rows take two panels at once, as fewer sums would wait on each other."""
-    spare = form in (Format.BFLOAT16, Format.INT8)  # these need a register to work in
+    spare = layout in (Layout.BFLOAT16, Layout.INT8)  # these need a register to work in
     return (tile.rows - spare) // 2
 
 
-def _any_tile(tile: Tile, form: Format) -> Callable[..., None]:
+def _any_tile(tile: Tile, layout: Layout) -> Callable[..., None]:
     """A primitive that jumps to the tile of the height and width asked for."""
     shapes = [(rows + 1, 1) for rows in range(tile.rows)]
-    shapes += [(rows + 1, 2) for rows in range(_rows_for_two_panels(tile, form))]
+    shapes += [(rows + 1, 2) for rows in range(_rows_for_two_panels(tile, layout))]
 
     def run_tile(_: Any, rows: Any, panels: Any, arguments: Any) -> Any:
         def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            emitter = _Emitter(builder, tile, form, cpu_features())
+            emitter = _Emitter(builder, tile, layout, cpu_features())
             end = builder.append_basic_block()
             switch = builder.switch(emitter.offset(args[1], args[0], 2), end)
             for rows, panels in shapes:
@@ -200,10 +202,10 @@ def _any_tile(tile: Tile, form: Format) -> Callable[..., None]:
 
 
 @functools.cache
-def product_address(tile: Tile, form: Format) -> int:
-    """The function behind `matrix.multiply`, for weights in this format."""
-    run_tile, height, few = _any_tile(tile, form), tile.rows, _rows_for_two_panels(tile, form)
-    step_bytes, output_bytes = tile.step_bytes(form), 4 * tile.columns
+def product_address(tile: Tile, layout: Layout) -> Product:
+    """The function behind `matrix.multiply`, for weights in this layout."""
+    run_tile, height, few = _any_tile(tile, layout), tile.rows, _rows_for_two_panels(tile, layout)
+    step_bytes, output_bytes = tile.step_bytes(layout), 4 * tile.columns
 
     def product(
         x: int, x_bytes: int, rows: int,
@@ -227,5 +229,5 @@ def product_address(tile: Tile, form: Format) -> int:
                 row, coming = row + count, coming + depth * pace
             panels, w, y = panels - width, w + width * w_bytes, y + width * output_bytes
 
-    product.__qualname__ = f"product_{form.value}_{tile.rows}x{tile.columns}"
-    return int(compiled(product, keeps_order=True).address)
+    product.__qualname__ = f"product_{layout.value}_{tile.rows}x{tile.columns}"
+    return Product(compiled(product, keeps_order=True).address)

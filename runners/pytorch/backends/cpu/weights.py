@@ -1,131 +1,138 @@
-"""A checkpoint, and adapters for it, packed for the kernels."""
+"""A graph's tensors, packed for the kernels."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
 
-from tokenline.contract import Adapter
-from tokenline.errors import AdapterError
-
+from ... import ops
+from ...checkpoints import Checkpoint
+from ...graph import Graph
 from .arena import Arena
-from .decoder import EMBEDDING, FUSED, HEAD_NORMS, LAST_NORM, NORMS, Decoder, in_layer
-from .linear import MAX_RANK, Update
-from .matrix import NO_MATRIX, Matrix, exact_format, pack, pack_small, packed_bytes
-from .native import address_of, round_up, to_words
-from .tensors import Checkpoint
-from .tile import Format, Tile
+from .formats import Precision, WeightFormat, exact_format
+from .matrix import Matrix
+from .native import NO_FLOATS, Floats, round_up
+from .tile import Tile
 
 
-class Fused(NamedTuple):
-    """Linear layers that share an input, stacked."""
+class Module(NamedTuple):
+    """Something that an adapter may change."""
+
+    op: ops.Op
+    place: int  # in an adapter's table
+    column: int  # where its output starts, among those that share its input
+
+
+class Layer(NamedTuple):
+    """Linear modules that share an input, stacked; or one module of every expert."""
 
     weight: Matrix
-    bias: int  # 0 for none
+    format: WeightFormat
+    bias: Floats
     inputs: int
-    first_module: int  # its modules' place in an adapter's table
-    modules: int
-
-
-class Block(NamedTuple):
-    linears: dict[str, Fused]  # by the keys of FUSED
-    gains: dict[str, int]  # by norm; 0 for one that the model lacks
+    modules: Sequence[Module]
 
 
 class Weights:
     """Laid out in the order of use, so that prefetching runs on from one layer into the next."""
 
-    def __init__(self, decoder: Decoder, checkpoint: Checkpoint, tile: Tile, is_int8: bool) -> None:
-        self.decoder, self.tile, self.is_int8 = decoder, tile, is_int8
-        self.formats: set[Format] = set()
+    def __init__(
+        self, graph: Graph, checkpoint: Checkpoint, tile: Tile, precision: Precision
+    ) -> None:
+        self.graph, self.checkpoint, self.tile, self.precision = graph, checkpoint, tile, precision
+        self.modules: dict[str, Module] = {}
+        self.layers: dict[str, Layer] = {}  # by the name of each of its modules
+        self.tables: dict[ops.Embed, Matrix] = {}
+        self.vectors: dict[ops.Op, tuple[Floats, ...]] = {}
         self._arena = Arena()
-        # The column at which each module's output starts, in its fused layer.
-        self.columns: dict[str, int] = {}
-        for group in FUSED.values():
-            widths = (round_up(decoder.linears[module][0], tile.columns) for module in group)
-            self.columns |= zip(group, accumulate(widths, initial=0), strict=False)
-        # An adapter's table has an entry for each of these, in this order.
-        self._modules = {
-            in_layer(layer, module): module
-            for layer in range(len(decoder.windows))
-            for module in decoder.linears
-        }
-        self._places = {name: place for place, name in enumerate(self._modules)}
+        # A rounded score would now and then choose another expert.
+        self._routers = {op.scores for op in graph.all(ops.Experts)}
 
-        def gains(module: str) -> int:
-            name = f"{module}.weight"
-            return self._arena.vector(checkpoint[name]) if name in checkpoint else 0
+        siblings: dict[object, list[ops.Linear]] = {}
+        for linear in graph.all(ops.Linear):
+            siblings.setdefault(self._kin(linear), []).append(linear)
+        for op in graph.ops:
+            if isinstance(op, ops.Linear) and op.name not in self.layers:
+                self._pack_linears(siblings[self._kin(op)])
+            elif isinstance(op, ops.Experts):
+                self._pack_experts(op, f"{op.name}.gate_up_proj")
+                self._pack_experts(op, f"{op.name}.down_proj")
+            elif isinstance(op, ops.Embed | ops.Norm) and op.name:
+                self._add_module(op.name, op)
+            self.vectors[op] = tuple(map(self._arena.vector, self._vectors_of(op)))
+        for embed in graph.all(ops.Embed):
+            self.tables[embed] = self._pack_table(embed)
 
-        self.blocks = [
-            Block(
-                {
-                    key: self._fuse(checkpoint, [in_layer(layer, module) for module in group])
-                    for key, group in FUSED.items()
-                },
-                {norm: gains(in_layer(layer, norm)) for norm in NORMS + HEAD_NORMS},
-            )
-            for layer in range(len(decoder.windows))
-        ]
-        self.last_gains = gains(LAST_NORM)
-        self.head = self._fuse(checkpoint, [checkpoint.head])
-        self.embedding = self.head.weight
-        if is_int8 or checkpoint.head != EMBEDDING:
-            table = [checkpoint[f"{EMBEDDING}.weight"]]
-            self.embedding = pack(table, tile, exact_format(table), self._arena)
-        self.frequencies = self._arena.vector(decoder.frequencies)
+    def _kin(self, op: ops.Linear) -> object:
+        """Linear layers run as one if this is the same."""
+        if op is self.graph.head:
+            return op
+        return op.x, op in self.graph.feeds_cache, op in self._routers
 
-    def _fuse(self, checkpoint: Checkpoint, modules: Sequence[str]) -> Fused:
-        parts = [checkpoint[f"{module}.weight"] for module in modules]
-        form = Format.INT8 if self.is_int8 else exact_format(parts)
-        self.formats.add(form)
-        bias = 0
-        if f"{modules[0]}.bias" in checkpoint:
-            biases = (checkpoint[f"{module}.bias"] for module in modules)
-            padded = [torch.nn.functional.pad(b, (0, -len(b) % self.tile.columns)) for b in biases]
-            bias = self._arena.vector(torch.cat(padded))
-        weight = pack(parts, self.tile, form, self._arena)
-        places = [self._places[module] for module in modules if module in self._places]
-        return Fused(weight, bias, parts[0].shape[1], min(places, default=0), len(places))
+    def _add_module(self, name: str, op: ops.Op, column: int = 0) -> Module:
+        return self.modules.setdefault(name, Module(op, len(self.modules), column))
 
-    def obstacle(self, adapter: Adapter) -> str | None:
-        """What an adapter holds that the kernels lack. A misfit is an `AdapterError`."""
-        decoder = self.decoder
-        shapes = {name: decoder.linears[module] for name, module in self._modules.items()}
-        if adapter.extras:  # judged as far as it can be, before the general model loads for it
-            in_blocks = {name: adapter.loras[name] for name in shapes if name in adapter.loras}
-            Adapter(digest=adapter.digest, loras=in_blocks).check_fit(shapes)
-            return adapter.extras
-        shapes["lm_head"] = decoder.vocab_size, decoder.hidden
-        shapes[EMBEDDING] = decoder.hidden, decoder.vocab_size
-        adapter.check_fit(shapes)
-        if others := adapter.loras.keys() - self._modules.keys():
-            return f"LoRA on {min(others)}"
-        return f"a rank over {MAX_RANK}" if adapter.rank > MAX_RANK else None
+    def _read(self, name: str) -> NDArray[np.float32]:
+        return self.checkpoint[name].float().numpy()
 
-    def pack_adapter(self, adapter: Adapter) -> "PackedAdapter":
-        """For an adapter with no `obstacle`. Its scale is already in `b`, so it stays float32."""
-        tensors = (tensor for lora in adapter.loras.values() for tensor in (lora.a, lora.b))
-        size = sum(round_up(packed_bytes(t.shape, self.tile, Format.FLOAT32), 64) for t in tensors)
-        table_words = len(self._modules) * len(to_words(_NO_UPDATE))
-        arena, updates = Arena(size + 8 * table_words), []
-        for name, module in self._modules.items():
-            if (lora := adapter.loras.get(name)) is None or not lora.rank:
-                updates.append(_NO_UPDATE)
-                continue
-            if lora.a.ndim != 2 or lora.b.shape[1:] != (lora.rank,):
-                raise AdapterError(f"the two tensors of its {name} differ in rank")
-            a, b = (pack_small(t.numpy(), self.tile, arena) for t in (lora.a, lora.b))
-            updates.append(Update(a, b, self.columns[module]))
-        table = arena.take(table_words, "int64")
-        table[:] = to_words(*updates)
-        return PackedAdapter(address_of(table), size + table.nbytes, arena)
+    def _pack_linears(self, group: Sequence[ops.Linear]) -> None:
+        parts = [self.checkpoint[f"{op.name}.weight"] for op in group]
+        modules, biases = [], []
+        for op in group:
+            modules.append(self._add_module(op.name, op, column=sum(map(len, biases))))
+            biases.append(np.zeros(round_up(op.outputs, self.tile.columns), np.float32))
+            if op.bias:
+                biases[-1][: op.outputs] = self._read(f"{op.name}.bias")
+        has_bias = any(op.bias for op in group)
+        bias = self._arena.vector(np.concatenate(biases)) if has_bias else NO_FLOATS
+        form = exact_format(parts) if group[0] in self._routers else self._format(parts)
+        layer = Layer(
+            form.pack(parts, self.tile, self._arena), form, bias, group[0].x.width, modules
+        )
+        self.layers |= {op.name: layer for op in group}
 
+    def _pack_experts(self, op: ops.Experts, name: str) -> None:
+        parts = [self.checkpoint.expert(name, index) for index in range(op.count)]
+        outputs, inputs = parts[0].shape
+        bias = NO_FLOATS
+        if op.bias:
+            padding = (0, 0), (0, -outputs % self.tile.columns)
+            bias = self._arena.vector(np.pad(self._read(f"{name}_bias"), padding))
+        form = self._format(parts)
+        stack = form.pack(parts, self.tile, self._arena)
+        one = stack._replace(panels=stack.panels // op.count)
+        self.layers[name] = Layer(one, form, bias, inputs, [self._add_module(name, op)])
 
-_NO_UPDATE = Update(NO_MATRIX, NO_MATRIX, 0)
+    def _format(self, parts: Sequence[Tensor]) -> WeightFormat:
+        return self.precision.weights or exact_format(parts)
 
+    def _pack_table(self, op: ops.Embed) -> Matrix:
+        head = self.graph.head
+        if self.checkpoint.is_tied and head.tied_to == op.name and not self.precision.weights:
+            return self.layers[head.name].weight
+        table = [self.checkpoint[f"{op.name}.weight"]]
+        return exact_format(table).pack(table, self.tile, self._arena)
 
-class PackedAdapter(NamedTuple):
-    updates: int  # the address of its table
-    size_bytes: int
-    arena: Arena
+    def _vectors_of(self, op: ops.Op) -> list[NDArray[np.float32]]:
+        """The small tensors of an operation, in the form that its kernel reads."""
+        match op:
+            case ops.Norm(name=None):
+                return [np.ones(op.size or op.width, np.float32)]
+            case ops.Norm():
+                return [self._read(f"{op.name}.weight") + np.float32(op.offset)]
+            case ops.Rope(rotation=rotation):
+                short, long = rotation.frequencies, rotation.long_frequencies
+                return [short.numpy(), (short if long is None else long).numpy()]
+            case ops.Scale():
+                factors = np.full(op.width, op.factor, np.float32)
+                return [factors * self._read(op.tensor) if op.tensor else factors]
+            case ops.Convolution():
+                bias = self._read(f"{op.name}.bias") if op.bias else np.zeros(op.width, np.float32)
+                return [np.vstack([self._read(f"{op.name}.weight")[:, 0].T, bias])]
+            case ops.DeltaRule():
+                return [np.exp(self._read(f"{op.name}.A_log")), self._read(f"{op.name}.dt_bias")]
+            case ops.Attention(sinks=str(name)) | ops.Experts(expert_scales=str(name)):
+                return [self._read(name)]
+        return []

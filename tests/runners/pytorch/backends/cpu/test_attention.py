@@ -3,54 +3,67 @@ import random
 import pytest
 import torch
 from torch.nn import functional
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from runners.pytorch.backends.cpu import attention
-from runners.pytorch.backends.cpu.decoder import NO_WINDOW
 from runners.pytorch.backends.cpu.native import round_up
 from runners.pytorch.backends.cpu.tables import PARTIAL_ROWS
-from runners.pytorch.backends.cpu.team import Phase, Plan, Team
-from runners.pytorch.backends.cpu.tile import AVX2, AVX512, product_address
-from runners.pytorch.model import PAGE_TOKENS, Span
+from runners.pytorch.backends.cpu.threads import Call, Phase, Plan, ThreadPool
+from runners.pytorch.backends.cpu.tile import AVX2, AVX512, Layout, product_address
+from runners.pytorch.model import NO_PAGE, PAGE_TOKENS, Span
 
 from .kit import buffer, noise, tables_of
 
 LENGTH = 541
+NO_WINDOW = 1 << 40
 
 
 def inputs(kv_heads, group, dim):
-    """q, k and v as [LENGTH, heads, dim], and rope's angles."""
+    """q, k and v as [LENGTH, heads, dim]."""
     q, k, v = (
         noise(LENGTH, n, dim, seed=i) for i, n in enumerate([kv_heads * group, *[kv_heads] * 2])
     )
-    return q * 2, k, v, noise(LENGTH, dim // 2) * 3
+    return q * 2, k, v
 
 
-def attend_in_steps(q, k, v, angles, tile, window, sizes, fan_out, size=4):
-    dim, kv_heads = q.shape[2], k.shape[1]
-    width = round_up(dim, tile.columns)
-    heads = attention.Heads(kv_heads, q.shape[1] // kv_heads, dim, width, tile.columns, size)
+def attend_in_steps(q, k, v, tile, window, sizes, fan_out, size=4):
+    (_, query_heads, dim), kv_heads, slides = q.shape, k.shape[1], window != NO_WINDOW
+    group = query_heads // kv_heads
+    heads = attention.Heads(kv_heads, dim, round_up(dim, tile.columns), tile.columns, size)
     pages = random.Random(0).sample(range(20), -(-LENGTH // PAGE_TOKENS))
     pool = torch.full((20, heads.layer_bytes), 0xFF, dtype=torch.uint8)  # NaN
-    partials = torch.full((PARTIAL_ROWS, heads.state_cells), torch.nan)
+    partials = torch.full((PARTIAL_ROWS, query_heads * heads.state_cells), torch.nan)
     q, k, v = (functional.pad(x.flatten(1), (0, 1), value=torch.nan) for x in (q, k, v))
-    turns, y = torch.cat([angles.cos(), angles.sin()], 1), torch.empty(LENGTH, q.shape[1] - 1)
-    team, product, start = Team(3, heads.scratch_bytes), product_address(tile, heads.form), 0
-    for rows in sizes:
-        tables = tables_of(Span(0, [0] * rows, start, pages, rows), fan_out=fan_out)
-        batch, (*qkv, turn, out) = tables.all_rows, (buffer(x[start:]) for x in (q, k, v, turns, y))
-        store = attention.Store(batch, heads, *qkv, 0, 0, 0.0, turn, buffer(pool))
+    y, start = torch.empty(LENGTH, q.shape[1] - 1), 0
+    threads = ThreadPool(3, heads.scratch_bytes(group))
+    for count in sizes:
+        passed = max(0, start + 1 - window) // PAGE_TOKENS
+        held = [NO_PAGE] * passed + pages[passed:]
+        span = Span(0, [0] * count, start, pages, count, window_pages=held)
+        tables = tables_of(span, fan_out=fan_out, window_page_bytes=slides, window=window)
+        rows, (keys, values) = tables.all_rows, (buffer(x[start:]) for x in (k, v))
+        store = attention.Store(rows.batch, heads, keys, values, buffer(pool), slides)
         attend = attention.Attend(
-            batch, heads, product, qkv[0], buffer(pool), window, buffer(partials), out
+            paging=rows.paging(slides),
+            heads=heads,
+            group=group,
+            product=product_address(tile, Layout.FLOAT32 if size == 4 else Layout.FLOAT16),
+            q=buffer(q[start:]),
+            scale=dim**-0.5,
+            cache=buffer(pool),
+            window=window,
+            sinks=0,
+            partials=buffer(partials),
+            y=buffer(y[start:]),
         )
+        queries, splits = (rows.paging_count(slides, f"num_{x}") for x in ("queries", "splits"))
         phases = [
-            Phase(attention.rotate_and_store, store, tables.count(batch, "num_rows")),
-            Phase(attention.attend, attend, tables.count(batch, "num_queries"), kv_heads),
-            Phase(attention.merge, attend, tables.count(batch, "num_splits")),
+            Phase([Call(attention.store, store)], rows.count("num_rows")),
+            Phase([Call(attention.attend, attend)], queries, kv_heads),
+            Phase([Call(attention.merge, attend)], splits),
         ]
-        team.run(Plan(phases))
-        start += rows
-    team.close()
+        threads.run(Plan(phases))
+        start += count
+    threads.close()
     return y
 
 
@@ -61,9 +74,7 @@ def attend_in_steps(q, k, v, angles, tile, window, sizes, fan_out, size=4):
 def test_attention_equals_pytorchs_and_has_the_same_bits_however_it_is_cut(
     tile, kv_heads, group, dim, window
 ):
-    q, k, v, angles = given = inputs(kv_heads, group, dim)
-    both = angles.repeat(1, 2)
-    q, k = apply_rotary_pos_emb(q, k, both.cos(), both.sin())
+    q, k, v = given = inputs(kv_heads, group, dim)
     distance = torch.arange(LENGTH)[:, None] - torch.arange(LENGTH)
     expected = functional.scaled_dot_product_attention(
         *(x.transpose(0, 1) for x in (q, k, v)),
@@ -79,11 +90,11 @@ def test_attention_equals_pytorchs_and_has_the_same_bits_however_it_is_cut(
 
 
 def test_float16_pages_hold_what_pytorch_would_round_to():
-    q, k, v, angles = inputs(2, 2, 10)
+    q, k, v = inputs(2, 2, 10)
     v = v * torch.logspace(-8, 6, 10)  # from below float16's least value to above its greatest
     rounded = [x.clamp(-65504, 65504).half().float() for x in (k, v)]
     options = AVX2, NO_WINDOW, [LENGTH - 1, 1], 1
-    actual = attend_in_steps(q, k, v, angles * 0, *options, size=2)
-    expected = attend_in_steps(q, *rounded, angles * 0, *options)
+    actual = attend_in_steps(q, k, v, *options, size=2)
+    expected = attend_in_steps(q, *rounded, *options)
     assert ((actual - expected).abs() <= 1e-3 * expected.abs().amax(0)).all()  # ties may differ
-    assert not torch.equal(actual, attend_in_steps(q, k, v, angles * 0, *options))
+    assert not torch.equal(actual, attend_in_steps(q, k, v, *options))

@@ -1,22 +1,20 @@
 """The whole compiled model, against transformers and peft."""
 
 import dataclasses
-import json
-import shutil
+import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from runners.pytorch.backends.cpu import compile_model, model, routing, tile, weights
-from runners.pytorch.checkpoint import read_architecture
+from runners.pytorch.backends.cpu import formats, model, tile
 from runners.pytorch.load import load_model
 from runners.pytorch.model import Span
 from tests.support import models
 from tests.support.adapters import read_adapter
 from tests.support.stepping import attach_dirty_pool, random_ids, run_side_by_side
 from tokenline.contract import RunnerConfig
-from tokenline.errors import AdapterError
+from tokenline.errors import AdapterError, StartupError
 
 ODD = {
     "vocab_size": 515,
@@ -42,13 +40,14 @@ def save_model(folder, family="llama", **config):
     return folder
 
 
-def no_general():
-    pytest.fail("the general model was loaded")
+def load(folder, **settings):
+    return load_model(RunnerConfig(model=str(folder), device="cpu", **settings))
 
 
 def compile_folder(folder, **settings):
-    config = RunnerConfig(model=str(folder), **{"device": "cpu", **settings})
-    return compile_model(config, read_architecture(config), no_general)
+    loaded = load(folder, **settings)
+    assert loaded.description.startswith("compiled")
+    return loaded
 
 
 def expected_logprobs(folder, ids, adapter=None):
@@ -74,7 +73,7 @@ def adapters(folder, tmp_path_factory):
         "all": {"r": 5, "rank_pattern": {"up_proj": 37}, "use_rslora": True},
         "some": {"target_modules": ["v_proj", "down_proj"], "layers_to_transform": [1]},
         "dora": {"use_dora": True},
-        "head": {"target_modules": ["q_proj", "lm_head"]},
+        "head": {"target_modules": ["q_proj", "lm_head", "embed_tokens"]},
     }
     root = tmp_path_factory.mktemp("adapters")
     return {name: models.save_adapter(folder, root / name, **kinds[name]) for name in kinds}
@@ -108,9 +107,11 @@ def test_each_family_gives_transformers_logprobs(tmp_path, family, config):
 def test_each_tile_runs_a_whole_model_with_adapters(folder, adapters, monkeypatch, shape, name):
     monkeypatch.setattr(tile, "best_tile", lambda: shape)
     loaded = compile_folder(folder)
-    loaded.load_adapter(read_adapter(adapters["all"]))
+    chosen = [adapters["all"], adapters["head"], None, adapters["dora"]]
+    for adapter in filter(None, chosen):
+        loaded.load_adapter(read_adapter(adapter))
     assert name in loaded.description
-    assert_equals_reference(loaded, folder, [adapters["all"], None, None, None])
+    assert_equals_reference(loaded, folder, chosen)
 
 
 def test_plain_adapters_give_pefts_logprobs_side_by_side(compiled, folder, adapters):
@@ -118,17 +119,6 @@ def test_plain_adapters_give_pefts_logprobs_side_by_side(compiled, folder, adapt
     assert_equals_reference(compiled, folder, chosen)
     base = expected_logprobs(folder, SEQUENCES[2])
     assert (expected_logprobs(folder, SEQUENCES[2], adapters["some"]) - base).abs().max() > 0.01
-
-
-def test_other_adapters_run_on_the_general_model_in_the_same_steps(folder, adapters):
-    routed = load_model(RunnerConfig(model=str(folder), device="cpu"))
-    assert routed.description.startswith("compiled")
-    attach_dirty_pool(routed, 1)
-    for name in ("all", "dora", "head"):
-        routed.load_adapter(read_adapter(adapters[name]))
-    assert_equals_reference(
-        routed, folder, [adapters["dora"], None, adapters["head"], adapters["all"]]
-    )
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
@@ -166,10 +156,13 @@ def test_only_the_wanted_logits_come_back_in_span_order(folder, adapters, monkey
 
 @pytest.mark.parametrize("window", [None, 300])
 def test_sequences_that_share_a_prefix_get_the_bits_that_they_get_alone(tmp_path, window):
+    def span_on(pages, index, ids, start, wanted):
+        return Span(index, ids, start, pages, wanted, window_pages=pages)
+
     save_model(tmp_path, "mistral", sliding_window=window, max_position_embeddings=1024)
     loaded, prefix = compile_folder(tmp_path), random_ids(544)
     attach_dirty_pool(loaded, 50)
-    loaded.forward([Span(0, prefix, 0, range(17), 0)])
+    loaded.forward([span_on(range(17), 0, prefix, 0, 0)])
     # Pages shared, tokens of its own already run, tokens to run now, logits wanted.
     cases = [(17, 3, 1, 1), (16, 0, 2, 2), (9, 40, 1, 1), (17, 230, 3, 1), (2, 1, 1, 1)]
     spans, free = [], iter(range(17, 50))
@@ -177,33 +170,19 @@ def test_sequences_that_share_a_prefix_get_the_bits_that_they_get_alone(tmp_path
         own = random_ids(done + count, seed)
         pages = [*range(shared), *(next(free) for _ in range(0, len(own), 32))]
         if done:
-            loaded.forward([Span(seed, own[:done], 32 * shared, pages, 0)])
-        spans.append(Span(seed, own[done:], 32 * shared + done, pages, wanted))
+            loaded.forward([span_on(pages, seed, own[:done], 32 * shared, 0)])
+        spans.append(span_on(pages, seed, own[done:], 32 * shared + done, wanted))
     together = loaded.forward(spans).clone()
     assert together.isfinite().all()
     assert torch.equal(together, torch.cat([loaded.forward([span]).clone() for span in spans]))
 
 
-def test_int8_stays_near_float32_and_names_what_it_cannot_run(folder, adapters):
+def test_int8_stays_near_float32(folder, adapters):
     loaded, adapter = compile_folder(folder, quantization="int8"), read_adapter(adapters["all"])
     loaded.load_adapter(adapter)
     (actual,) = run_side_by_side(loaded, SEQUENCES[1:2], [[30]], [adapter.digest])
     error = (actual - expected_logprobs(folder, SEQUENCES[1], adapters["all"])).abs().mean()
     assert 1e-3 < error < 0.05
-    with pytest.raises(AdapterError, match=r"DoRA.*QUANTIZATION=int8"):
-        loaded.load_adapter(read_adapter(adapters["dora"]))
-
-
-def test_the_general_model_is_not_loaded_for_a_misfit_or_without_memory(
-    compiled, adapters, tmp_path, monkeypatch
-):
-    routed = routing.RoutedModel(compiled._compiled, lambda: pytest.fail("it was loaded"))
-    wide = save_model(tmp_path / "wide", hidden_size=60)
-    with pytest.raises(AdapterError, match="another base model"):
-        routed.load_adapter(read_adapter(models.save_adapter(wide, tmp_path, use_dora=True)))
-    monkeypatch.setattr(routing, "spare_ram", lambda: 1000)
-    with pytest.raises(AdapterError, match=r"DoRA.*1,000 are spare"):
-        routed.load_adapter(read_adapter(adapters["dora"]))
 
 
 def test_an_adapter_for_another_model_is_refused(compiled, tmp_path):
@@ -243,34 +222,21 @@ def test_a_sharded_checkpoint_is_read(folder, tmp_path):
     assert_equals_reference(sharded, folder)
 
 
-@pytest.mark.parametrize("settings", [{"dtype": "float32"}, {"device": "cuda:0"}])
-def test_other_settings_take_the_general_path(folder, settings):
-    assert compile_folder(folder, **settings) is None
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"model_type": "gemma"},
-        {"hidden_act": "gelu"},
-        {"intermediate_size": 78},
-        {"num_hidden_layers": 3},
-        {"attention_bias": True},
-        {"quantization_config": {"quant_method": "fp8"}},
-        {"rope_parameters": {**ROPE, "rope_type": "linear", "partial_rotary_factor": 0.5}},
-    ],
-)
-def test_other_models_take_the_general_path(folder, tmp_path, change):
-    file = shutil.copytree(folder, tmp_path / "model") / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | change))
-    assert compile_folder(file.parent) is None
-
-
 def test_the_self_check_stops_a_faulty_model(folder, monkeypatch, caplog):
-    pack = weights.pack
-    monkeypatch.setattr(weights, "pack", lambda parts, *rest: pack(parts[::-1], *rest))
-    assert compile_folder(folder) is None
+    pack = formats.BFLOAT16.pack
+    monkeypatch.setattr(formats.BFLOAT16, "pack", lambda parts, *rest: pack(parts[::-1], *rest))
+    assert load(folder).description.startswith("reference")
     assert "self-check" in caplog.text
+
+
+def test_kernels_that_cannot_be_built_give_way_to_the_reference(folder, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, formats.__name__, None)  # as if numba did not import
+    loaded = load(folder)
+    assert loaded.description.startswith("reference")
+    assert "The CPU kernels failed" in caplog.text
+    assert_equals_reference(loaded, folder)
+    with pytest.raises(StartupError, match=r"int8 needs .* ModuleNotFoundError"):
+        load(folder, quantization="int8")
 
 
 def test_smollm2_loses_nothing_in_16_bits():

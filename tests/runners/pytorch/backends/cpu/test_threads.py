@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from runners.pytorch.backends.cpu.native import address_of, read, words
-from runners.pytorch.backends.cpu.team import Phase, Plan, Team
+from runners.pytorch.backends.cpu.threads import Call, Phase, Plan, ThreadPool
 
 
 class Shift(NamedTuple):
@@ -37,19 +37,20 @@ def own_cache(tmp_path, monkeypatch):
 def test_each_item_runs_once_and_after_the_whole_phase_before(threads):
     cells, count = np.zeros((41, 1001), np.int64), np.array([143])
     steps = [Shift(address_of(cells[i]), address_of(cells[i + 1]), 1001) for i in range(40)]
-    plan = Plan([Phase(shift, step, address_of(count), 7, i % 2) for i, step in enumerate(steps)])
-    team = Team(threads, 64)
+    calls = [[Call(shift, step)] for step in steps]
+    plan = Plan([Phase(call, address_of(count), 7, i % 2) for i, call in enumerate(calls)])
+    pool = ThreadPool(threads, 64)
     for _ in range(20):
         cells[:] = 0
-        team.run(plan)
+        pool.run(plan)
         assert (cells == np.arange(41)[:, None]).all()
-    team.close()
+    pool.close()
 
 
-def test_workers_sleep_when_idle_and_end_with_the_team():
+def test_workers_sleep_when_idle_and_end_with_the_pool():
     before = workers()
-    team, plan = Team(3, 64), Plan([])
-    team.run(plan)
+    pool, plan = ThreadPool(3, 64), Plan([])
+    pool.run(plan)
     own = workers() - before
     assert len(own) == 2
     for worker in own if psutil.LINUX else ():
@@ -57,7 +58,7 @@ def test_workers_sleep_when_idle_and_end_with_the_team():
         while psutil.Process(worker.native_id).status() != psutil.STATUS_SLEEPING:
             assert time.monotonic() < deadline
             time.sleep(0.01)
-    team.close()
+    pool.close()
     assert not workers() & own
     with pytest.raises(RuntimeError, match="closed"):
-        team.run(plan)
+        pool.run(plan)

@@ -1,6 +1,6 @@
 """Threads that run a plan together, outside the GIL.
 
-A plan is a list of phases. A phase is a kernel and a number of independent items, which threads
+A plan is a list of phases. A phase is kernels and a number of independent items, which threads
 claim through a counter; the next phase starts when all are done. No thread is waited for unless it
 holds an item, so one that wakes late or loses its core to the event loop costs little.
 Between plans the workers sleep in a read from a pipe.
@@ -20,14 +20,14 @@ from numba.core import cgutils
 
 from .arena import Arena
 from .cache import compiled
-from .native import WORD, Record, address_of, call, helper, primitive, read, to_words, words
+from .native import WORD, Count, Record, address_of, call, helper, primitive, read, words
 
 # A kernel takes the address of its operands, a range of items, and its thread's scratch memory.
 Kernel = Callable[[int, int, int, int], None]
 
 SPINS = 200  # looks at a counter before the core is offered to other threads
 COUNTER_BYTES = 128  # per phase: a cache line for items claimed, and one for items done
-# The team's shared words, by byte offset.
+# The pool's shared words, by byte offset.
 PHASES, NUM_PHASES, COUNTERS, IS_OPEN, IS_CLOSED, INSIDE, NOISE = 0, 8, 16, 24, 32, 64, 128
 
 _read: Any = types.ExternalFunction("read", types.int64(types.int32, types.int64, types.int64))
@@ -35,38 +35,51 @@ _write: Any = types.ExternalFunction("write", types.int64(types.int32, types.int
 _yield = types.ExternalFunction("sched_yield", types.int32())
 
 
-class Phase(NamedTuple):
+class Call(NamedTuple):
+    """A kernel, and the record of its operands."""
+
     kernel: Kernel
     operands: Record
-    units: int  # the address of a number that may change from run to run
+
+
+class Phase(NamedTuple):
+    """Items that need no order among them. Each goes through all the calls, in turn."""
+
+    calls: list[Call]
+    units: Count
     times: int = 1  # there are this many items for each that `units` holds
     is_uneven: bool = False  # items differ in cost, so they are claimed one by one
 
 
-class _Entry(NamedTuple):
+class _Call(NamedTuple):
     kernel: int
     operands: int
-    units: int
+
+
+class _Entry(NamedTuple):
+    calls: int
+    num_calls: int
+    units: Count
     times: int
-    is_uneven: int
+    is_uneven: bool
 
 
 class Plan:
     """Phases, compiled and laid out for the threads."""
 
     def __init__(self, phases: Sequence[Phase]) -> None:
-        self._operands = to_words(*(phase.operands for phase in phases))
-        entries, operands = [], address_of(self._operands)
-        for kernel, record, *items in phases:
-            entries.append(_Entry(compiled(kernel).address, operands, *items))
-            operands += to_words(record).nbytes
-        self._entries = to_words(*entries)
-        self._arena = Arena(0)
-        counters = self._arena.take(len(phases) * COUNTER_BYTES, np.uint8)
-        self.arguments = address_of(self._entries), len(phases), address_of(counters)
+        arena = self._arena = Arena(1 << 20)
+        entries = []
+        for phase in phases:
+            calls = [
+                _Call(compiled(c.kernel).address, arena.table(c.operands)) for c in phase.calls
+            ]
+            entries.append(_Entry(arena.table(*calls), len(calls), *phase[1:]))
+        counters = arena.take(len(phases) * COUNTER_BYTES, np.uint8)
+        self.arguments = arena.table(*entries), len(phases), address_of(counters)
 
 
-class Team:
+class ThreadPool:
     """The calling thread and `threads - 1` workers. One plan runs at a time."""
 
     def __init__(self, threads: int, scratch_bytes: int) -> None:
@@ -153,6 +166,16 @@ def _wait_for(counter: int, value: int) -> None:
 
 
 @helper
+def _run_items(phase: _Entry, first: int, last: int, scratch: int) -> None:
+    # With several calls, one item at a time: it stays in the L1 cache from each call to the next.
+    size = last - first if phase.num_calls == 1 else 1
+    for item in range(first, last, size):
+        for index in range(phase.num_calls):
+            step = read(_Call, phase.calls, index)
+            call(step.kernel, (step.operands, item, item + size, scratch))
+
+
+@helper
 def _take_part(shared: int, threads: int, scratch: int) -> None:
     for index in range(_peek(shared + NUM_PHASES)):
         phase = read(_Entry, _peek(shared + PHASES), index)
@@ -167,7 +190,7 @@ def _take_part(shared: int, threads: int, scratch: int) -> None:
             first = _add(claimed, size)
             last = min(first + size, total)
             if first < last:
-                call(phase.kernel, (phase.operands, first, last, scratch))
+                _run_items(phase, first, last, scratch)
                 _add(done, last - first)
         _wait_for(done, total)
 
