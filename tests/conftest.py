@@ -23,7 +23,8 @@ QUICK = (
     "tests/adapters/test_registry",
     "tests/runners/pytorch/test_runner",
     "tests/runners/pytorch/test_sampling",
-    "tests/runners/pytorch/test_scheduler",
+    "tests/runners/pytorch/loop/test_caches",
+    "tests/runners/pytorch/loop/test_scheduler",
     "tests/test_docs",
     "tests/test_settings",
 )

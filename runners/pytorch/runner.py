@@ -38,7 +38,7 @@ from .loop.batcher import Batcher, Outcome, is_last
 from .loop.memory import make_cache
 from .loop.scheduler import Policy
 from .loop.task import Task
-from .model import PAGE_TOKENS, Model
+from .model import Model
 from .sampling import Sampler
 from .watchdog import Watchdog
 
@@ -54,6 +54,8 @@ def _load_model(config: RunnerConfig) -> Model:
 
 
 class PyTorchRunner:
+    """The `Runner` that batches jobs on a model in this process. `stop` ends its thread."""
+
     def __init__(
         self, config: RunnerConfig, load: Callable[[RunnerConfig], Model] = _load_model
     ) -> None:
@@ -103,7 +105,7 @@ class PyTorchRunner:
             alive=healthy,
             running=len(scheduler.running),
             waiting=sum(task.state == "waiting" for task in self._open),
-            kv_usage=len(scheduler.pool.holders) / scheduler.pool.num_pages,
+            kv_usage=scheduler.caches.usage,
         )
 
     async def load_adapter(self, adapter: Adapter) -> LoadedAdapter:
@@ -187,15 +189,15 @@ class PyTorchRunner:
         with contextlib.ExitStack() as stack:
             try:
                 model = stack.enter_context(contextlib.closing(self._load(self._config)))
-                pool, info = make_cache(model, self._config)
-                batcher = Batcher(model, pool, _policy(model, self._config))
+                memory, caches, info = make_cache(model, self._config)
+                batcher = Batcher(model, memory, caches, _policy(model, self._config))
             except BaseException as error:
                 if not isinstance(error, StartupError):
                     logger.debug("The model did not load.", exc_info=True)
                     error = StartupError(f"The model did not load: {first_line(error)}")
                 started.set_exception(error)
                 return
-            capacity = pool.num_pages * PAGE_TOKENS
+            capacity = caches.num_tokens
             logger.info("PyTorch runner: %s; KV cache of %d tokens.", model.description, capacity)
             started.set_result((batcher, info))
             try:
@@ -223,7 +225,7 @@ class PyTorchRunner:
 
 
 def _policy(model: Model, config: RunnerConfig) -> Policy:
-    if config.speculative_tokens and not model.paged:
+    if config.speculative_tokens and (model.cache.state_bytes or not model.paged):
         logger.warning("TOKENLINE_SPECULATIVE_TOKENS is off: this model cannot take a token back.")
     policy = Policy(
         max_running=config.max_num_seqs,
@@ -242,5 +244,6 @@ def _refuse_vllm_settings(config: RunnerConfig) -> None:
         "PIPELINE_PARALLEL_SIZE": config.pipeline_parallel_size != 1,
         "VLLM_ARGS": bool(config.vllm_args),
     }
-    for name in filter(is_set.get, is_set):
-        raise StartupError(f"TOKENLINE_{name} needs TOKENLINE_BACKEND=vllm")
+    for name, given in is_set.items():
+        if given:
+            raise StartupError(f"TOKENLINE_{name} needs TOKENLINE_BACKEND=vllm")

@@ -59,7 +59,7 @@ def find_fault(
     return None if share <= tolerance else f"its logits are {share:.1%} off the plain forward pass"
 
 
-def attach_scratch(model: Model, num_pages: int, num_states: int) -> None:
+def attach_scratch(model: Model, num_pages: int, num_states: int) -> CacheMemory:
     """Give a paged model small pools in which every float is NaN."""
     spec = model.cache
     shapes = [
@@ -68,7 +68,8 @@ def attach_scratch(model: Model, num_pages: int, num_states: int) -> None:
         (num_states, spec.state_bytes),
     ]
     pools = (torch.full(shape, 0xFF, dtype=torch.uint8, device=model.device) for shape in shapes)
-    model.attach(CacheMemory(*pools))
+    model.attach(memory := CacheMemory(*pools))
+    return memory
 
 
 def _span(model: Model, index: int, sequence: list[int], start: int, end: int) -> Span:

@@ -2,6 +2,7 @@
 
 Its "keys and values" are the token ids and the adapter, kept in the real pages, and its logits
 are a function of all that it reads back. So a wrong, stale or unwritten page changes the output.
+It may also have window pages, and a state that is a checksum of the tokens so far.
 """
 
 import zlib
@@ -13,12 +14,15 @@ import torch
 
 from runners.pytorch.grammar import GrammarCompiler
 from runners.pytorch.loop.batcher import Batcher
+from runners.pytorch.loop.caches import MIN_SNAPSHOT_TOKENS, Caches
+from runners.pytorch.loop.memory import make_cache
 from runners.pytorch.loop.pages import PagePool
 from runners.pytorch.loop.scheduler import Policy
 from runners.pytorch.loop.task import Task
-from runners.pytorch.model import PAGE_TOKENS, CacheSpec
+from runners.pytorch.model import NO_PAGE, PAGE_TOKENS, CacheMemory, CacheSpec
 from runners.pytorch.sampling import Sampler
-from tests.support.stepping import attach_dirty_pool, random_ids
+from runners.pytorch.selfcheck import attach_scratch
+from tests.support.stepping import random_ids
 from tokenline.contract import LoadedAdapter, ModelInfo
 
 VOCAB = 300
@@ -53,12 +57,33 @@ def prompt(length, seed=0):
     return random_ids(length, seed, vocab_size=END)
 
 
+def toy_cache(*, has_pages=True, window=0, has_state=False, rope_switch=None):
+    return CacheSpec(
+        page_bytes=PAGE_TOKENS * 8 * has_pages,
+        window_page_bytes=PAGE_TOKENS * 8 * bool(window),
+        window=window,
+        state_bytes=8 * has_state,
+        rope_switch=rope_switch,
+    )
+
+
+def _salt(span):
+    return hash((span.adapter, span.is_long)) % 2**31
+
+
+def _fold(token_ids, state):
+    return zlib.crc32(np.array(token_ids).tobytes(), state % 2**32)
+
+
 class ToyModel:
     description = "a toy"
     device = torch.device("cpu")
-    cache = CacheSpec(page_bytes=PAGE_TOKENS * 8)
 
-    def __init__(self, logits_after=noise, *, paged=True, context=8192, is_encoder_decoder=False):
+    def __init__(
+        self, logits_after=noise, *, paged=True, context=8192, is_encoder_decoder=False, **cache
+    ):
+        self.cache = toy_cache(**cache)
+        self.tokens_of = None  # by sequence id; a model with no full pages must be told them
         self.info = ModelInfo(
             context_length=context, vocab_size=VOCAB, is_encoder_decoder=is_encoder_decoder
         )
@@ -71,9 +96,12 @@ class ToyModel:
         self.closed = False
 
     def attach(self, memory):
-        pool = memory.pages
-        self.slots = pool.numpy().view(np.int32).reshape(len(pool), PAGE_TOKENS, 2)
-        self.slots[:] = -1
+        self.slots, self.window_slots = (
+            pool.numpy().reshape(-1).view(np.int32).reshape(-1, PAGE_TOKENS, 2)
+            for pool in (memory.pages, memory.window_pages)
+        )
+        self.states = memory.states.numpy().reshape(-1).view(np.int64).reshape(-1, 1)
+        self.slots[:] = self.window_slots[:] = self.states[:] = -1
 
     def forward(self, spans):
         self.steps.append(spans)
@@ -94,14 +122,35 @@ class ToyModel:
             return
         for position, token in enumerate(span.token_ids, span.start):
             page, offset = divmod(position, PAGE_TOKENS)
-            self.slots[span.pages[page], offset] = token, hash(span.adapter) % 2**31
+            if self.cache.page_bytes:
+                self.slots[span.pages[page], offset] = token, _salt(span)
+            if self.cache.window:
+                assert span.window_pages[page] != NO_PAGE
+                self.window_slots[span.window_pages[page], offset] = token, _salt(span) ^ position
 
     def _read(self, span):
+        """The sequence's tokens. If a window or a state disagrees with them, they are spoiled."""
         if not self.paged:
             return self.caches[span.sequence_id]
-        slots = self.slots[list(span.pages)].reshape(-1, 2)[: span.start + len(span.token_ids)]
-        assert (slots[:, 1] == hash(span.adapter) % 2**31).all()
-        return slots[:, 0].tolist()
+        end = span.start + len(span.token_ids)
+        if self.cache.page_bytes:
+            slots = self.slots[list(span.pages)].reshape(-1, 2)[:end]
+            assert (slots[:, 1] == _salt(span)).all()
+            history = slots[:, 0].tolist()
+        else:
+            history = self.tokens_of(span.sequence_id)[: span.start] + list(span.token_ids)
+        is_sound = True
+        if self.cache.window:
+            positions = np.arange(max(0, span.start - self.cache.window + 1), end)
+            pages = np.array(span.window_pages)[positions // PAGE_TOKENS]
+            tokens, salts = self.window_slots[pages, positions % PAGE_TOKENS].T
+            is_sound &= NO_PAGE not in pages and tokens.tolist() == history[positions[0] :]
+            is_sound &= (salts == _salt(span) ^ positions).all()
+        if self.cache.state_bytes:
+            before = int(self.states[span.state, 0]) if span.start else _salt(span)
+            self.states[span.state] = after = _fold(span.token_ids, before)
+            is_sound &= after == _fold(history, _salt(span))
+        return history if is_sound else [token ^ 1 for token in history]
 
     def load_adapter(self, adapter):
         self.adapters.add(adapter.digest)
@@ -122,15 +171,42 @@ class ToyModel:
 
 
 class Rig:
-    """Steps any model by hand, with no thread, and checks the page pool after every step."""
+    """Steps any model by hand, with no thread, and checks the pools after every step.
 
-    def __init__(self, model=None, num_pages=64, idle_limit=None, **policy):
+    With a `config`, the pools are sized as a runner sizes them.
+    """
+
+    def __init__(
+        self,
+        model=None,
+        num_pages=64,
+        idle_limit=None,
+        *,
+        num_window_pages=None,
+        num_states=16,
+        min_snapshot_tokens=MIN_SNAPSHOT_TOKENS,
+        config=None,
+        **policy,
+    ):
         self.model = model = model or ToyModel()
-        attach_dirty_pool(model, num_pages)
-        self.pool = PagePool(num_pages, idle_limit)
+        if config:
+            memory, self.caches, _ = make_cache(model, config)
+        else:
+            counts = num_pages, num_window_pages or num_pages, num_states
+            memory = CacheMemory(*[torch.empty(0)] * 3)
+            if model.paged:
+                memory = attach_scratch(model, max(counts[:2]), num_states)
+            pools = (PagePool(count, idle_limit) for count in counts)
+            self.caches = Caches(model.cache, *pools, min_snapshot_tokens)
+        self.pool = self.caches.pages
         kind = {"paged": model.paged, "whole_prompts": model.info.is_encoder_decoder}
-        self.batcher = Batcher(model, self.pool, Policy(**{"max_running": 256, **kind, **policy}))
+        policy = Policy(**{"max_running": 256, **kind, **policy})
+        self.batcher = Batcher(model, memory, self.caches, policy)
         self.scheduler = self.batcher.scheduler
+        if isinstance(model, ToyModel):
+            model.tokens_of = lambda id_: next(
+                task.token_ids for task in self.scheduler.running if task.id == id_
+            )
         self.outcomes = defaultdict(list)
         self.num_preemptions = 0
 
@@ -147,8 +223,8 @@ class Rig:
         with torch.inference_mode():
             for task, outcome in self.batcher.run(plan) if plan else []:
                 self.outcomes[task].append(outcome)
-        self.check_pool()
-        return bool(plan)
+        self.check_pools()
+        return plan
 
     def run(self, *jobs):
         """Run these jobs, and any that were added before, to their ends."""
@@ -164,14 +240,24 @@ class Rig:
     def logprobs(self, task):
         return [entry for step in self.outcomes[task] for entry in step.logprobs]
 
-    def check_pool(self):
-        pool = self.pool
-        held = Counter(page for task in self.scheduler.running for page in task.pages)
-        assert held == pool.holders
-        assert sorted([*held, *pool.idle, *pool.free]) == list(range(pool.num_touched))
-        assert pool.num_touched <= pool.num_pages
-        cached = set(pool.cached.values())
-        assert len(cached) == len(pool.cached)
-        assert set(pool.idle) <= cached and not cached & set(pool.free)
-        assert all(page in cached for page, count in held.items() if count > 1)
-        assert not any(task.pages for task in self.scheduler.waiting)
+    def check_pools(self):
+        running, caches = self.scheduler.running, self.caches
+        check_pool(self.pool, [page for task in running for page in task.pages])
+        assert not any(task.pages or task.window_pages for task in self.scheduler.waiting)
+        if caches.windows:
+            held = [page for task in running for page in task.window_pages if page != NO_PAGE]
+            check_pool(caches.windows.pool, held)
+        if caches.states:
+            check_pool(caches.states.pool, [task.state_slot for task in running])
+            assert not set(caches.states.pool.cached.values()) & set(caches.states.pool.holders)
+
+
+def check_pool(pool, held_pages):
+    held = Counter(held_pages)
+    assert held == pool.holders
+    assert sorted([*held, *pool.idle, *pool.free]) == list(range(pool.num_touched))
+    assert pool.num_touched <= pool.num_pages
+    cached = set(pool.cached.values())
+    assert len(cached) == len(pool.cached)
+    assert set(pool.idle) <= cached and not cached & set(pool.free)
+    assert all(page in cached for page, count in held.items() if count > 1)

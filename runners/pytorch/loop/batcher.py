@@ -6,16 +6,16 @@ with a finish reason, or an error. By then it holds no pages.
 
 import logging
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from tokenline.contract import Step
 from tokenline.errors import TokenlineError
 
-from ..model import Model, Span
+from ..model import CacheMemory, Model, Span
 from ..sampling import Row, fetch_rows
-from .pages import PagePool
+from .caches import Caches
 from .scheduler import Plan, Policy, Scheduler
 from .task import Task
 
@@ -24,9 +24,13 @@ logger = logging.getLogger("tokenline")
 
 
 class Batcher:
-    def __init__(self, model: Model, pool: PagePool, policy: Policy) -> None:
+    """Runs its scheduler's plans on a model, which must be attached to `memory`."""
+
+    def __init__(self, model: Model, memory: CacheMemory, caches: Caches, policy: Policy) -> None:
         self.model = model
-        self.scheduler = Scheduler(pool, policy, model.release)
+        self.scheduler = Scheduler(caches, policy, model.release)
+        # On a CPU, a copy by torch would wake its threads, to spin beside the kernels' own.
+        self._states: Any = memory.states.numpy() if memory.states.is_cpu else memory.states
 
     def run(self, plan: Plan) -> list[Outcome]:
         """Run the scheduler's latest plan."""
@@ -58,6 +62,8 @@ class Batcher:
         return outcomes
 
     def _forward(self, plan: Plan) -> list[Row]:
+        for source, target in self.scheduler.caches.pop_copies():
+            self._states[target] = self._states[source]
         logits = self.model.forward([span for _, span in plan])  # [rows, vocab]
         if logits.is_cpu:
             return list(logits.numpy())
@@ -74,7 +80,7 @@ def is_last(outcome: Step | TokenlineError) -> bool:
 def _advance(task: Task, span: Span, rows: Sequence[Row]) -> Step | None:
     """Record that a span has run. There is a step once the whole prompt has."""
     num_known = min(len(span.token_ids), task.num_pending)
-    guess = span.token_ids[num_known:]
+    draft = span.token_ids[num_known:]
     task.num_computed += num_known
     if task.is_scoring:
         rows = _score_prompt(task, rows)
@@ -85,19 +91,19 @@ def _advance(task: Task, span: Span, rows: Sequence[Row]) -> Step | None:
     num_top = task.job.sampling.logprobs
     picked: list[int] = []
     finish_reason: Literal["stop", "length"] | None = None
-    num_right = 0
+    num_accepted = 0
     for row in rows[: task.tokens_left]:
         picked.append(token := task.sampler.pick(row))
         if task.sampler.ends_with(token):
             finish_reason = "stop"
             break
-        if num_right == len(guess) or token != guess[num_right]:
+        if num_accepted == len(draft) or token != draft[num_accepted]:
             break
-        num_right += 1
+        num_accepted += 1
     task.token_ids += picked
-    task.num_computed += num_right
-    if guess:
-        task.lookup.report(len(guess), num_right)
+    task.num_computed += num_accepted
+    if draft:
+        task.lookup.report(len(draft), num_accepted)
 
     logprobs = None
     if num_top is not None:

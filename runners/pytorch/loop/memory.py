@@ -1,64 +1,150 @@
-"""Sizes the KV cache, gives it to the model, and fits the context to it."""
+"""Splits one budget among the caches, gives them to the model, and fits the context to them."""
 
+import bisect
 import dataclasses
 import logging
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from tokenline.contract import ModelInfo, RunnerConfig
 from tokenline.errors import StartupError, first_line
 
-from ..model import PAGE_TOKENS, CacheMemory, Model
+from ..model import CacheMemory, CacheSpec, Model
 from ..quotas import spare_ram
-from .pages import PagePool
-from .scheduler import pages_for
+from .caches import Caches
+from .pages import PagePool, pages_for
+from .windows import pages_in_window
 
 GPU_SHARE = 0.9
 GPU_STEP_BYTES = 1 << 30  # left free for a step's activations and logits
 # By default, prefixes that no job uses keep the larger of these amounts of RAM resident.
 IDLE_BYTES = 256 << 20
 IDLE_TOKENS = 4096
+IDLE_STATES = 6
+IDLE_EMPTY_PAGES = 1 << 15  # where no layer has full pages; each costs only its key
+TYPICAL_TOKENS = 2048
+KEPT_SHARE = 0.25  # of the budget, for windows and states, however long the model's own context
 
 logger = logging.getLogger("tokenline")
 
 
-def make_cache(model: Model, config: RunnerConfig) -> tuple[PagePool, ModelInfo]:
-    """The pool always holds one sequence of the context that is returned."""
+class Cache(NamedTuple):
+    """The memory that a model was attached to, its bookkeeping, and the context that it holds."""
+
+    memory: CacheMemory
+    caches: Caches
+    info: ModelInfo
+
+
+class _Kind(NamedTuple):
+    """One of the three pools. Counts are of its pages or slots."""
+
+    item_bytes: int
+    needed: int  # by one sequence
+    typical: int  # for a typical sequence and its next turn; spare memory is split by this
+    min_idle: int
+    idle_per_held: int
+
+
+def make_cache(model: Model, config: RunnerConfig) -> Cache:
+    """The pools always hold one sequence of the context that is returned."""
     if config.gpu_memory_utilization is not None and model.device.type != "cuda":
         raise StartupError(
             f"TOKENLINE_GPU_MEMORY_UTILIZATION needs a CUDA device, and the model is on "
             f"{model.device.type}; use TOKENLINE_KV_CACHE_BYTES"
         )
-    page_bytes = max(model.cache.page_bytes, 1)
     sides = 2 if model.info.is_encoder_decoder else 1
     budget = config.kv_cache_bytes or _default_budget(model.device, config)
-    num_pages, idle_limit = budget // page_bytes, None
-    if config.kv_cache_bytes is None and model.device.type != "cuda":
-        idle_limit = max(IDLE_BYTES // page_bytes, pages_for(IDLE_TOKENS))
-        most_held = config.max_num_seqs * pages_for(sides * model.info.context_length)
-        num_pages = min(num_pages, most_held + idle_limit)
+    context = _fit_context(model, config, budget, sides)
+    kinds = _kinds(model.cache, pages_for(sides * context))
+    limits_idle = config.kv_cache_bytes is None and model.device.type != "cuda"
+    idle_bytes = IDLE_BYTES // max(1, sum(kind.item_bytes > 0 for kind in kinds))
 
-    context = min(model.info.context_length, num_pages * PAGE_TOKENS // sides)
-    if context < model.info.context_length:
-        needed = pages_for(sides * model.info.context_length) * page_bytes
+    pools = []
+    for kind, count in zip(kinds, _split(budget, kinds), strict=True):
+        most_held = config.max_num_seqs * kind.needed
+        idle_limit = None
+        if not kind.item_bytes:  # pages of no bytes still carry the keys of the prefix cache
+            idle_limit = max(IDLE_EMPTY_PAGES, kind.needed)
+            count = most_held and most_held + idle_limit
+        elif limits_idle:
+            idle_limit = max(idle_bytes // kind.item_bytes, kind.min_idle)
+            count = min(count, most_held * (1 + kind.idle_per_held) + idle_limit)
+        pools.append(PagePool(count, idle_limit, kind.idle_per_held))
+
+    try:
+        # Left unwritten: the system backs a page with RAM only when it is first used.
+        shapes = [
+            (pool.num_pages if model.paged else 0, kind.item_bytes)
+            for pool, kind in zip(pools, kinds, strict=True)
+        ]
+        tensors = [torch.empty(shape, dtype=torch.uint8, device=model.device) for shape in shapes]
+    except RuntimeError as error:
+        raise StartupError(
+            f"TOKENLINE_KV_CACHE_BYTES: cannot reserve {budget:,} bytes: {first_line(error)}"
+        ) from None
+    memory = CacheMemory(*tensors)
+    if model.paged:
+        model.attach(memory)
+    pages, window_pages, states = pools
+    caches = Caches(model.cache, pages, window_pages, states)
+    return Cache(memory, caches, dataclasses.replace(model.info, context_length=context))
+
+
+def _kinds(spec: CacheSpec, num_pages: int) -> list[_Kind]:
+    """Pages, window pages and states, for sequences of at most `num_pages`."""
+    typical, idle = min(num_pages, pages_for(TYPICAL_TOKENS)), pages_for(IDLE_TOKENS)
+    window = min(num_pages, pages_in_window(spec.window)) if spec.window_page_bytes else 0
+    # A turn leaves a window or a snapshot where it began, after its prompt and after its reply.
+    return [
+        _Kind(spec.page_bytes, num_pages, typical, idle, 0),
+        _Kind(spec.window_page_bytes, window, min(typical, 3 * window), max(idle, 5 * window), 1),
+        _Kind(spec.state_bytes, int(spec.state_bytes > 0), 3, IDLE_STATES, 2),
+    ]
+
+
+def _fit_context(model: Model, config: RunnerConfig, budget: int, sides: int) -> int:
+    """The model's context, or as much of it as the budget holds."""
+    wanted = model.info.context_length
+    weights = [kind.item_bytes * kind.typical for kind in _kinds(model.cache, pages_for(wanted))]
+    # A context that nobody asked for must not leave a hybrid model one state, and so no batch.
+    kept_share = 0.0
+    if config.max_model_len is None:
+        kept_share = min(KEPT_SHARE, sum(weights[1:]) / max(1, sum(weights)))
+
+    def bytes_for(context: int) -> int:
+        kinds = _kinds(model.cache, pages_for(sides * context))
+        sizes = [kind.item_bytes * kind.needed for kind in kinds]
+        return max(sum(sizes), math.ceil(sizes[0] / (1 - kept_share)))
+
+    context = bisect.bisect(range(1, wanted + 1), budget, key=bytes_for)
+    if context < wanted:
         problem = (
             f"The KV cache of {budget:,} bytes holds a context of {context:,} tokens; "
-            f"for {model.info.context_length:,}, set TOKENLINE_KV_CACHE_BYTES to {needed}"
+            f"for {wanted:,}, set TOKENLINE_KV_CACHE_BYTES to {bytes_for(wanted)}"
         )
         if config.max_model_len is not None or not context:
             raise StartupError(f"{problem}, or lower TOKENLINE_MAX_MODEL_LEN")
         logger.warning("%s.", problem)
+    return context
 
-    if model.paged:
-        try:
-            # Left unwritten: the system backs a page with RAM only when it is first used.
-            memory = torch.empty((num_pages, page_bytes), dtype=torch.uint8, device=model.device)
-        except RuntimeError as error:
-            raise StartupError(
-                f"TOKENLINE_KV_CACHE_BYTES: cannot reserve {budget:,} bytes: {first_line(error)}"
-            ) from None
-        model.attach(CacheMemory(memory, memory[:0], memory[:0]))
-    return PagePool(num_pages, idle_limit), dataclasses.replace(model.info, context_length=context)
+
+def _split(budget: int, kinds: Sequence[_Kind]) -> list[int]:
+    """A count for each kind: in proportion to typical use, but no less than one sequence needs."""
+    counts = []
+    for index, kind in enumerate(kinds):
+        count, later = 0, kinds[index + 1 :]
+        if kind.item_bytes:
+            typical_bytes = sum(each.item_bytes * each.typical for each in [kind, *later])
+            spare = budget - sum(each.item_bytes * each.needed for each in later)
+            share = budget * kind.typical // typical_bytes
+            count = min(max(share, kind.needed), spare // kind.item_bytes)
+        counts.append(count)
+        budget -= count * kind.item_bytes
+    return counts
 
 
 def _default_budget(device: torch.device, config: RunnerConfig) -> int:

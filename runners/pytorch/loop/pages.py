@@ -2,6 +2,7 @@
 
 A page is in exactly one state: held by sequences, idle (cached, held by none), free, or never
 touched. Touched pages are reused first, so memory that was never needed never becomes resident.
+Window pages and state slots are kept in pools of the same kind.
 """
 
 import hashlib
@@ -9,9 +10,16 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from ..model import PAGE_TOKENS
 
-def root_key(adapter: str | None) -> bytes:
-    return hashlib.sha256((adapter or "").encode()).digest()
+
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_TOKENS)
+
+
+def root_key(adapter: str | None, *, is_long: bool = False) -> bytes:
+    """Stands for all but the tokens that a page's content depends on."""
+    return hashlib.sha256(bytes([is_long]) + (adapter or "").encode()).digest()
 
 
 def page_key(previous: bytes, token_ids: Sequence[int]) -> bytes:
@@ -20,16 +28,25 @@ def page_key(previous: bytes, token_ids: Sequence[int]) -> bytes:
 
 
 class PagePool:
-    def __init__(self, num_pages: int, idle_limit: int | None = None) -> None:
-        """With more than `idle_limit` idle pages, one is evicted before a new one is touched."""
+    """Lends out page ids, counts their holders, and evicts the least recently used idle page."""
+
+    def __init__(
+        self, num_pages: int, idle_limit: int | None = None, idle_per_held: int = 0
+    ) -> None:
+        """With more than `idle_limit` idle pages, one is evicted before a new one is touched.
+
+        The limit rises by `idle_per_held` for each page that is held.
+        """
         self.num_pages = num_pages
         self.num_touched = 0
         self.holders: dict[int, int] = {}  # page -> how many sequences hold it
         self.idle: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
         self.free: list[int] = []
         self.cached: dict[bytes, int] = {}
+        self.promised: list[bytes] = []  # keys of pages that the planned step has yet to fill
+        self.idle_limit = num_pages if idle_limit is None else idle_limit
+        self._idle_per_held = idle_per_held
         self._keys: dict[int, bytes] = {}
-        self._idle_limit = num_pages if idle_limit is None else idle_limit
 
     @property
     def num_available(self) -> int:
@@ -37,14 +54,15 @@ class PagePool:
 
     def take(self) -> int:
         """Hold a page to write to. One must be available."""
+        idle_limit = self.idle_limit + self._idle_per_held * len(self.holders)
         if self.free:
             page = self.free.pop()
-        elif self.num_touched < self.num_pages and len(self.idle) <= self._idle_limit:
+        elif self.num_touched < self.num_pages and len(self.idle) <= idle_limit:
             page = self.num_touched
             self.num_touched += 1
         else:
             page, _ = self.idle.popitem(last=False)
-            self.forget(page)
+            del self.cached[self._keys.pop(page)]
         self.holders[page] = 1
         return page
 
@@ -62,7 +80,7 @@ class PagePool:
             self.idle.pop(page, None)
             self.holders[page] = self.holders.get(page, 0) + 1
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], *, evict_first: bool = False) -> None:
         # Last page first: a page is of no use once the one before it is evicted.
         for page in reversed(pages):
             self.holders[page] -= 1
@@ -71,16 +89,29 @@ class PagePool:
             del self.holders[page]
             if page in self._keys:
                 self.idle[page] = None
+                if evict_first:
+                    self.idle.move_to_end(page, last=False)
             else:
                 self.free.append(page)
 
-    def remember(self, page: int, key: bytes) -> bool:
-        """Cache a held page, unless another already has this content."""
-        if key in self.cached:
-            return False
-        self.cached[key] = page
-        self._keys[page] = key
-        return True
+    def remember(self, page: int, key: bytes, *, replace: bool = False) -> None:
+        """Cache a held page, unless another has this content. An idle one may be replaced."""
+        if replace and self.cached.get(key) in self.idle:
+            self.discard(key)
+        if key not in self.cached:
+            self.cached[key] = page
+            self._keys[page] = key
+            self.promised.append(key)
 
-    def forget(self, page: int) -> None:
-        del self.cached[self._keys.pop(page)]
+    def touch(self, key: bytes) -> None:
+        """Count the page with this content as just used, if there is one."""
+        if (page := self.cached.get(key, -1)) in self.idle:
+            self.idle.move_to_end(page)
+
+    def discard(self, key: bytes) -> None:
+        """Take this content out of the cache, if it is there."""
+        if (page := self.cached.pop(key, None)) is not None:
+            del self._keys[page]
+            if page in self.idle:
+                del self.idle[page]
+                self.free.append(page)

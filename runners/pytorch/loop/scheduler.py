@@ -1,19 +1,20 @@
 """Decides what each step runs, from ids and counts alone.
 
-- Every task that is writing gets a row in every step. Prompts share a budget of work beside them,
-  so a long prompt is read in chunks, and no stream waits long for a step.
+- Every task that is decoding gets a row in every step. Prompts share a budget of work beside them,
+  so a long prompt is prefilled in chunks, and no stream waits long for a step.
 - Tasks start in order of arrival, and only when there is room for all to go on for a while. If
   pages run out anyway, the youngest gives up its own, and is first to start again.
 - A page is cached as soon as it is planned, so tasks that start together compute a shared prefix
-  once. Each plan must therefore run, or be given to `abandon`.
+  once. Each plan must therefore run, or be given to `abandon`. A recurrent state can be shared
+  only after the step that computes it, so there the later tasks wait for its snapshot.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..model import PAGE_TOKENS, Span
-from .pages import PagePool
+from ..model import Span
+from .caches import Caches, Hit
 from .task import Task
 
 # Work is counted in tokens at position 0. Attention about doubles a token's cost by this position.
@@ -26,6 +27,8 @@ Plan = list[tuple[Task, Span]]
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
+    """The limits within which steps are planned."""
+
     max_running: int
     paged: bool = True
     whole_prompts: bool = False  # an encoder cannot read in chunks
@@ -33,67 +36,75 @@ class Policy:
     work_alone: int = 1024
     headroom_tokens: int = 128  # output that each task must have room for before another starts
     speculative_tokens: int = 0
-    cheap_rows: int = 16  # guesses fill a step only up to here: more rows cost what they save
-
-
-def pages_for(num_tokens: int) -> int:
-    return -(-num_tokens // PAGE_TOKENS)
+    cheap_rows: int = 16  # drafts fill a step only up to here: more rows cost what they save
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, policy: Policy, on_release: Callable[[int], None]) -> None:
-        self.pool = pool
+    """Queues, starts and preempts tasks, and plans a span for each that runs in a step."""
+
+    def __init__(self, caches: Caches, policy: Policy, on_release: Callable[[int], None]) -> None:
+        self.caches = caches
         self.policy = policy
         self.waiting: OrderedDict[Task, None] = OrderedDict()
         self.running: list[Task] = []  # oldest first
         self._on_release = on_release
         self._plan: Plan = []
-        self._promised: list[int] = []  # pages that are cached, but that the plan has yet to fill
 
     def add(self, task: Task) -> None:
+        if self._has_outgrown_rope(task):
+            task.become_long()
         self.waiting[task] = None
 
-    def end(self, task: Task) -> None:
+    def end(self, task: Task, *, is_sound: bool = True) -> None:
         """Take a task out, whatever its state."""
         if task.state == "running":
-            self._evict(task)
+            self._evict(task, is_sound=is_sound)
         self.waiting.pop(task, None)
         task.state = "ended"
 
     def schedule(self) -> Plan:
         """The next step. It is empty only when there are no tasks."""
-        self._plan, self._promised = [], []
+        self._plan = []
+        self.caches.begin_step(self.running)
+        if self.caches.spec.rope_switch:
+            self._restart_outgrown()
         self._grow_running()
-        writing = [task for task in self.running if task.num_pending == 1]
-        reading = [task for task in self.running if task.num_pending > 1]
-        guess_limit = self._guess_limit()
-        for task in writing:
-            self._run(task, 1, self._guess(task, guess_limit) if guess_limit else ())
+        decoding = [task for task in self.running if task.num_pending == 1]
+        prefilling = [task for task in self.running if task.num_pending > 1]
+        draft_limit = self._draft_limit()
+        for task in decoding:
+            self._run(task, 1, self._draft(task, draft_limit) if draft_limit else ())
 
-        work: float = self.policy.work_beside_streams if writing else self.policy.work_alone
-        for task in reading:
+        work: float = self.policy.work_beside_streams if decoding else self.policy.work_alone
+        for task in prefilling:
             if self._chunk(task, task.num_computed, work) < task.num_pending:
                 # Short prompts need not wait for the end of a long one.
                 work = work / 2 + self._admit(work / 2, whole_only=True)
-            work -= self._read(task, work)
+            work -= self._prefill(task, work)
         self._admit(work, whole_only=False)
         return self._plan
 
     def abandon(self) -> None:
         """The last plan failed: end its tasks, and trust no page that it was to fill."""
-        for page in self._promised:
-            self.pool.forget(page)
+        self.caches.break_promises()
         for task, _ in self._plan:
-            self.end(task)
+            self.end(task, is_sound=False)
+
+    def _has_outgrown_rope(self, task: Task) -> bool:
+        switch = self.caches.spec.rope_switch
+        return switch is not None and not task.is_long and len(task.token_ids) > switch
+
+    def _restart_outgrown(self) -> None:
+        """LongRoPE changes every position's rotation at a length, and so all that was cached."""
+        for task in reversed(list(filter(self._has_outgrown_rope, self.running))):
+            self._preempt(task)
+            task.become_long()
 
     def _grow_running(self) -> None:
-        """Give each task a page for its newest token, at the cost of the youngest tasks."""
+        """Give each task a page for its next token, at the cost of the youngest tasks."""
         for task in self.running:  # preemption shortens the list from its end
-            if len(task.token_ids) > len(task.pages) * PAGE_TOKENS:
-                while not self.pool.num_available and task.state == "running":
-                    self._preempt(self.running[-1])
-                if task.state == "running":
-                    task.pages.append(self.pool.take())
+            while task.state == "running" and not self.caches.grow(task, task.num_computed + 1):
+                self._preempt(self.running[-1])
 
     def _preempt(self, task: Task) -> None:
         self._evict(task)
@@ -101,42 +112,38 @@ class Scheduler:
         self.waiting[task] = None
         self.waiting.move_to_end(task, last=False)
 
-    def _evict(self, task: Task) -> None:
+    def _evict(self, task: Task, *, is_sound: bool = True) -> None:
         self.running.remove(task)
-        self.pool.release(task.pages)
-        task.pages = []
+        self.caches.release(task, is_sound=is_sound)
         self._on_release(task.id)
 
     def _admit(self, work: float, *, whole_only: bool) -> float:
         """Start waiting tasks while they fit, and return the work that is left."""
         if not self.waiting:
             return work
-        reserved = sum(max(0, self._pages_wanted(task) - len(task.pages)) for task in self.running)
+        pages, headroom = self.caches.pages, self.policy.headroom_tokens
+        reserved = sum(
+            max(0, task.pages_wanted(headroom) - len(task.pages)) for task in self.running
+        )
         while self.waiting and len(self.running) < self.policy.max_running:
             if self._plan and work < SMALLEST_CHUNK:
                 break
             task = next(iter(self.waiting))
-            shared = self.pool.find(task.page_keys(0, task.first_logit // PAGE_TOKENS))
-            start = len(shared) * PAGE_TOKENS
-            if whole_only and start + self._chunk(task, start, work) < len(task.token_ids):
+            hit = self.caches.find(task)
+            if whole_only and hit.start + self._chunk(task, hit.start, work) < len(task.token_ids):
                 break
-            needed = self._pages_wanted(task) - sum(page in self.pool.holders for page in shared)
-            if self.running and reserved + needed > self.pool.num_available:
+            needed = task.pages_wanted(headroom) - sum(page in pages.holders for page in hit.pages)
+            if self.running and reserved + needed > pages.num_available:
                 break
-            self._start(task, shared)
-            reserved += self._pages_wanted(task) - len(task.pages)
-            work -= self._read(task, work)
+            if self.caches.must_wait(task, hit, self.running, headroom):
+                break
+            self._start(task, hit)
+            reserved += task.pages_wanted(headroom) - len(task.pages)
+            work -= self._prefill(task, work)
         return max(work, 0)
 
-    def _pages_wanted(self, task: Task) -> int:
-        return pages_for(len(task.token_ids) + min(task.tokens_left, self.policy.headroom_tokens))
-
-    def _start(self, task: Task, shared: list[int]) -> None:
-        self.pool.share(shared)
-        num_new = pages_for(len(task.token_ids)) - len(shared)
-        task.pages = shared + [self.pool.take() for _ in range(num_new)]
-        task.num_offered_pages = len(shared)
-        task.num_computed = len(shared) * PAGE_TOKENS
+    def _start(self, task: Task, hit: Hit) -> None:
+        self.caches.start(task, hit)
         if task.cached_tokens is None:
             task.cached_tokens = task.num_computed
         del self.waiting[task]
@@ -152,49 +159,52 @@ class Scheduler:
         size = int(work / _work_per_token(task, start + at_most / 2))
         return min(num_left, max(size, SMALLEST_CHUNK))
 
-    def _read(self, task: Task, work: float) -> float:
+    def _prefill(self, task: Task, work: float) -> float:
         """Plan a chunk of a prompt, and return the work that it takes."""
-        size = self._chunk(task, task.num_computed, work)
+        start = task.num_computed
+        end = self.caches.end_of_chunk(task, start + self._chunk(task, start, work), self.waiting)
+        size = end - start
+        self.caches.grow(task, end)
         self._run(task, size)
-        if size < task.num_pending:
-            return work  # all of it, so that only one prompt at a time is half read
-        return size * _work_per_token(task, task.num_computed + size / 2)
+        if size < task.num_pending and not (self.caches.states and end in task.resume_points):
+            return work  # all of it, so that only one prompt at a time is half done
+        return size * _work_per_token(task, start + size / 2)
 
-    def _guess_limit(self) -> int:
+    def _draft_limit(self) -> int:
         policy = self.policy
-        if not (policy.speculative_tokens and policy.paged and self.running):
+        if not (policy.speculative_tokens and policy.paged and self.running) or self.caches.states:
             return 0
         rows_each = max(policy.cheap_rows, policy.speculative_tokens + 1) // len(self.running)
         return max(0, min(policy.speculative_tokens, rows_each - 1))
 
-    def _guess(self, task: Task, limit: int) -> Sequence[int]:
-        """Guesses use spare pages only: they never cause a preemption."""
-        room = (len(task.pages) + self.pool.num_available) * PAGE_TOKENS - len(task.token_ids)
-        limit = min(limit, room, task.tokens_left - 1)
-        guess = task.lookup.guess(limit) if limit > 0 else []
-        while len(task.pages) < pages_for(len(task.token_ids) + len(guess)):
-            task.pages.append(self.pool.take())
-        return guess
+    def _draft(self, task: Task, limit: int) -> Sequence[int]:
+        """Drafts use spare pages only: they never cause a preemption."""
+        room, switch = self.caches.room(task), self.caches.spec.rope_switch
+        if switch and not task.is_long:
+            room = min(room, switch)
+        limit = min(limit, room - len(task.token_ids), task.tokens_left - 1)
+        draft = task.lookup.propose(limit) if limit > 0 else []
+        self.caches.grow(task, len(task.token_ids) + len(draft))
+        return draft
 
-    def _run(self, task: Task, num_tokens: int, guess: Sequence[int] = ()) -> None:
+    def _run(self, task: Task, num_tokens: int, draft: Sequence[int] = ()) -> None:
         start = task.num_computed
         end = start + num_tokens
         span = Span(
             sequence_id=task.id,
-            token_ids=[*task.token_ids[start:end], *guess],
+            token_ids=[*task.token_ids[start:end], *draft],
             start=start,
             pages=task.pages,
-            num_logits=max(0, end - task.first_logit) + len(guess),
+            num_logits=max(0, end - task.first_logit) + len(draft),
             adapter=task.job.adapter,
             prompt_length=task.prompt_length,
+            window_pages=task.window_pages,
+            state=task.state_slot,
+            is_long=task.is_long,
         )
         self._plan.append((task, span))
-        first, last = task.num_offered_pages, end // PAGE_TOKENS
-        if self.policy.paged and first < last:
-            for page, key in zip(task.pages[first:last], task.page_keys(first, last), strict=True):
-                if self.pool.remember(page, key):
-                    self._promised.append(page)
-            task.num_offered_pages = last
+        if self.policy.paged:
+            self.caches.offer(task, end)
 
 
 def _work_per_token(task: Task, position: float) -> float:

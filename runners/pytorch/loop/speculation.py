@@ -1,28 +1,30 @@
-"""Prompt lookup: guess that the text goes on as it did when its last tokens were seen before.
+"""Prompt lookup: propose that the text goes on as it did when its last tokens were seen before.
 
-A guess only adds rows to a step. Each token is still picked from its own logits, in order, and
-rows after a wrong guess are dropped, so the output cannot change. Work per token is constant.
+A draft only adds rows to a step. Each token is still picked from its own logits, in order, and
+rows after a wrong draft are dropped, so the output cannot change. Work per token is constant.
 """
 
 import itertools
 
 MATCH_LENGTHS = (4, 2)  # tokens that must match, best first
-FIRST_GUESS_TOKENS = 2
+FIRST_DRAFT_TOKENS = 2
 LONGEST_REST_STEPS = 16
 
 
 class PromptLookup:
+    """Proposes drafts for one sequence. After several are rejected, it pauses."""
+
     def __init__(self, token_ids: list[int]) -> None:
         self._token_ids = token_ids  # grows as the task goes on
         self._follower: dict[tuple[int, ...], int] = {}  # tokens -> position of the next one
         self._num_indexed = 0
-        self._source = 0  # where the last guess was copied from
+        self._source = 0  # where the last draft was copied from
         self._on_track = False
-        self._length = FIRST_GUESS_TOKENS
+        self._length = FIRST_DRAFT_TOKENS
         self._rest_steps = 0
         self._next_rest_steps = 0
 
-    def guess(self, limit: int) -> list[int]:
+    def propose(self, limit: int) -> list[int]:
         """Up to `limit` tokens. If there are any, `report` must be told how they fared."""
         if self._rest_steps:
             self._rest_steps -= 1
@@ -34,12 +36,12 @@ class PromptLookup:
         self._length = min(self._length, limit)
         return tokens[self._source : self._source + self._length]
 
-    def report(self, num_guessed: int, num_right: int) -> None:
-        """Guess further after a success, and rest for longer after each outright miss."""
-        self._on_track = num_right == num_guessed
-        self._source += num_right + 1
-        self._length = 2 * self._length if self._on_track else max(FIRST_GUESS_TOKENS, num_right)
-        if num_right:
+    def report(self, num_drafted: int, num_accepted: int) -> None:
+        """Draft further after a success, and rest for longer after each outright miss."""
+        self._on_track = num_accepted == num_drafted
+        self._source += num_accepted + 1
+        self._length = 2 * self._length if self._on_track else max(FIRST_DRAFT_TOKENS, num_accepted)
+        if num_accepted:
             self._next_rest_steps = 0
         else:
             self._rest_steps = self._next_rest_steps

@@ -8,13 +8,19 @@ from tokenline.contract import Job, Logprobs
 
 from ..model import PAGE_TOKENS
 from ..sampling import Sampler
-from .pages import page_key, root_key
+from .pages import page_key, pages_for, root_key
 from .speculation import PromptLookup
+
+# The next turn may differ in this many last tokens of a prompt or a reply: chat templates drop an
+# opening `<think>`, and a reply runs a little past its stop string.
+REWRITTEN_TOKENS = 8
 
 _ids = itertools.count()
 
 
 class Task:
+    """One sequence: its tokens so far, its sampler, and what it holds of the caches."""
+
     def __init__(self, job: Job, sampler: Sampler) -> None:
         self.id = next(_ids)
         self.job = job
@@ -27,10 +33,16 @@ class Task:
         self.prompt_logprobs: list[Logprobs | None] | None = (
             None if job.sampling.prompt_logprobs is None else [None]
         )
-        # These three start again after a preemption.
+        self.is_long = False  # it has more tokens than the model's `rope_switch`
+        # These start again after a preemption.
         self.pages: list[int] = []
         self.num_computed = 0  # tokens whose keys and values are in `pages`
         self.num_offered_pages = 0  # pages that the prefix cache has been told of
+        self.window_pages: list[int] = []
+        self.num_passed_pages = 0  # the first of `window_pages`, which are NO_PAGE
+        self.state_slot = 0
+        self.resume_points: list[int] = []  # in order, from where it started; see caches.py
+        self.rolling_keys: list[bytes] = []  # of the latest snapshots of its reply
         self._keys = [root_key(job.adapter)]
 
     @property
@@ -52,6 +64,20 @@ class Task:
         if self.prompt_logprobs and self.is_scoring:
             return len(self.prompt_logprobs) - 1
         return len(self.token_ids) - 1
+
+    def pages_wanted(self, headroom_tokens: int) -> int:
+        """Pages for its tokens, and for up to that many more."""
+        return pages_for(len(self.token_ids) + min(self.tokens_left, headroom_tokens))
+
+    def become_long(self) -> None:
+        """Every position is rotated differently from now on, so its pages get other keys."""
+        self.is_long = True
+        self._keys = [root_key(self.job.adapter, is_long=True)]
+
+    def key_at(self, boundary: int) -> bytes:
+        """The key of the page that ends at this position."""
+        count = boundary // PAGE_TOKENS
+        return next(self.page_keys(count - 1, count))
 
     def page_keys(self, first: int, last: int) -> Iterator[bytes]:
         """The keys of a range of full pages. Each is hashed once, and only if asked for."""

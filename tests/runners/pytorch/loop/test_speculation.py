@@ -9,11 +9,11 @@ from tokenline.contract import Grammar, Job, Sampling
 GREEDY = Sampling(temperature=0)
 
 
-def test_the_guess_is_what_followed_the_longest_and_latest_match():
-    assert PromptLookup([1, 2, 3, 4, 5, 6, 0, 3, 4, 7, 8, 1, 2, 3, 4]).guess(4) == [5, 6]
-    assert PromptLookup([3, 4, 5, 6, 3, 4, 7, 8, 3, 4]).guess(4) == [7, 8]
-    assert PromptLookup([1, 2, 3, 1]).guess(4) == []
-    assert PromptLookup([1]).guess(4) == []
+def test_the_draft_is_what_followed_the_longest_and_latest_match():
+    assert PromptLookup([1, 2, 3, 4, 5, 6, 0, 3, 4, 7, 8, 1, 2, 3, 4]).propose(4) == [5, 6]
+    assert PromptLookup([3, 4, 5, 6, 3, 4, 7, 8, 3, 4]).propose(4) == [7, 8]
+    assert PromptLookup([1, 2, 3, 1]).propose(4) == []
+    assert PromptLookup([1]).propose(4) == []
 
 
 def test_tokens_added_later_are_found_too():
@@ -21,9 +21,9 @@ def test_tokens_added_later_are_found_too():
     lookup = PromptLookup(tokens)
     for token in [2, 3, 4, 5, 6, 3]:
         tokens.append(token)
-        assert lookup.guess(4) == []
+        assert lookup.propose(4) == []
     tokens.append(4)
-    assert lookup.guess(4) == [5, 6]
+    assert lookup.propose(4) == [5, 6]
 
 
 def test_copying_takes_a_fraction_of_the_steps_and_stops_at_max_tokens():
@@ -34,7 +34,7 @@ def test_copying_takes_a_fraction_of_the_steps_and_stops_at_max_tokens():
     assert rig.model.num_tokens_run == 40 + 199
 
 
-def test_an_end_id_inside_a_guess_ends_the_job_there():
+def test_an_end_id_inside_a_draft_ends_the_job_there():
     ids = list(range(40))
     rig = Rig(ToyModel(copier), speculative_tokens=8)
     (task,) = rig.run(Job(prompt_ids=ids, max_tokens=99, sampling=GREEDY, end_ids=frozenset({21})))
@@ -51,7 +51,7 @@ def test_an_end_id_inside_a_guess_ends_the_job_there():
         ({}, {"type": "string", "minLength": 100}),
     ],
 )
-def test_guessing_changes_neither_ids_nor_logprobs(options, schema):
+def test_drafting_changes_neither_ids_nor_logprobs(options, schema):
     job = Job(
         prompt_ids=list(b"a text of forty bytes, for it to repeat."),
         max_tokens=150,
@@ -60,15 +60,15 @@ def test_guessing_changes_neither_ids_nor_logprobs(options, schema):
         grammar=schema and Grammar(schema, VOCABULARY),
     )
     wavering = functools.partial(copier, lean=9.0 if options.get("temperature", 1) else 7.0)
-    plain, guessing = (Rig(ToyModel(wavering), speculative_tokens=count) for count in (0, 5))
-    (expected,), (task,) = plain.run(job), guessing.run(job)
-    assert guessing.ids(task) == plain.ids(expected)
-    assert guessing.logprobs(task) == plain.logprobs(expected)
-    assert len(guessing.model.steps) < len(plain.model.steps)  # some guesses were right
-    assert guessing.model.num_tokens_run > plain.model.num_tokens_run  # and some were wrong
+    plain, drafting = (Rig(ToyModel(wavering), speculative_tokens=count) for count in (0, 5))
+    (expected,), (task,) = plain.run(job), drafting.run(job)
+    assert drafting.ids(task) == plain.ids(expected)
+    assert drafting.logprobs(task) == plain.logprobs(expected)
+    assert len(drafting.model.steps) < len(plain.model.steps)  # some drafts were right
+    assert drafting.model.num_tokens_run > plain.model.num_tokens_run  # and some were wrong
 
 
-def test_guesses_that_always_fail_become_rare():
+def test_drafts_that_always_fail_become_rare():
     def contrary(history, adapter):
         """Uses a dozen tokens, so pairs recur, and never goes on as it did the last time."""
         logits = noise(history)
@@ -86,7 +86,7 @@ def test_guesses_that_always_fail_become_rare():
     assert 0 < rig.model.num_tokens_run - (300 + 199) < 40
 
 
-def test_a_large_batch_does_not_guess():
+def test_a_large_batch_does_not_draft():
     rig = Rig(ToyModel(copier), speculative_tokens=8)
     rig.run(*(Job(prompt_ids=prompt(40, i), max_tokens=20, sampling=GREEDY) for i in range(12)))
     assert len(rig.model.steps) == 20

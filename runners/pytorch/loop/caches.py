@@ -1,0 +1,212 @@
+"""What tasks hold of the three kinds of cache, and where a prompt can resume from them.
+
+Full pages serve any prefix. Windows and states serve only some, so a task has resume points: the
+page boundaries at which a later prompt is likely to leave it. They are near the end of its prompt,
+and where it parts from a cached or a waiting prompt. Windows are kept there, and states saved.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ..model import NO_PAGE, PAGE_TOKENS, CacheSpec
+from .pages import PagePool, pages_for
+from .states import Copy, StateSlots
+from .task import REWRITTEN_TOKENS, Task
+from .windows import WindowPages
+
+# A snapshot inside a prompt costs a step, which is a tenth of what it must save.
+MIN_SNAPSHOT_TOKENS = 128
+LOOKAHEAD_TASKS = 16  # how far into the queue a prefill looks for prompts that share its start
+
+
+class Hit(NamedTuple):
+    """What the prefix cache has for a prompt."""
+
+    pages: list[int]  # the task can start after these
+    num_matched: int  # tokens that are in full pages, though windows or states may lack them
+
+    @property
+    def start(self) -> int:
+        return len(self.pages) * PAGE_TOKENS
+
+
+class Caches:
+    """Lends pages, window pages and state slots to tasks. It holds ids only, and no tensors."""
+
+    def __init__(
+        self,
+        spec: CacheSpec,
+        pages: PagePool,
+        window_pages: PagePool,
+        states: PagePool,
+        min_snapshot_tokens: int = MIN_SNAPSHOT_TOKENS,
+    ) -> None:
+        """The pools of kinds that the model lacks go unused. Pages count even if of no bytes."""
+        self.spec = spec
+        self.pages = pages
+        self.windows = WindowPages(window_pages, spec.window) if spec.window_page_bytes else None
+        self.states = StateSlots(states, min_snapshot_tokens) if spec.state_bytes else None
+        self._pools = [pages, *(kind.pool for kind in (self.windows, self.states) if kind)]
+        self._is_plain = len(self._pools) == 1
+        self._spare_idle_pages = pages.idle_limit
+
+    @property
+    def usage(self) -> float:
+        """The share that tasks hold of the fullest pool."""
+        return max(len(pool.holders) / pool.num_pages for pool in self._pools)
+
+    @property
+    def num_tokens(self) -> int:
+        """How many tokens' keys and values there is memory for."""
+        pool = self.windows.pool if self.windows and not self.spec.page_bytes else self.pages
+        return pool.num_pages * PAGE_TOKENS
+
+    def begin_step(self, running: Iterable[Task]) -> None:
+        """The last plan has run: trust what it filled, and act on how far each task has come."""
+        for pool in self._pools:
+            pool.promised.clear()
+        if self._is_plain:
+            return
+        for task in running:
+            if self.windows:
+                self.windows.slide(task)
+            if self.states:
+                self.states.snapshot(task)
+
+    def pop_copies(self) -> list[Copy]:
+        """The copies between state slots to make, in order, before the planned step."""
+        if not self.states:
+            return []
+        copies, self.states.copies = self.states.copies, []
+        return copies
+
+    def break_promises(self) -> None:
+        """The plan failed: take all that it was to fill out of the prefix cache."""
+        for pool in self._pools:
+            while pool.promised:
+                pool.discard(pool.promised.pop())
+
+    def find(self, task: Task) -> Hit:
+        pages = self.pages.find(task.page_keys(0, task.first_logit // PAGE_TOKENS))
+        num_matched = len(pages) * PAGE_TOKENS
+        if self._is_plain:
+            return Hit(pages, num_matched)
+        keys = list(task.page_keys(0, len(pages)))
+        counts: Iterable[int] = self.windows.find(keys) if self.windows else range(1, len(keys) + 1)
+        if self.states:
+            counts = [count for count in counts if keys[count - 1] in self.states.pool.cached]
+        return Hit(pages[: max(counts, default=0)], num_matched)
+
+    def must_wait(self, task: Task, hit: Hit, running: Sequence[Task], headroom: int) -> bool:
+        """Whether windows or states lack room for the task, or a snapshot for it is on its way."""
+        if self.windows and not self.windows.has_room(task, hit.start, running, headroom):
+            return True
+        if not self.states:
+            return False
+        return not self.states.pool.num_available or any(
+            task.key_at(point) == other.key_at(point)
+            for other in running
+            for point in other.resume_points
+            if point > other.num_computed
+            and hit.start + self.states.min_tokens <= point <= task.first_logit
+        )
+
+    def start(self, task: Task, hit: Hit) -> None:
+        self.pages.share(hit.pages)
+        num_new = pages_for(len(task.token_ids)) - len(hit.pages)
+        task.pages = hit.pages + [self.pages.take() for _ in range(num_new)]
+        task.num_offered_pages = len(hit.pages)
+        task.num_computed = hit.start
+        if self._is_plain:
+            return
+        task.resume_points = [hit.start]
+        self._add_resume_point(task, hit.num_matched)
+        self._add_resume_point(task, task.prompt_length - REWRITTEN_TOKENS)
+        if self.windows:
+            self.windows.start(task)
+        if self.states:
+            self.states.start(task)
+
+    def room(self, task: Task) -> int:
+        """The length up to which the task can be given pages."""
+        num_pages = len(task.pages) + self.pages.num_available
+        if self.windows:
+            num_pages = min(num_pages, len(task.window_pages) + self.windows.pool.num_available)
+        return num_pages * PAGE_TOKENS
+
+    def grow(self, task: Task, length: int) -> bool:
+        """Give the task pages for that many tokens, if there is room."""
+        if not self.windows and length <= len(task.pages) * PAGE_TOKENS:
+            return True
+        if length > self.room(task):
+            return False
+        while len(task.pages) * PAGE_TOKENS < length:
+            task.pages.append(self.pages.take())
+        while self.windows and len(task.window_pages) * PAGE_TOKENS < length:
+            task.window_pages.append(self.windows.pool.take())
+        return True
+
+    def end_of_chunk(self, task: Task, end: int, waiting: Iterable[Task]) -> int:
+        """Where a chunk of the task's prompt must stop, at `end` or before."""
+        if self._is_plain:
+            return end
+        for other in itertools.islice(waiting, LOOKAHEAD_TASKS):
+            self._add_resume_point(task, _shared_length(task, other))
+        end = min(end, self.room(task))
+        if not self.states:
+            return end
+        boundary = end - end % PAGE_TOKENS
+        if end < len(task.token_ids) and boundary > task.num_computed:
+            end = boundary  # so that a preemption leaves a snapshot
+        return min([end, *(point for point in task.resume_points if point > task.num_computed)])
+
+    def offer(self, task: Task, length: int) -> None:
+        """Put the full pages among the task's first tokens in the prefix cache."""
+        first, last = task.num_offered_pages, length // PAGE_TOKENS
+        if first >= last:
+            return
+        # What was computed again for want of a window or a state takes the old page's place.
+        replace = not self._is_plain
+        for index, key in enumerate(task.page_keys(first, last), first):
+            self.pages.remember(task.pages[index], key, replace=replace)
+            if self.windows and task.window_pages[index] != NO_PAGE:
+                self.windows.pool.remember(task.window_pages[index], key, replace=True)
+        task.num_offered_pages = last
+
+    def release(self, task: Task, *, is_sound: bool) -> None:
+        """Take back all that a task holds. It is not sound if its last step failed."""
+        if is_sound and not self._is_plain:
+            # One lost page would make the windows and snapshots after it useless. So all of
+            # them count as just used, and the idle limit leaves room for the longest sequence.
+            task.num_offered_pages = 0
+            self.offer(task, task.num_computed)
+            limit = self._spare_idle_pages + len(task.pages)
+            self.pages.idle_limit = max(self.pages.idle_limit, limit)
+        self.pages.release(task.pages)
+        task.pages = []
+        if self.windows:
+            self.windows.release(task)
+        if self.states:
+            self.states.release(task, is_sound=is_sound)
+
+    def _add_resume_point(self, task: Task, position: int) -> None:
+        """At the boundary before `position`, unless an earlier point does nearly as well."""
+        point = position - position % PAGE_TOKENS
+        if point > task.num_computed:
+            index = bisect.bisect(task.resume_points, point)
+            gain = point - task.resume_points[index - 1]
+            if gain >= (self.states.min_tokens if self.states else PAGE_TOKENS):
+                task.resume_points.insert(index, point)
+
+
+def _shared_length(task: Task, other: Task) -> int:
+    """How many tokens of `task` the other could reuse. Pages that are computed count as shared."""
+    count = task.num_computed // PAGE_TOKENS
+    last = min(len(task.token_ids), other.first_logit) // PAGE_TOKENS
+    for own, others in zip(task.page_keys(count, last), other.page_keys(count, last), strict=True):
+        if own != others:
+            break
+        count += 1
+    return count * PAGE_TOKENS
