@@ -1,0 +1,73 @@
+"""The tokens that an operation runs on, and what all layers work out from them just once."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...lora.patch import Patch
+from ...model import Span
+from ...ops import Rotation
+from .attention import PagedAttention, Run, to_device
+
+
+class Fitted(NamedTuple):
+    """An adapter as a step uses it. The base model is one with no patches."""
+
+    patches: Mapping[str, Patch]
+    vocab_size: int
+
+
+class Rows:
+    """The tokens of some spans, one row each. Neighbours with one adapter form a segment."""
+
+    def __init__(
+        self, spans: Sequence[Span], adapters: Mapping[str | None, Fitted], device: torch.device
+    ) -> None:
+        self.spans = spans
+        self._device = device
+        tokens = [
+            (token, position, span.is_long)
+            for span in spans
+            for position, token in enumerate(span.token_ids, span.start)
+        ]
+        self.ids, self.positions, self._is_long = to_device(tokens, device).T.contiguous()
+        self.segments: list[tuple[slice, Fitted]] = []
+        row = 0
+        for digest, same in itertools.groupby(spans, key=lambda span: span.adapter):
+            size = sum(len(span.token_ids) for span in same)
+            self.segments.append((slice(row, row + size), adapters[digest]))
+            row += size
+        self._turns: dict[Rotation, tuple[Tensor, Tensor]] = {}
+        self._paged: dict[bool, PagedAttention] = {}
+
+    def patches(self, module: str | None) -> Iterator[tuple[slice, Patch]]:
+        for rows, adapter in self.segments:
+            if module in adapter.patches:
+                yield rows, adapter.patches[module]
+
+    def turns(self, rotation: Rotation, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """[cos, cos] and [-sin, sin] of each row's angles: [rows, 1, 2 * pairs]."""
+        if rotation not in self._turns:
+            frequencies = rotation.frequencies.to(self._device, non_blocking=True)
+            if rotation.long_frequencies is not None:
+                long = rotation.long_frequencies.to(self._device, non_blocking=True)
+                frequencies = torch.where(self._is_long[:, None] > 0, long, frequencies)
+            angles = (self.positions[:, None] * frequencies)[:, None]
+            cos = (angles.cos() * rotation.scale).to(dtype)
+            sin = (angles.sin() * rotation.scale).to(dtype)
+            self._turns[rotation] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        return self._turns[rotation]
+
+    def paged(self, has_window: bool) -> PagedAttention:
+        if has_window not in self._paged:
+            runs = [
+                Run(
+                    span.start, len(span.token_ids), span.window_pages if has_window else span.pages
+                )
+                for span in self.spans
+            ]
+            self._paged[has_window] = PagedAttention(runs, self._device)
+        return self._paged[has_window]

@@ -1,0 +1,96 @@
+"""Where the operations find their tensors: on a device, or still in the checkpoint."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ... import ops
+from ...checkpoints import Checkpoint
+from ...graph import Graph
+
+_PIECE_ROWS = 2048  # widened at a time, which bounds the temporary copies
+
+
+class Weights(Protocol):
+    """A graph's tensors, and the products with them. Results have the model's `dtype`."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def small(self, name: str) -> Tensor:
+        """In float32: a tensor that is not of an embedding, a linear layer or an expert."""
+
+    def look_up(self, name: str, ids: Tensor) -> Tensor: ...
+
+    def multiply(self, x: Tensor, name: str, bias: str | None, expert: int | None = None) -> Tensor:
+        """x @ weight.T + bias, or the same with one expert's part of both."""
+
+
+class HeldWeights:
+    """All of a model's tensors, copied to a device."""
+
+    def __init__(
+        self, graph: Graph, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.device, self.dtype = device, dtype
+        self._tensors: dict[str, Tensor] = {}
+        for op in graph.ops:
+            for name, shape in op.tensors.items():
+                if isinstance(op, ops.Experts) and name != op.expert_scales:
+                    held = torch.empty(shape, dtype=dtype, device=device)
+                    for index in range(op.count):
+                        held[index] = checkpoint.expert(name, index)
+                elif op is graph.head and checkpoint.is_tied and name.endswith(".weight"):
+                    held = self._tensors[f"{graph.head.tied_to}.weight"]
+                else:
+                    is_small = not isinstance(op, ops.Embed | ops.Linear)
+                    # A copy, as the file may change or go while the model runs.
+                    held = checkpoint[name].to(
+                        device, torch.float32 if is_small else dtype, copy=True
+                    )
+                self._tensors[name] = held
+
+    def small(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+    def look_up(self, name: str, ids: Tensor) -> Tensor:
+        return functional.embedding(ids, self._tensors[name])
+
+    def multiply(self, x: Tensor, name: str, bias: str | None, expert: int | None = None) -> Tensor:
+        held = self._tensors
+        if expert is None:
+            return functional.linear(x, held[name], held[bias] if bias else None)
+        return functional.linear(x, held[name][expert], held[bias][expert] if bias else None)
+
+
+class StoredWeights:
+    """Reads each tensor as it is needed, for one pass in float32 with no copy of the model."""
+
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(
+        self, graph: Graph, checkpoint: Checkpoint, rounded: Callable[[Tensor], Tensor] | None
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._rounded = rounded
+        self._routers = {name for op in graph.all(ops.Experts) for name in op.scores.tensors}
+
+    def small(self, name: str) -> Tensor:
+        return self._checkpoint[name].float()
+
+    def look_up(self, name: str, ids: Tensor) -> Tensor:
+        return self._checkpoint[name][ids].float()
+
+    def multiply(self, x: Tensor, name: str, bias: str | None, expert: int | None = None) -> Tensor:
+        pieces = (piece.float() for piece in self._read(name, expert).split(_PIECE_ROWS))
+        if self._rounded and name not in self._routers:
+            pieces = (self._rounded(piece) for piece in pieces)
+        y = torch.cat([x @ piece.T for piece in pieces], -1)
+        return y + self._read(bias, expert) if bias else y
+
+    def _read(self, name: str, expert: int | None) -> Tensor:
+        return self._checkpoint[name] if expert is None else self._checkpoint.expert(name, expert)

@@ -1,0 +1,73 @@
+"""The layouts in which checkpoints store experts. A graph has one: [experts, out, in]."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..ops import ClampedSwiglu, Experts
+from .files import Files
+
+Reader = Callable[[int], Tensor]  # one expert's part of a tensor, by the expert's index
+
+# Where each expert has modules of its own: those that make up a stacked tensor, in each spelling.
+_MODULES = {
+    "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
+    "down_proj": [("down_proj",), ("w2",)],
+}
+_MXFP4_BLOCK = 32  # numbers that share an exponent
+_FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by the low three bits; the fourth is the sign
+
+
+def expert_readers(files: Files, op: Experts) -> dict[str, Reader]:
+    """A reader for each of the stacked tensors of `op`. Raises `NotCoveredError`."""
+    is_gpt_oss = isinstance(op.function, ClampedSwiglu)
+    readers = {}
+    for name, shape in op.tensors.items():
+        if name != op.expert_scales:
+            read = _reader(files, name, shape, is_gpt_oss)
+            is_interleaved = is_gpt_oss and name.startswith(f"{op.name}.gate_up_proj")
+            readers[name] = _gate_first(read) if is_interleaved else read
+    return readers
+
+
+def _reader(files: Files, name: str, shape: tuple[int, ...], is_gpt_oss: bool) -> Reader:
+    if len(shape) == 2:  # biases
+        files.require(name, shape)
+        return lambda index: files[name][index]
+    count, outputs, inputs = shape
+    if f"{name}_blocks" in files and inputs % _MXFP4_BLOCK == 0:
+        blocks = count, outputs, inputs // _MXFP4_BLOCK
+        files.require(f"{name}_blocks", (*blocks, _MXFP4_BLOCK // 2), ("U8",))
+        files.require(f"{name}_scales", blocks, ("U8",))
+        return lambda index: _widen(files[f"{name}_blocks"][index], files[f"{name}_scales"][index])
+
+    experts, _, leaf = name.rpartition(".")
+    for modules in _MODULES[leaf]:
+        if f"{experts}.0.{modules[0]}.weight" in files:
+            parts = [[f"{experts}.{i}.{module}.weight" for module in modules] for i in range(count)]
+            for names in parts:
+                for part in names:
+                    files.require(part, (outputs // len(modules), inputs))
+            return lambda index: torch.cat([files[part] for part in parts[index]])
+
+    # gpt-oss always has its inputs first, even where that is a square. Qwen3-VL may have.
+    transposed = count, inputs, outputs
+    if is_gpt_oss or (not files.has(name, shape) and files.has(name, transposed)):
+        files.require(name, transposed)
+        return lambda index: files[name][index].T.contiguous()
+    files.require(name, shape)
+    return lambda index: files[name][index]
+
+
+def _gate_first(read: Reader) -> Reader:
+    """For outputs that alternate between the gate and up."""
+    return lambda index: read(index).unflatten(0, (-1, 2)).transpose(0, 1).flatten(0, 1)
+
+
+def _widen(codes: Tensor, exponents: Tensor) -> Tensor:
+    """MXFP4 as bfloat16, which holds it exactly. codes: [out, blocks, 16], the low half first."""
+    values = torch.tensor([*_FP4, *(-value for value in _FP4)])
+    pairs = torch.cartesian_prod(values, values).flip(1)  # [256, 2], by byte
+    numbers = pairs.index_select(0, codes.flatten().int()).view(*exponents.shape, _MXFP4_BLOCK)
+    return numbers.mul_(torch.exp2(exponents.float() - 127)[..., None]).flatten(1).bfloat16()

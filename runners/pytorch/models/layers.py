@@ -1,0 +1,123 @@
+"""The pieces that families share."""
+
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from ..checkpoint import context_length
+from ..ops import (
+    Activation,
+    Attention,
+    Embed,
+    Function,
+    Head,
+    KeyValues,
+    Linear,
+    NotCoveredError,
+    Op,
+    Rope,
+    Rotation,
+)
+
+Config = Any  # transformers' config of a text model; its fields vary with the family
+
+EMBEDDING = "model.embed_tokens"
+_FUNCTIONS: dict[str, Function] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+# Dynamic rope changes only past the model's own context, which no request may outgrow.
+_SCALED_ROPES = ("linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
+
+
+def embed(config: Config) -> Op:
+    return Embed(EMBEDDING, config.vocab_size, config.hidden_size)
+
+
+def lm_head(x: Op, config: Config, scale: float = 1.0, softcap: float | None = None) -> Head:
+    tied_to = EMBEDDING if getattr(config, "tie_word_embeddings", False) else None
+    return Head(x, "lm_head", config.vocab_size, tied_to=tied_to, scale=scale, softcap=softcap)
+
+
+def layers(config: Config) -> list[tuple[int, str]]:
+    """The index and the module name of each layer."""
+    if config.num_hidden_layers < 1:
+        raise NotCoveredError("it has no layers")
+    return [(index, f"model.layers.{index}") for index in range(config.num_hidden_layers)]
+
+
+def head_size(config: Config) -> int:
+    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+
+
+def read_function(name: str) -> Function:
+    if name not in _FUNCTIONS:
+        raise NotCoveredError(f"its activation is {name}")
+    return _FUNCTIONS[name]
+
+
+def read_window(config: Config, layer_type: str = "sliding_attention") -> int | None:
+    """The window of a layer of this type, or None if a token always sees all before it."""
+    if layer_type not in ("full_attention", "sliding_attention"):
+        raise NotCoveredError(f"it has a layer of the type {layer_type}")
+    window: int | None = config.sliding_window if layer_type == "sliding_attention" else None
+    return window if window and window < context_length(config, None) else None
+
+
+def read_rotation(config: Config, layer_type: str | None = None, partial: bool = False) -> Rotation:
+    """The rope of a model, or of one type of its layers. `partial`: it may turn part of a head."""
+    rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind, size = rope.get("rope_type"), head_size(config)
+    if kind == "default":
+        turned = int(size * rope.get("partial_rotary_factor", 1.0)) if partial else size
+        exponents = torch.arange(0, turned, 2, dtype=torch.float32) / turned
+        return Rotation(1.0 / rope["rope_theta"] ** exponents)
+    if kind not in _SCALED_ROPES:
+        raise NotCoveredError(f"its rope type is {kind}")
+    compute: Any = ROPE_INIT_FUNCTIONS[kind]
+    frequencies, scale = compute(config, layer_type=layer_type)
+    if not partial and 2 * len(frequencies) != size:
+        raise NotCoveredError("its rope turns only part of a head")
+    if kind != "longrope":
+        return Rotation(frequencies, scale)
+    switch = rope["original_max_position_embeddings"]
+    long_frequencies, _ = compute(config, seq_len=switch + 1, layer_type=layer_type)
+    return Rotation(frequencies, scale, switch, long_frequencies)
+
+
+def project_qkv(x: Op, name: str, config: Config, bias: bool = False) -> tuple[Op, Op, Op]:
+    size = head_size(config)
+    return (
+        Linear(x, f"{name}.q_proj", config.num_attention_heads * size, bias),
+        Linear(x, f"{name}.k_proj", config.num_key_value_heads * size, bias),
+        Linear(x, f"{name}.v_proj", config.num_key_value_heads * size, bias),
+    )
+
+
+def attend(
+    q: Op,
+    k: Op,
+    v: Op,
+    config: Config,
+    rotation: Rotation | None,
+    window: int | None = None,
+    scale: float | None = None,
+    sinks: str | None = None,
+) -> Op:
+    """Turn the queries and keys, store the keys and values, and attend to them."""
+    size = head_size(config)
+    if rotation:
+        q, k = Rope(q, rotation, size), Rope(k, rotation, size)
+    return Attention(
+        q, KeyValues(k, v, size, window), size**-0.5 if scale is None else scale, sinks
+    )
+
+
+def gated_mlp(x: Op, name: str, inner: int, activation: str, bias: bool = False) -> Op:
+    gate = Linear(x, f"{name}.gate_proj", inner, bias)
+    up = Linear(x, f"{name}.up_proj", inner, bias)
+    gated = Activation(gate, read_function(activation)) * up
+    return Linear(gated, f"{name}.down_proj", x.width, bias)

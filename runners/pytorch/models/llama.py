@@ -1,0 +1,22 @@
+"""Llama: pre-norm blocks of grouped-query attention with rope, and a SwiGLU MLP."""
+
+from ..ops import Head, Linear, Norm, Op
+from .layers import Config, attend, embed, gated_mlp, layers, lm_head, project_qkv, read_rotation
+
+
+def llama(config: Config) -> Head:
+    epsilon, rotation = config.rms_norm_eps, read_rotation(config)
+
+    def attention(x: Op, name: str) -> Op:
+        q, k, v = project_qkv(x, name, config, config.attention_bias)
+        mixed = attend(q, k, v, config, rotation)
+        return Linear(mixed, f"{name}.o_proj", x.width, config.attention_bias)
+
+    def mlp(x: Op, name: str) -> Op:
+        return gated_mlp(x, name, config.intermediate_size, config.hidden_act, config.mlp_bias)
+
+    x = embed(config)
+    for _, layer in layers(config):
+        x += attention(Norm(x, f"{layer}.input_layernorm", epsilon), f"{layer}.self_attn")
+        x += mlp(Norm(x, f"{layer}.post_attention_layernorm", epsilon), f"{layer}.mlp")
+    return lm_head(Norm(x, "model.norm", epsilon), config)
