@@ -108,7 +108,7 @@ def test_a_broken_folder_is_refused_with_the_cause(folder, damage, words):
 
 def test_only_the_default_dtype_takes_the_compiled_path(tmp_path):
     folder = save_tiny_model(tmp_path, dtype=torch.bfloat16)
-    for dtype, path in [("auto", "compiled"), ("float32", "packed")]:
+    for dtype, path in [("auto", "compiled"), ("float32", "reference")]:
         model = load_model(RunnerConfig(model=str(folder), dtype=dtype, device="cpu"))
         assert model.description.startswith(path)
         assert_runs_like(model, folder)
