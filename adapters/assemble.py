@@ -16,7 +16,7 @@ from tokenline.contract import Adapter, Lora, TokenRows
 from tokenline.errors import AdapterError, shown
 
 from .config import STACKS, Config, is_stack
-from .tensors import Array, check_finite
+from .tensors import Array, check_finite, check_update
 
 _PREFIX = "base_model.model."
 _LORA_PARTS = {
@@ -143,6 +143,7 @@ def _lora(config: Config, module: str, parts: Mapping[str, Array]) -> Lora:
         with np.errstate(over="ignore", invalid="ignore"):
             array *= scale
         check_finite(module, array)
+    check_update(module, a, b)
     if is_stack(module):  # peft orders A's rows by expert, and B's columns by rank
         a = a.reshape(count, rank, a.shape[1])
         b = np.ascontiguousarray(b.reshape(len(b), rank, count).transpose(2, 0, 1))

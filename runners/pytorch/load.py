@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from tokenline.contract import RunnerConfig
 from tokenline.errors import StartupError, first_line, shown
 
+from ..quotas import usable_cpus
 from .backends.cpu import compile_model
 from .backends.reference import ReferenceModel, plain_logits
 from .checkpoint import context_length, read_architecture
@@ -19,7 +20,6 @@ from .graph import Graph
 from .model import Model
 from .models import build_graph
 from .ops import NotCoveredError
-from .quotas import usable_cpus
 from .selfcheck import TOLERANCES, find_fault, probe_ids
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -48,6 +48,8 @@ def load_model(config: RunnerConfig) -> Model:
     try:
         if config.device_map:
             raise NotCoveredError("it has a device map")
+        if device != "cpu" and getattr(architecture, "quantization_config", None):
+            raise NotCoveredError("its quantized weights might not fit the device once widened")
         graph = build_graph(architecture)
         checkpoint = Checkpoint(Path(config.model), graph)
     except NotCoveredError as reason:

@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from runners.pytorch.grammar import GrammarCompiler
 from runners.pytorch.loop.batcher import Batcher
 from runners.pytorch.loop.caches import MIN_SNAPSHOT_TOKENS, Caches
 from runners.pytorch.loop.memory import make_cache
@@ -24,6 +23,7 @@ from runners.pytorch.sampling import Sampler
 from runners.pytorch.selfcheck import attach_scratch
 from tests.support.stepping import random_ids
 from tokenline.contract import LoadedAdapter, ModelInfo
+from tokenline.grammars.matcher import Matchers
 
 VOCAB = 300
 END = 256
@@ -31,7 +31,7 @@ VOCABULARY = SimpleNamespace(
     pieces=[bytes([byte]) for byte in range(256)] + [b"<end>", b"", b'{"', b'":', b"  ", b"true"],
     special_ids={END},
 )
-GRAMMARS = GrammarCompiler()
+MATCHERS = Matchers()
 
 
 def noise(history, adapter=None):
@@ -211,7 +211,7 @@ class Rig:
         self.num_preemptions = 0
 
     def add(self, job):
-        matcher = job.grammar and GRAMMARS.matcher(job.grammar)
+        matcher = job.grammar and MATCHERS.make_now(job.grammar)
         task = Task(job, Sampler(job, self.model.info.vocab_size, matcher))
         self.scheduler.add(task)
         return task

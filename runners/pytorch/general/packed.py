@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from tokenline.contract import ModelInfo
 
+from ..backends.reference.attention import without_cudnn_attention
 from ..checkpoint import rope_switch
 from ..model import PAGE_TOKENS, CacheMemory, CacheSpec, Span
 from .attention import IMPLEMENTATION, Step, attending, to_device
@@ -71,6 +72,7 @@ class PackedModel(GeneralModel):
         self._layers = list(zip(views[::2], views[1::2], strict=True))
 
     @torch.inference_mode()
+    @without_cudnn_attention()
     def forward(self, spans: Sequence[Span]) -> Tensor:
         step = Step(spans, self._layers, self.device)
         # Pages are read whole, and a masked NaN would still spoil the sum.

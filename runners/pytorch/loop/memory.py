@@ -12,8 +12,8 @@ import torch
 from tokenline.contract import ModelInfo, RunnerConfig
 from tokenline.errors import StartupError, first_line
 
+from ...quotas import spare_ram
 from ..model import CacheMemory, CacheSpec, Model
-from ..quotas import spare_ram
 from .caches import Caches
 from .pages import PagePool, pages_for
 from .windows import pages_in_window

@@ -13,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ..grammar import MASK_SECONDS_PER_STEP, with_masks_ready
 from ..model import Span
 from .caches import Caches, Hit
 from .task import Task
@@ -35,6 +36,7 @@ class Policy:
     work_beside_streams: int = 384  # a 4,000-token prompt takes 20 steps
     work_alone: int = 1024
     headroom_tokens: int = 128  # output that each task must have room for before another starts
+    mask_seconds: float = MASK_SECONDS_PER_STEP  # past this, tasks with grammars sit a step out
     speculative_tokens: int = 0
     cheap_rows: int = 16  # drafts fill a step only up to here: more rows cost what they save
 
@@ -70,6 +72,7 @@ class Scheduler:
             self._restart_outgrown()
         self._grow_running()
         decoding = [task for task in self.running if task.num_pending == 1]
+        decoding = with_masks_ready(decoding, self.policy.mask_seconds)
         prefilling = [task for task in self.running if task.num_pending > 1]
         draft_limit = self._draft_limit()
         for task in decoding:

@@ -17,6 +17,7 @@ from torch.nn import functional
 from tokenline.contract import Adapter, LoadedAdapter
 from tokenline.errors import AdapterError
 
+from ...naming import Naming
 from .fit import fit
 from .network import Network
 from .patch import Patch, size_bytes
@@ -72,6 +73,10 @@ class LoraLayers:
     def _network(self) -> Network:
         return Network(self._model)
 
+    @functools.cached_property
+    def _naming(self) -> Naming:
+        return Naming(self._model)
+
     @torch.no_grad()
     def load(self, adapter: Adapter) -> LoadedAdapter:
         if adapter.has_stacks:
@@ -79,7 +84,7 @@ class LoraLayers:
                 "it has LoRA on experts (target_parameters), which cannot be applied to a model "
                 "that runs on transformers' own modules"
             )
-        patches, vocab_size = fit(adapter, self._network)
+        patches, vocab_size = fit(self._naming.translate(adapter), self._network)
         self._patches[adapter.digest], self.vocab_sizes[adapter.digest] = patches, vocab_size
         return LoadedAdapter(size_bytes=size_bytes(patches), vocab_size=vocab_size)
 

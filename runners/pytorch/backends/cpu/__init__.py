@@ -2,10 +2,10 @@
 
 import contextlib
 
+from ....quotas import usable_cpus
 from ...checkpoints import Checkpoint
 from ...graph import Graph
 from ...model import Model
-from ...quotas import usable_cpus
 from ...selfcheck import TOLERANCES, find_fault, probe_ids
 from ..reference import plain_logits
 
