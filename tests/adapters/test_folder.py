@@ -152,6 +152,7 @@ def test_pissa_is_refused_until_it_is_converted_as_the_message_says(tmp_path):
         ({"alpha_pattern": {"(?i)q_proj": 2}}, "pattern that cannot be used"),
         ({"target_modules": ["proj"]}, "which its config does not target"),
         ({"layers_to_transform": [1]}, "which its config does not target"),
+        ({"target_parameters": ["experts.down_proj_bias"]}, "has 'experts.down_proj_bias', and"),
         ({"use_dora": True}, "calls for lora_A, lora_B, lora_magnitude_vector"),
         ({"lora_bias": True}, "calls for lora_A, lora_B, lora_B.bias"),
         ({"trainable_token_indices": [3]}, "no rows for them"),

@@ -1,13 +1,16 @@
-"""Adapters that peft trains and saves, and a comparison of a general model with peft."""
+"""Adapters that peft trains and saves, and a comparison of a model with peft."""
 
 import dataclasses
+from unittest import mock
 
 import peft
 import torch
 import transformers
 
 from runners.pytorch.general.choose import load_general
+from runners.pytorch.load import load_model
 from runners.pytorch.model import Span
+from tests.support.adapters import read_adapter
 from tests.support.models import load_reference, save_tiny_model
 from tests.support.stepping import attach_dirty_pool, random_ids
 from tokenline.contract import RunnerConfig
@@ -36,6 +39,14 @@ def save_base(folder, family, **config):
 def load_served(base, **settings):
     config = RunnerConfig(model=str(base), **{"dtype": "float32", "device": "cpu", **settings})
     return load_general(config, transformers.AutoConfig.from_pretrained(base))
+
+
+def load_on_graph(base, path, **settings):
+    """The model as a server loads it, on the "compiled" or the "reference" back end."""
+    dtype = {"compiled": "auto", "reference": "float32"}[path]
+    model = load_model(RunnerConfig(model=str(base), device="cpu", dtype=dtype, **settings))
+    assert model.description.startswith(f"{path} model")
+    return model
 
 
 def train(base, folder, seed, *, vocab_size=None, save_embedding_layers="auto", **config):
@@ -72,7 +83,7 @@ class Case:
     def of(cls, name, digest, reference, seed=0):
         # Ids that adapters train or add, in both the prompt and the output.
         marked = [7, reference.config.vocab_size - 1]
-        prompt = [*random_ids(2 + seed % 5, seed, vocab_size=500), *marked]
+        prompt = [*random_ids(2 + seed % 5, seed, vocab_size=200), *marked]
         output = [9, *marked]
         inputs = {"input_ids": [prompt + output]}
         if reference.config.is_encoder_decoder:
@@ -81,7 +92,36 @@ class Case:
         return cls(name, digest, prompt + output, logits[0, -len(output) - 1 :], len(prompt))
 
 
-def assert_equal_together(model, cases):
+def train_kinds(base, kinds, folder):
+    """(adapter, case) for the base model, whose adapter is None, and then for each kind."""
+    plain = load_reference(base)
+    trained = [(None, Case.of("the base", None, plain))]
+    for seed, (name, kind) in enumerate(kinds.items()):
+        reference = train(base, folder / name, seed, **kind)
+        adapter = read_adapter(folder / name)
+        case = Case.of(name, adapter.digest, reference, seed)
+        unchanged = Case.of(name, None, plain, seed).logits
+        assert (case.logits[0, :200] - unchanged[0, :200]).abs().max() > 0.01, name
+        trained.append((adapter, case))
+    return trained
+
+
+def assert_kinds_equal(models, trained, tolerance=1e-3):
+    """Each adapter alone, and all in one batch. None may load transformers' network."""
+    cases = [case for _, case in trained]
+    for model in models:
+        with mock.patch.object(
+            transformers.PreTrainedModel, "__init__", side_effect=AssertionError
+        ):
+            for adapter, case in trained[1:]:
+                assert model.load_adapter(adapter).vocab_size == case.logits.shape[1], case.name
+                assert_equal_together(model, [case], tolerance)
+        assert_equal_together(model, cases + cases[::-1], tolerance)  # an adapter's rows are apart
+        assert_equal_together(model, cases[:1], tolerance)
+        model.close()
+
+
+def assert_equal_together(model, cases, tolerance=1e-3):
     attach_dirty_pool(model, len(cases))
     for step in range(len(cases[0].logits)):
         spans = []
@@ -89,11 +129,12 @@ def assert_equal_together(model, cases):
             end = case.prompt_length + step
             start = end - 1 if step else 0
             ids = case.ids[start:end]
-            spans.append(Span(index, ids, start, [index], 1, case.digest, case.prompt_length))
+            span = Span(index, ids, start, [index], 1, case.digest, case.prompt_length)
+            spans.append(dataclasses.replace(span, window_pages=[index], state=index))
         for case, row in zip(cases, model.forward(spans), strict=True):
             expected = case.logits[step]
             gap = (row[: len(expected)] - expected).abs().max()
-            assert gap <= 1e-3, f"{case.name} is {gap} from peft at step {step}"
+            assert gap <= tolerance, f"{case.name} is {gap} from peft at step {step}"
             assert row[len(expected) :].isneginf().all(), f"{case.name} has another's tokens"
     for index in range(len(cases)):
         model.release(index)

@@ -12,7 +12,7 @@ from tests.support import models
 from tests.support.adapters import read_adapter
 from tests.support.compare import assert_greedy
 from tests.support.runners import CONTEXT, EOS, Bytes, eventually, job, prompt, run, run_together
-from tokenline.contract import Grammar, Lora
+from tokenline.contract import Adapter, Grammar, Lora
 from tokenline.errors import AdapterError, TokenlineError, UnavailableError, UnsupportedError
 
 pytestmark = pytest.mark.vllm
@@ -64,6 +64,12 @@ async def test_lora_on_the_head_is_refused(vllm_runner, tiny_kit):
     head = {"lm_head": Lora(torch.ones(2, 128), torch.ones(len(Bytes.pieces), 2))}
     with pytest.raises(AdapterError, match="skip its LoRA on lm_head"):
         await vllm_runner.load_adapter(dataclasses.replace(plain, loras={**plain.loras, **head}))
+
+
+async def test_lora_on_experts_is_refused(vllm_runner):
+    stack = {"model.layers.0.mlp.experts.down_proj": Lora(torch.ones(4, 2, 8), torch.ones(4, 8, 2))}
+    with pytest.raises(AdapterError, match="LoRA on experts"):
+        await vllm_runner.load_adapter(Adapter(digest="refused", loras=stack))
 
 
 async def test_an_adapter_that_fails_in_the_engine_is_refused_without_a_path(
