@@ -16,7 +16,7 @@ from typer import Argument, Option
 from benchmarks import report
 from benchmarks.assets import CACHE
 from benchmarks.cases import CASES, select, with_candidates
-from benchmarks.peers import LlamaCpp, Programs, Vllm, usable_cores
+from benchmarks.peers import LlamaCpp, Programs, Transformers, Vllm, usable_cores
 from benchmarks.results import Results
 from benchmarks.rounds import Run
 from benchmarks.servers import Pool
@@ -26,7 +26,7 @@ CANDIDATE_HELP = "Flags in place of the chosen ones. Repeat it to compare candid
 
 def main(
     names: Annotated[
-        list[str] | None, Argument(help=f"all, int8, long, 360m, or some of: {', '.join(CASES)}.")
+        list[str] | None, Argument(help=f"all, a part before a dash, or: {', '.join(CASES)}.")
     ] = None,
     rounds: Annotated[int, Option(min=1)] = 3,
     seconds: Annotated[
@@ -41,6 +41,9 @@ def main(
     llama_flags: Annotated[list[str] | None, Option(help=CANDIDATE_HELP)] = None,
     vllm_venv: Path = Programs.vllm_venv,
     vllm_flags: Annotated[list[str] | None, Option(help=CANDIDATE_HELP)] = None,
+    transformers_dtype: Annotated[
+        list[str] | None, Option(help="In place of the chosen ones.")
+    ] = None,
     results: Annotated[Path, Option(help="Cases that are run replace theirs in it.")] = CACHE
     / "results.json",
     shrink: Annotated[bool, Option("--shrink", help="Tiny sizes, to try the harness.")] = False,
@@ -53,6 +56,7 @@ def main(
     for name, case in cases.items():
         case = with_candidates(case, LlamaCpp, llama_flags or [])
         case = with_candidates(case, Vllm, vllm_flags or [])
+        case = with_candidates(case, Transformers, transformers_dtype or [])
         if shrink:
             entries = [replace(entry, workload=entry.workload.shrunk()) for entry in case.entries]
             case = replace(case, entries=entries)

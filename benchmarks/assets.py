@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import shutil
 import subprocess
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
+from benchmarks import random_models
+
 ROOT = Path(__file__).parents[1]
 CACHE = ROOT / "build" / "bench"
 ALL_LINEAR = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -20,6 +23,8 @@ ALL_LINEAR = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "d
 
 @functools.cache
 def model_folder(model: str) -> Path:
+    if fields := random_models.CONFIGS.get(model):
+        return _kept(model, "model", functools.partial(random_models.write_model, fields))
     patterns = ["*.json", "*.txt", "model.safetensors"]
     return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
@@ -35,6 +40,7 @@ class AdapterSet:
     count: int
     rank: int
     modules: tuple[str, ...]
+    use_dora: bool = False
 
     def root(self, model: str) -> Path:
         def write_all(target: Path) -> None:
@@ -42,16 +48,15 @@ class AdapterSet:
             for index in range(self.count):
                 self.write(model_folder(model), target / adapter_name(index), seed=index)
 
-        return _kept(model, f"{self.count}-of-rank-{self.rank}", write_all)
+        kind = "-dora" if self.use_dora else ""
+        return _kept(model, f"{self.count}-of-rank-{self.rank}{kind}", write_all)
 
     def folders(self, model: str) -> list[Path]:
         root = self.root(model)
         return [root / adapter_name(index) for index in range(self.count)]
 
     def bytes_each(self, model: str) -> int:
-        return 4 * sum(
-            rows * columns for rows, columns in self._shapes(model_folder(model)).values()
-        )
+        return 4 * sum(map(math.prod, self._shapes(model_folder(model)).values()))
 
     def write(self, base: Path, target: Path, seed: int) -> None:
         rng = np.random.default_rng(seed)
@@ -59,19 +64,23 @@ class AdapterSet:
             key: (rng.random(shape, dtype=np.float32) - 0.5) * 0.04
             for key, shape in self._shapes(base).items()
         }
+        for key in tensors:
+            if key.endswith("magnitude_vector"):
+                tensors[key] += 1
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "r": self.rank,
             "lora_alpha": 2 * self.rank,
             "target_modules": self.modules,
+            "use_dora": self.use_dora,
         }
         target.mkdir()
         (target / "adapter_config.json").write_text(json.dumps(config))
         save_file(tensors, target / "adapter_model.safetensors")
 
-    def _shapes(self, base: Path) -> dict[str, tuple[int, int]]:
-        shapes = {}
+    def _shapes(self, base: Path) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {}
         with safe_open(base / "model.safetensors", "numpy") as weights:
             for key in sorted(weights.keys()):
                 module = key.removesuffix(".weight")
@@ -79,6 +88,8 @@ class AdapterSet:
                     outputs, inputs = weights.get_slice(key).get_shape()
                     shapes[f"base_model.model.{module}.lora_A.weight"] = (self.rank, inputs)
                     shapes[f"base_model.model.{module}.lora_B.weight"] = (outputs, self.rank)
+                    if self.use_dora:
+                        shapes[f"base_model.model.{module}.lora_magnitude_vector"] = (outputs,)
         return shapes
 
 

@@ -8,17 +8,30 @@ from benchmarks.peers import (
     Setup,
     Tokenline,
     TokenlineOnVllm,
+    TokenlineWithAdmin,
     TokenlineWithRoom,
     Transformers,
     Vllm,
 )
+from benchmarks.random_models import GEMMA3, MIXTURE, QWEN3_5
 from benchmarks.results import Target
-from benchmarks.workloads import Copying, LongPrompt, Workload, Zipf
+from benchmarks.workloads import (
+    AdapterLoad,
+    Copying,
+    LongPrompt,
+    OneAdapter,
+    SecondTurn,
+    Workload,
+    Zipf,
+)
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGEST = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 EIGHT = AdapterSet(8, rank=16, modules=ALL_LINEAR)
 THOUSAND = AdapterSet(1000, rank=8, modules=("q_proj", "v_proj"))
+LORA = AdapterSet(1, rank=8, modules=ALL_LINEAR)
+DORA = replace(LORA, use_dora=True)
 
 SINGLE = Workload(clients=1)
 BATCH = Workload(clients=16)
@@ -26,6 +39,9 @@ ADAPTERS = replace(BATCH, adapters=EIGHT.count)
 PREFIX = Workload(clients=8, prompt_tokens=32, output_tokens=32, shared_tokens=1024)
 LONG_SINGLE = Workload(clients=1, prompt_tokens=1920)
 LONG_BATCH = Workload(clients=4, prompt_tokens=1920)
+# For models near 1B, on which transformers makes a few tokens a second.
+SHORT_SINGLE = Workload(clients=1, prompt_tokens=64, output_tokens=64)
+SHORT_BATCH = Workload(clients=16, prompt_tokens=32, output_tokens=32)
 
 # The fastest of the candidates in docs/performance.md.
 LLAMA_FLAGS = {
@@ -80,6 +96,22 @@ def against_q8(workload: Workload, bound: float) -> Case:
     llama = LlamaCpp(SMALL, LLAMA_FLAGS[workload], quantization="Q8_0")
     case = alone("tokenline int8", ours(SMALL, "--quantization int8"), workload)
     return beside(case, Entry("llama.cpp Q8_0", llama, workload), bound)
+
+
+def against_transformers(model: str, workload: Workload) -> Case:
+    """The target is against the faster of its two dtypes."""
+    entries = [Entry("tokenline", Tokenline(model), workload)]
+    entries += [
+        Entry("transformers", Transformers(model, dtype), workload)
+        for dtype in ("float32", "bfloat16")
+    ]
+    return Case(entries, [Target(bound=2, over=("transformers",))])
+
+
+def dora_against_lora(clients: int, tokens: int) -> Case:
+    setup, dora = TokenlineWithAdmin(LARGEST), OneAdapter(clients, tokens, tokens, source=DORA)
+    plain = Entry("tokenline, LoRA", setup, replace(dora, source=LORA))
+    return beside(alone("tokenline, DoRA", setup, dora), plain, 0.85)
 
 
 def alone(name: str, setup: Setup, workload: Workload, **bounds: float) -> Case:
@@ -145,6 +177,31 @@ CASES = {
     "360m-batch": against_peers(LARGER, BATCH, 1.5),
     "360m-adapters": against_peers(LARGER, ADAPTERS, 3),
     "360m-prefix": against_peers(LARGER, PREFIX, 1.5),
+    "qwen3.5-single": against_transformers(QWEN3_5, SHORT_SINGLE),
+    "qwen3.5-batch": against_transformers(QWEN3_5, SHORT_BATCH),
+    "qwen3.5-turn": alone(
+        "tokenline",
+        Tokenline(QWEN3_5),
+        SecondTurn(clients=1, prompt_tokens=2000, output_tokens=32),
+        second_turn_share=0.2,
+    ),
+    "gemma3-single": against_transformers(GEMMA3, SHORT_SINGLE),
+    "gemma3-batch": against_transformers(GEMMA3, SHORT_BATCH),
+    "moe-single": against_transformers(MIXTURE, SHORT_SINGLE),
+    "moe-batch": against_transformers(MIXTURE, SHORT_BATCH),
+    "dora-load": replace(
+        alone(
+            "tokenline",
+            TokenlineWithAdmin(LARGEST),
+            AdapterLoad(clients=1, prompt_tokens=16, output_tokens=16, source=DORA),
+            load_seconds=10,
+            peak_added_mb=300,
+            left_mb=300,
+        ),
+        restarts=True,  # a second load would use the memory that the first one freed
+    ),
+    "dora-single": dora_against_lora(clients=1, tokens=32),
+    "dora-batch": dora_against_lora(clients=8, tokens=16),
     "startup": replace(
         alone("tokenline", Tokenline(SMALL), BATCH, ready_seconds=15, resident_gb=1.5),
         restarts=True,
@@ -171,4 +228,4 @@ def with_candidates(case: Case, kind: type[Setup], candidates: list[str]) -> Cas
         for entry in case.entries
         for flags in (candidates if type(entry.setup) is kind else []) or [entry.setup.flags]
     ]
-    return replace(case, entries=entries)
+    return replace(case, entries=list(dict.fromkeys(entries)))

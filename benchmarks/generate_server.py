@@ -1,7 +1,7 @@
-"""`transformers.generate` in float32 behind just enough HTTP for the load generator.
+"""`transformers.generate` behind just enough HTTP for the load generator.
 
 Requests that arrive together form one static batch, and their replies leave in one piece. They
-must have prompts of one length and the same `max_tokens`. Arguments: a model folder and a port.
+must have prompts of one length and the same `max_tokens`. Arguments: a folder, a port, a dtype.
 """
 
 import asyncio
@@ -9,16 +9,15 @@ import json
 import sys
 from typing import Any
 
-import torch
 import transformers
 from aiohttp import web
 
 GATHER_SECONDS = 0.02
 
 
-def main(folder: str, port: str) -> None:
+def main(folder: str, port: str, dtype: str = "float32") -> None:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     waiting: dict[asyncio.Future[dict[str, Any]], str] = {}
 
     def run_batch(count: int) -> None:

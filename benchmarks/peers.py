@@ -4,6 +4,7 @@ A `Setup` is a value: cases that name equal setups share one process.
 """
 
 import os
+import secrets
 import shlex
 import sys
 from abc import ABC, abstractmethod
@@ -15,6 +16,7 @@ from benchmarks import assets
 from benchmarks.assets import AdapterSet, adapter_name
 
 BASE_NAME = "base"
+ADMIN_KEY = secrets.token_hex(16)
 VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -91,6 +93,12 @@ class TokenlineWithRoom(Tokenline):
         return [*super()._arguments(port), "--adapter-cache-bytes", str(self.adapter_budget_bytes)]
 
 
+class TokenlineWithAdmin(Tokenline):
+    """It takes adapters by `PUT`."""
+
+    environment: ClassVar[dict[str, str]] = {"TOKENLINE_ADMIN_KEY": ADMIN_KEY}
+
+
 class Vllm(Setup):
     environment = VLLM_ENVIRONMENT
 
@@ -150,9 +158,12 @@ class LlamaCpp(Setup):
 
 
 class Transformers(Setup):
+    """`flags` is its dtype; float32 if empty."""
+
     def command(self, programs: Programs, port: int) -> list[str]:
         folder = assets.model_folder(self.model)
-        return [sys.executable, "-m", "benchmarks.generate_server", str(folder), str(port)]
+        arguments = [str(folder), str(port), *shlex.split(self.flags)]
+        return [sys.executable, "-m", "benchmarks.generate_server", *arguments]
 
 
 def usable_cores() -> int:

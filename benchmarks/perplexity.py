@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from runners.pytorch.load import load_model
 from runners.pytorch.model import PAGE_TOKENS, Model, Span
+from runners.pytorch.selfcheck import attach_scratch
 from tokenline.contract import RunnerConfig
 from tokenline.hub import model_folder
 
@@ -43,8 +44,8 @@ def perplexity(logits: Logits, windows: Sequence[Sequence[int]]) -> float:
 
 def logits_of(model: Model, size: int) -> Logits:
     pages = range(-(-size // PAGE_TOKENS))
-    model.attach(torch.empty((len(pages), model.page_bytes), dtype=torch.uint8))
-    return lambda ids: model.forward([Span(0, ids, 0, pages, len(ids))])
+    attach_scratch(model, len(pages), num_states=1)
+    return lambda ids: model.forward([Span(0, ids, 0, pages, len(ids), window_pages=pages)])
 
 
 def main() -> None:

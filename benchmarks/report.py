@@ -17,6 +17,10 @@ LABELS = {
     "resident_gb": "GB resident",
     "pause_share": "longest pause / time to read the prompt",
     "adapter_cache_share": "adapter memory / its budget",
+    "second_turn_share": "second turn's time to first token / the first's",
+    "load_seconds": "seconds to load",
+    "peak_added_mb": "MB added at the peak",
+    "left_mb": "MB left after deleting",
 }
 
 

@@ -8,7 +8,16 @@ from pydantic import BaseModel
 
 THROUGHPUT = "tokens_per_second"
 # For these, a target is a ceiling.
-LOWER_IS_BETTER = {"ready_seconds", "resident_gb", "pause_share", "adapter_cache_share"}
+LOWER_IS_BETTER = {
+    "ready_seconds",
+    "resident_gb",
+    "pause_share",
+    "adapter_cache_share",
+    "second_turn_share",
+    "load_seconds",
+    "peak_added_mb",
+    "left_mb",
+}
 
 
 class Target(BaseModel, frozen=True):

@@ -1,15 +1,20 @@
 """What the clients send, and the figures that one round of it gives."""
 
 import asyncio
+import contextlib
 import difflib
 import random
 import re
 import statistics
-from collections.abc import Sequence
+import time
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from benchmarks.peers import BASE_NAME
+import aiohttp
+
+from benchmarks.assets import AdapterSet
+from benchmarks.peers import ADMIN_KEY, BASE_NAME
 from benchmarks.servers import Server
 from tokenline.loadgen import Endpoint, LoadError, Trace, random_words, request_body, summarize
 
@@ -147,6 +152,91 @@ class LongPrompt(Workload):
         await asyncio.sleep(0.5)
         [long] = await endpoint.load(replace(self, output_tokens=1)._bodies(server, rng, 1), 1)
         return pause_figures(long, await streaming)
+
+
+class SecondTurn(Workload):
+    """A prompt; then that prompt, its reply and a few more words, as an agent sends them."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, then all of it and {self.output_tokens} more"
+
+    async def measure(self, server: Server, rng: random.Random) -> Sample:
+        endpoint = Endpoint(server.url)
+        [body] = self._bodies(server, rng, 1)
+        [first] = await endpoint.load([body], 1)
+        prompt = body["prompt"] + first.text + random_words(self.output_tokens, rng)
+        [second] = await endpoint.load([body | {"prompt": prompt}], 1)
+        return {
+            "second_turn_share": second.seconds_to_first_token / first.seconds_to_first_token,
+            "first_turn_seconds": first.seconds_to_first_token,
+            "second_turn_seconds": second.seconds_to_first_token,
+            "cached_tokens": second.cached_tokens,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneAdapter(Workload):
+    """All clients use one adapter, which is added before the clock starts and deleted after."""
+
+    source: AdapterSet
+
+    async def measure(self, server: Server, rng: random.Random) -> Sample:
+        async with self._added(server) as name:
+            bodies = self._bodies(server, rng, self.clients)
+            return await self._load(server, [body | {"model": name} for body in bodies])
+
+    @contextlib.asynccontextmanager
+    async def _added(self, server: Server) -> AsyncIterator[str]:
+        [folder] = self.source.folders(server.setup.model)
+        await _administer(server, "PUT", folder.name, {"source": str(folder)})
+        yield folder.name
+        await _administer(server, "DELETE", folder.name)
+
+
+class AdapterLoad(OneAdapter):
+    """An adapter is added while clients stream from the base model, then used and deleted."""
+
+    def __str__(self) -> str:
+        return f"an adapter is added beside {super().__str__()}"
+
+    async def measure(self, server: Server, rng: random.Random) -> Sample:
+        endpoint = Endpoint(server.url)
+        self.source.root(server.setup.model)  # made before the clock starts
+        sizes = [server.resident_bytes()]
+        is_loaded = False
+
+        async def stream() -> None:
+            while not is_loaded:
+                await endpoint.load(self._bodies(server, rng, self.clients), self.clients)
+
+        async def watch() -> None:
+            while True:
+                await asyncio.sleep(0.1)
+                sizes.append(server.resident_bytes())
+
+        streaming, watching = asyncio.create_task(stream()), asyncio.create_task(watch())
+        began = time.perf_counter()
+        async with self._added(server) as name:
+            seconds, is_loaded = time.perf_counter() - began, True
+            await endpoint.load([request_body(name, random_words(8, rng), 4)], 1)
+            await streaming
+        await asyncio.sleep(0.5)  # it is unloaded soon after the reply
+        watching.cancel()
+        return {
+            "load_seconds": seconds,
+            "peak_added_mb": (max(sizes) - sizes[0]) / 1e6,
+            "left_mb": (server.resident_bytes() - sizes[0]) / 1e6,
+        }
+
+
+async def _administer(server: Server, method: str, name: str, body: Any = None) -> None:
+    url, headers = f"{server.url}/v1/adapters/{name}", {"Authorization": f"Bearer {ADMIN_KEY}"}
+    try:
+        async with aiohttp.request(method, url, json=body, headers=headers) as reply:
+            if not reply.ok:
+                raise LoadError(f"{method} {url} answered {reply.status}: {await reply.text()}")
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise LoadError(f"no reply from {url}: {error}") from None
 
 
 def pause_figures(long: Trace, others: Sequence[Trace]) -> Sample:
