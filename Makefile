@@ -22,6 +22,7 @@ install: .venv/.installed
 	fi
 	@echo "Installing tokenline and its dependencies into .venv"
 	$(PIP) 'torch==$(TORCH)' --editable . --group dev
+	$(PIP) --no-deps --group templates
 	touch $@
 
 install-vllm: install
