@@ -25,6 +25,7 @@ from .smollm3 import smollm3
 FAMILIES: dict[str, Callable[[Config], Head]] = {
     "gemma3_text": gemma3,
     "gemma4_text": gemma4,
+    "gemma4_unified_text": gemma4,
     "gpt_oss": gpt_oss,
     "granite": granite,
     "lfm2": lfm2,
@@ -49,6 +50,7 @@ FAMILIES: dict[str, Callable[[Config], Head]] = {
 IMAGE_AND_TEXT = {
     "gemma3",
     "gemma4",
+    "gemma4_unified",
     "idefics3",
     "lfm2_vl",
     "llava",
@@ -62,6 +64,8 @@ IMAGE_AND_TEXT = {
     "qwen3_5_moe",
     "smolvlm",
 }
+# These scale or cap the logits as their language model does. The others bring a plain head.
+_KEEP_THE_HEAD = {"gemma4", "gemma4_unified", "llava_next"}
 
 
 def build_graph(architecture: PreTrainedConfig) -> Graph:
@@ -78,7 +82,7 @@ def build_graph(architecture: PreTrainedConfig) -> Graph:
         raise NotCoveredError(f"its config cannot be read ({error!r})") from error
     if has_towers and getattr(architecture, "tie_word_embeddings", False):
         head = dataclasses.replace(head, tied_to=EMBEDDING)
-    if has_towers and architecture.model_type != "gemma4":  # the others bring a plain head
+    if has_towers and architecture.model_type not in _KEEP_THE_HEAD:
         head = dataclasses.replace(head, scale=1.0, softcap=None)
     return Graph(head)
 
@@ -95,5 +99,5 @@ def _refuse_what_no_family_runs(config: Config) -> None:
     is_bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
     if is_bidirectional or not getattr(config, "is_causal", True):
         raise NotCoveredError("its attention is not causal")
-    if getattr(config, "is_heterogeneous", False) and config.model_type != "gemma4_text":
+    if getattr(config, "is_heterogeneous", False) and FAMILIES.get(config.model_type) is not gemma4:
         raise NotCoveredError("its config differs from layer to layer")

@@ -1,6 +1,7 @@
 """Gemma 4: Gemma 3's block, with an embedding for each layer, shared keys and values, and experts.
 
-Its global layers have heads of their own size and number.
+Its global layers have heads of their own size and number. The unified model has neither
+per-layer embeddings nor experts, and its config lacks their fields.
 """
 
 from ..ops import (
@@ -55,7 +56,7 @@ def gemma4(config: Config) -> Head:
         inner = config.intermediate_size * (2 if is_wide else 1)
         y = Norm(x, f"{layer}.pre_feedforward_layernorm", epsilon)
         y = gated_mlp(y, f"{layer}.mlp", inner, config.hidden_activation)
-        if not config.enable_moe_block:
+        if not getattr(config, "enable_moe_block", False):
             return y
         routing = Scale(Norm(x, None, epsilon), x.width**-0.5, f"{layer}.router.scale", x.width)
         routed = Experts(
@@ -71,7 +72,7 @@ def gemma4(config: Config) -> Head:
         return y + Norm(routed, f"{layer}.post_feedforward_layernorm_2", epsilon)
 
     x = embed(config) * config.hidden_size**0.5
-    layer_inputs = _layer_inputs(x, config) if config.hidden_size_per_layer_input else []
+    layer_inputs = _layer_inputs(x, config)
     for index, layer in layers(config):
         y = attention(Norm(x, f"{layer}.input_layernorm", epsilon), f"{layer}.self_attn", index)
         x += Norm(y, f"{layer}.post_attention_layernorm", epsilon)
@@ -87,7 +88,9 @@ def gemma4(config: Config) -> Head:
 
 def _layer_inputs(x: Op, config: Config) -> list[Op]:
     """For each layer, a small embedding of the token plus a projection of its main one."""
-    size, count = config.hidden_size_per_layer_input, config.num_hidden_layers
+    size, count = getattr(config, "hidden_size_per_layer_input", 0), config.num_hidden_layers
+    if not size:
+        return []
     if config.vocab_size_per_layer_input < config.vocab_size:
         raise NotCoveredError("some of its tokens have no per-layer embedding")
     own = Embed("model.embed_tokens_per_layer", config.vocab_size_per_layer_input, count * size)

@@ -38,7 +38,8 @@ class ReferenceModel:
         self.description = f"reference model on {device}, {str(dtype).removeprefix('torch.')}"
         self.device = device
         self._graph, self._checkpoint, self._dtype = graph, checkpoint, dtype
-        self._interpreter = _Interpreter(graph, HeldWeights(graph, checkpoint, device, dtype))
+        self._weights = HeldWeights(graph, checkpoint, device, dtype)
+        self._interpreter = _Interpreter(graph, self._weights)
         self.cache = self._interpreter.cache.spec
         self._adapters: dict[str | None, Fitted] = {None: Fitted({}, self.info.vocab_size)}
 
@@ -67,6 +68,13 @@ class ReferenceModel:
         parts = dict(zip(order, logits.split([spans[i].num_logits for i in order]), strict=True))
         return torch.cat([parts[index] for index in range(len(spans))])
 
+    def plain_logits(self, sequences: Sequence[Sequence[int]]) -> list[Tensor]:
+        """For the self-check: each whole sequence in one pass, on this device and in this dtype.
+
+        A float32 pass would not do. In 16 bits, rounding alone sends some tokens to other experts.
+        """
+        return _in_one_pass(self._graph, self._weights, sequences)
+
     def release(self, sequence_id: int) -> None:
         """All of a sequence's state is in the memory that the scheduler gave it."""
 
@@ -84,17 +92,25 @@ def plain_logits(
 
     `rounded` changes the rows of each matrix as a quantized back end does. Routers are spared.
     """
-    interpreter = _Interpreter(graph, StoredWeights(graph, checkpoint, rounded))
+    return _in_one_pass(graph, StoredWeights(graph, checkpoint, rounded), sequences)
+
+
+def _in_one_pass(
+    graph: Graph, weights: Weights, sequences: Sequence[Sequence[int]]
+) -> list[Tensor]:
+    interpreter = _Interpreter(graph, weights)
     spec = interpreter.cache.spec
     spans, used = [], 0
     for index, ids in enumerate(sequences):
-        pages = range(used, used := used + -(-len(ids) // PAGE_TOKENS))
+        pages = range(used, used + -(-len(ids) // PAGE_TOKENS))
+        used = pages.stop
         is_long = spec.rope_switch is not None and len(ids) > spec.rope_switch
         spans.append(
             Span(index, ids, 0, pages, len(ids), window_pages=pages, state=index, is_long=is_long)
         )
     shapes = (used, spec.page_bytes), (used, spec.window_page_bytes), (len(spans), spec.state_bytes)
-    interpreter.cache.attach(CacheMemory(*(torch.empty(s, dtype=torch.uint8) for s in shapes)))
+    pools = (torch.empty(shape, dtype=torch.uint8, device=weights.device) for shape in shapes)
+    interpreter.cache.attach(CacheMemory(*pools))
     logits = interpreter.run(spans, {None: Fitted({}, graph.head.outputs)})
     return list(logits.split([len(ids) for ids in sequences]))
 
