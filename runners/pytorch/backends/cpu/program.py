@@ -80,7 +80,8 @@ class Program:
         self._arena = Arena()
         self._buffers = Buffers(graph, self._arena, weights.tile.columns)
         self._angles: dict[ops.Rotation, Buffer] = {}
-        self._routes: dict[int, tuple[Rows, experts.Route]] = {}  # by top_k
+        self._pairs: list[Rows] = []
+        self._pair_tables: dict[tuple[str, int], Words] = {}
         widest = max(capacity.vocab_size, graph.head.outputs)
         self.logits = self._arena.buffer(
             capacity.logit_rows, round_up(widest, weights.tile.columns)
@@ -310,30 +311,29 @@ class Program:
         self._joinable = None  # it reads other rows of `x`, which a later kernel may be given
 
     def _route(self, op: ops.Experts) -> tuple[Rows, experts.Route]:
-        """The batch of pairs, and the tables behind it. Layers take turns with them."""
-        if op.top_k not in self._routes:
-            most, pairs = self.capacity.rows * op.top_k, Rows()
+        """A layer's batch of pairs. Layers take turns with the tables, but not with the counts:
+        a thread that comes late still reads those of phases that are over.
+        """
 
-            def table(words_each: int = 1) -> Words:
-                return Words(address_of(self._arena.take(most * words_each, np.int64)))
+        def table(name: str, words_each: int = 1) -> Words:
+            size = self.capacity.rows * op.top_k * words_each
+            if (name, size) not in self._pair_tables:
+                self._pair_tables[name, size] = Words(address_of(self._arena.take(size, np.int64)))
+            return self._pair_tables[name, size]
 
-            pairs.header[Batch._fields.index("blocks")] = table(len(Block._fields))
-            pairs.header[Batch._fields.index("adapter_blocks")] = table(len(Block._fields))
-            pairs.header[Batch._fields.index("sources")] = table()
-            self._routes[op.top_k] = (
-                pairs,
-                experts.Route(
-                    batch=self._rows.batch,
-                    pairs=pairs.batch,
-                    experts=op.count,
-                    top_k=op.top_k,
-                    choices=table(),
-                    weights=Floats(table()),
-                    places=table(),
-                ),
-            )
-        pairs, route = self._routes[op.top_k]
-        return pairs, route._replace(batch=self._rows.batch, experts=op.count)
+        self._pairs.append(pairs := Rows())
+        for name in ("blocks", "adapter_blocks"):
+            pairs.header[Batch._fields.index(name)] = table(name, len(Block._fields))
+        pairs.header[Batch._fields.index("sources")] = table("sources")
+        return pairs, experts.Route(
+            batch=self._rows.batch,
+            pairs=pairs.batch,
+            experts=op.count,
+            top_k=op.top_k,
+            choices=table("choices"),
+            weights=Floats(table("weights")),
+            places=table("places"),
+        )
 
     def _add_pair(self, kernel: Kernel, op: ops.Op, other: Buffer) -> None:
         x = self._buffers[op.inputs[0]]

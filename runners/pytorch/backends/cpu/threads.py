@@ -46,7 +46,7 @@ class Phase(NamedTuple):
     """Items that need no order among them. Each goes through all the calls, in turn."""
 
     calls: list[Call]
-    units: Count
+    units: Count  # an earlier phase may set it, but no later one may change it
     times: int = 1  # there are this many items for each that `units` holds
     is_uneven: bool = False  # items differ in cost, so they are claimed one by one
 

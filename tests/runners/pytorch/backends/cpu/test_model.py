@@ -7,11 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from runners.pytorch.backends import cpu
 from runners.pytorch.backends.cpu import formats, model, tile
 from runners.pytorch.load import load_model
 from runners.pytorch.model import Span
 from tests.support import models
 from tests.support.adapters import read_adapter
+from tests.support.families import save_family
 from tests.support.stepping import attach_dirty_pool, random_ids, run_side_by_side
 from tokenline.contract import RunnerConfig
 from tokenline.errors import AdapterError, StartupError
@@ -175,6 +177,15 @@ def test_sequences_that_share_a_prefix_get_the_bits_that_they_get_alone(tmp_path
     together = loaded.forward(spans).clone()
     assert together.isfinite().all()
     assert torch.equal(together, torch.cat([loaded.forward([span]).clone() for span in spans]))
+
+
+def test_threads_that_come_late_do_not_disturb_a_mixture(tmp_path, monkeypatch):
+    save_family(tmp_path, "mixtral")
+    results = []
+    for threads in (1, 9):  # more than there are cores, so some are always behind
+        monkeypatch.setattr(cpu, "usable_cpus", lambda threads=threads: threads)
+        results.append(run_side_by_side(compile_folder(tmp_path), SEQUENCES, CHUNKS))
+    assert all(map(torch.equal, *results))
 
 
 def test_int8_stays_near_float32(folder, adapters):
