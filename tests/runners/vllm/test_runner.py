@@ -13,11 +13,7 @@ from tests.support.adapters import read_adapter
 from tests.support.compare import assert_greedy
 from tests.support.grammars import json_grammar
 from tests.support.runners import CONTEXT, EOS, Bytes, eventually, job, prompt, run, run_together
-<<<<<<< HEAD
-from tokenline.contract import Lora
-=======
-from tokenline.contract import Adapter, Grammar, Lora
->>>>>>> model-layer
+from tokenline.contract import Adapter, Lora
 from tokenline.errors import AdapterError, TokenlineError, UnavailableError, UnsupportedError
 
 pytestmark = pytest.mark.vllm
