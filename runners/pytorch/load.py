@@ -13,7 +13,7 @@ from tokenline.errors import StartupError, first_line, shown
 
 from ..quotas import usable_cpus
 from .backends.cpu import compile_model
-from .backends.reference import ReferenceModel, plain_logits
+from .backends.reference import ReferenceModel
 from .checkpoint import context_length, read_architecture
 from .checkpoints import Checkpoint
 from .graph import Graph
@@ -96,7 +96,7 @@ def _reference(
         dtype = stated if stated in TOLERANCES else stored
     model = ReferenceModel(graph, checkpoint, length, torch.device(config.device), dtype)
     probes = probe_ids(model.info)
-    expected = plain_logits(graph, checkpoint, probes)
+    expected = model.plain_logits(probes)
     if fault := find_fault(model, lambda ids: expected[probes.index(list(ids))], TOLERANCES[dtype]):
         logger.warning("The reference back end failed its self-check: %s.", fault)
         return None
