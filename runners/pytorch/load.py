@@ -12,9 +12,9 @@ from tokenline.contract import RunnerConfig
 from tokenline.errors import StartupError, first_line, shown
 
 from ..quotas import usable_cpus
+from .architecture import context_length, read_architecture
 from .backends.cpu import compile_model
 from .backends.reference import ReferenceModel
-from .checkpoint import context_length, read_architecture
 from .checkpoints import Checkpoint
 from .graph import Graph
 from .model import Model
@@ -105,9 +105,9 @@ def _reference(
 
 def _fallback(config: RunnerConfig, architecture: PreTrainedConfig) -> Model:
     # transformers' model code takes seconds to import, and the other paths need none.
-    from .general.choose import load_general
+    from .fallback.choose import load_fallback
 
-    return load_general(config, architecture)
+    return load_fallback(config, architecture)
 
 
 def _refuse_quantization(config: RunnerConfig, why: str) -> None:

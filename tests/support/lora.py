@@ -7,7 +7,7 @@ import peft
 import torch
 import transformers
 
-from runners.pytorch.general.choose import load_general
+from runners.pytorch.fallback.choose import load_fallback
 from runners.pytorch.load import load_model
 from runners.pytorch.model import Span
 from tests.support.adapters import read_adapter
@@ -38,7 +38,7 @@ def save_base(folder, family, **config):
 
 def load_served(base, **settings):
     config = RunnerConfig(model=str(base), **{"dtype": "float32", "device": "cpu", **settings})
-    return load_general(config, transformers.AutoConfig.from_pretrained(base))
+    return load_fallback(config, transformers.AutoConfig.from_pretrained(base))
 
 
 def load_on_graph(base, path, **settings):

@@ -176,7 +176,9 @@ class Engine:
             )
             adapter = request.adapter
             named = dict(adapter) if isinstance(adapter, Mapping) else adapter
-            start = Start(generation.id, self.model_name, named, prompt.ids, [*prompt.ignored, *ignored])
+            start = Start(
+                generation.id, self.model_name, named, prompt.ids, [*prompt.ignored, *ignored]
+            )
             generation.outbox.put_nowait(start)
             await generation.run(jobs, replies, deadline)
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ..checkpoint import context_length
+from ..architecture import context_length
 from ..ops import (
     Activation,
     Attention,

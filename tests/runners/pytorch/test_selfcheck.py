@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 import torch
 
-from runners.pytorch.checkpoint import read_architecture
-from runners.pytorch.general.choose import load_general
+from runners.pytorch.architecture import read_architecture
+from runners.pytorch.fallback.choose import load_fallback
 from runners.pytorch.selfcheck import find_fault
 from tests.support.models import load_reference, save_tiny_model
 from tokenline.contract import RunnerConfig
@@ -19,7 +19,7 @@ def folder(tmp_path_factory):
 
 def load(folder, **settings):
     config = RunnerConfig(model=str(folder), device="cpu", **settings)
-    return load_general(config, read_architecture(config))
+    return load_fallback(config, read_architecture(config))
 
 
 def fault(model, folder):

@@ -79,7 +79,8 @@ class Weights:
 
     def _pack_linears(self, group: Sequence[ops.Linear]) -> None:
         parts = [self.checkpoint[f"{op.name}.weight"] for op in group]
-        modules, biases = [], []
+        modules = []
+        biases: list[NDArray[np.float32]] = []
         for op in group:
             modules.append(self._add_module(op.name, op, column=sum(map(len, biases))))
             biases.append(np.zeros(round_up(op.outputs, self.tile.columns), np.float32))

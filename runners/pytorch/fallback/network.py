@@ -16,7 +16,7 @@ from tokenline.contract import RunnerConfig
 from tokenline.errors import StartupError
 
 from ...networks import auto_class, is_bare, why_no_text
-from ..checkpoint import load_error
+from ..architecture import load_error
 from .quantized import set_dtype
 
 

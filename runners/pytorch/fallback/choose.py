@@ -1,4 +1,4 @@
-"""Picks the fastest general model that gives the network's own logits."""
+"""Picks the fastest fallback model that gives the network's own logits."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from tokenline.contract import ModelInfo, RunnerConfig
 from tokenline.errors import StartupError, first_line
 
-from ..checkpoint import context_length, load_error
+from ..architecture import context_length, load_error
 from ..model import Model, Span
 from ..selfcheck import TOLERANCES, find_fault, probe_ids
 from .linear import can_pack, pack_linears
@@ -23,7 +23,7 @@ logger = logging.getLogger("tokenline")
 Check = Callable[[Model], str | None]
 
 
-def load_general(config: RunnerConfig, architecture: PreTrainedConfig) -> Model:
+def load_fallback(config: RunnerConfig, architecture: PreTrainedConfig) -> Model:
     network = load_network(config, architecture)
     # Where the first layer is offloaded, accelerate moves the inputs to wherever it runs.
     device = torch.device("cpu") if network.device.type == "meta" else network.device

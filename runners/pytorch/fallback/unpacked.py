@@ -11,10 +11,10 @@ from transformers import PreTrainedModel
 
 from tokenline.contract import ModelInfo
 
+from ..architecture import rope_switch, stated_size
 from ..backends.reference.attention import without_cudnn_attention
-from ..checkpoint import rope_switch, stated_size
 from ..model import PAGE_TOKENS, CacheMemory, CacheSpec, Span
-from .base import GeneralModel
+from .base import FallbackModel
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -43,7 +43,7 @@ def decoder_start(network: PreTrainedModel) -> list[int]:
     return [token_id for token_id in ids if token_id is not None]
 
 
-class UnpackedModel(GeneralModel):
+class UnpackedModel(FallbackModel):
     paged = False
 
     def __init__(self, network: PreTrainedModel, info: ModelInfo, device: torch.device) -> None:

@@ -14,11 +14,11 @@ from transformers import PreTrainedModel
 
 from tokenline.contract import ModelInfo
 
+from ..architecture import rope_switch
 from ..backends.reference.attention import without_cudnn_attention
-from ..checkpoint import rope_switch
 from ..model import PAGE_TOKENS, CacheMemory, CacheSpec, Span
 from .attention import IMPLEMENTATION, Step, attending, to_device
-from .base import GeneralModel
+from .base import FallbackModel
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -52,7 +52,7 @@ def obstacle(network: PreTrainedModel, info: ModelInfo) -> str | None:
     return None
 
 
-class PackedModel(GeneralModel):
+class PackedModel(FallbackModel):
     """A page holds, for each attention call in turn, its keys and then its values."""
 
     paged = True

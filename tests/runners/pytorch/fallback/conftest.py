@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
-from runners.pytorch.checkpoint import read_architecture
-from runners.pytorch.general.choose import load_general
+from runners.pytorch.architecture import read_architecture
+from runners.pytorch.fallback.choose import load_fallback
 from tests.support.models import save_tiny_model
 from tokenline.contract import RunnerConfig
 
@@ -81,10 +81,10 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def load():
-    """Loads the general model, even where the compiled one would be chosen."""
+    """Loads the fallback model, even where the compiled one would be chosen."""
 
     def load(folder, device="cpu", **settings):
         config = RunnerConfig(model=str(folder), device=device, **settings)
-        return load_general(config, read_architecture(config))
+        return load_fallback(config, read_architecture(config))
 
     return load

@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoConfig
 
-from runners.pytorch.checkpoint import context_length
+from runners.pytorch.architecture import context_length
 from tokenline.errors import StartupError
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1000}

@@ -14,7 +14,9 @@ from ..lora import LoraLayers
 from ..model import Span
 
 
-class GeneralModel:
+class FallbackModel:
+    """A `Model` on transformers' own modules, for an architecture that has no family file."""
+
     def __init__(self, network: PreTrainedModel, info: ModelInfo, device: torch.device) -> None:
         self.info = info
         self.device = device

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from runners.pytorch.general import choose
-from runners.pytorch.general.linear import PackedLinear, can_pack, pack_linears
+from runners.pytorch.fallback import choose
+from runners.pytorch.fallback.linear import PackedLinear, can_pack, pack_linears
 from tests.support.models import load_reference
 from tests.support.stepping import assert_close, plain_logprobs, random_ids, run_side_by_side
 
