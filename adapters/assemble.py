@@ -172,7 +172,7 @@ def _target_test(
         return re.sub(r"\.\d+\.", ".", module)
 
     def is_target(module: str) -> bool:
-        if config.saves(module):
+        if config.saves(module) and not is_stack(module):
             return module not in saved
         if (verdict := config.targets(module)) is not None:
             return verdict

@@ -79,7 +79,7 @@ def test_each_mixture_gives_pefts_logits(tmp_path, family):
 def test_a_pair_for_each_expert_gives_the_logits_of_pefts_conversion(
     tmp_path, family, block, names
 ):
-    base = save_family(tmp_path / "base", family)
+    base = save_family(tmp_path / "base", family, mlp_only_layers=[])
     adapter = read_adapter(folder := write_separate(base, tmp_path / "old", block, names))
     case = Case.of("separate", adapter.digest, load_reference(base, folder))
     trained = [*train_kinds(base, {}, tmp_path), (adapter, case)]
