@@ -72,6 +72,11 @@ class PyTorchRunner:
         self._vocab_sizes: dict[str | None, int] = {}  # by adapter
         self._unloading: dict[str, asyncio.Event] = {}
 
+    @property
+    def description(self) -> str:
+        """Which path runs the model, and why."""
+        return self._ready().model.description
+
     async def start(self) -> ModelInfo:
         _refuse_vllm_settings(self._config)
         started: Future[tuple[Batcher, ModelInfo]] = Future()

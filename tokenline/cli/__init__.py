@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tokenline.cli import adapters, bench, build, serve, talk
+from tokenline.cli import adapters, bench, build, check, serve, talk
 
 app = typer.Typer(
     help="Serve a language model and its LoRA adapters as an exact, fast stream.",
@@ -15,7 +15,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's help is slow to import, and cuts long flags short
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve.serve, build.build, talk.query, talk.chat, bench.bench):
+for command in (serve.serve, build.build, talk.query, talk.chat, bench.bench, check.check):
     app.command()(command)
 app.add_typer(adapters.app, name="adapters")
 

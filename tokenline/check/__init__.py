@@ -1,0 +1,1 @@
+"""`tokenline check`: the runner's logprobs beside those of transformers and peft."""

@@ -1,0 +1,110 @@
+"""The logprobs that transformers and peft give for the runner's replies, in plain passes."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from torch import Tensor
+
+from tokenline.check.served import Sample, Subject
+from tokenline.layout import import_part
+from tokenline.settings import Settings
+
+# The spellings of the language model in adapters of image-and-text models.
+_NESTED = r"(model\.)?(language_model|text_model)\.(model\.)?"
+
+
+def expected_logprobs(
+    settings: Settings, folder: Path, subject: Subject, dtype: str
+) -> Iterator[Tensor]:
+    """[len(output_ids), vocab] for each sample. The model is loaded anew, as peft changes it."""
+    network, config = _load(settings, folder, subject, dtype)
+    known: dict[tuple[tuple[int, ...], ...], Tensor] = {}
+    for sample in subject.samples:
+        key = sample.prompt_ids, sample.output_ids
+        if key not in known:
+            with torch.inference_mode():
+                known[key] = _logits(network, config, sample).float().log_softmax(-1).cpu()
+        yield known[key]
+
+
+def _load(settings: Settings, folder: Path, subject: Subject, dtype: str) -> tuple[Any, Any]:
+    networks = import_part("runners.networks")
+    trust = {"trust_remote_code": settings.trust_remote_code}
+    config = transformers.AutoConfig.from_pretrained(folder, **trust)
+    adapter, is_nested = None, False
+    if subject.adapter:
+        adapter = str(import_part("adapters.sources").fetch(settings.adapters[subject.adapter]))
+        names = peft.load_peft_weights(adapter, device="cpu")
+        is_nested = any(re.match(rf"base_model\.model\.{_NESTED}", name) for name in names)
+    network = networks.auto_class(config, whole=is_nested).from_pretrained(
+        folder, dtype=dtype, device_map=_device_map(settings), weights_only=True, **trust
+    )
+    if adapter:
+        if subject.vocab_size > network.get_input_embeddings().num_embeddings:
+            network.resize_token_embeddings(subject.vocab_size, mean_resizing=False)
+        is_multimodal = is_nested or networks.is_multimodal(config)
+        _add_adapter(network, adapter, networks.decoder_name(network) if is_multimodal else None)
+    return network.eval(), config
+
+
+def _device_map(settings: Settings) -> Any:
+    if settings.device_map:
+        return settings.device_map
+    if settings.device in ("auto", "cuda") and torch.cuda.is_available():
+        return "auto"  # what does not fit in float32 is offloaded
+    return {"": "cpu" if settings.device == "auto" else settings.device}
+
+
+def _add_adapter(network: Any, folder: str, decoder: str | None) -> None:
+    """peft puts its layers into `network`. `decoder` is where a multimodal model's text is."""
+    renames = {}
+    if decoder:
+        renames = {
+            r"^language_model\.lm_head\.": "lm_head.",
+            rf"^{_NESTED}": f"{decoder}.",
+            r"^model\.(?=layers\.|embed_tokens\.|norm\.)": f"{decoder}.",
+        }
+    model = peft.PeftModel(network, peft.PeftConfig.from_pretrained(folder))
+    result = model.load_adapter(
+        folder, "default", key_mapping=renames, strict_adapter_check="ignore"
+    )
+    # Tensors for a vision tower do not matter to text.
+    if lost := [name for name in result.unexpected_keys if not decoder or f".{decoder}." in name]:
+        raise ValueError(f"peft has no place for {lost[0]}")
+
+
+def _logits(network: Any, config: Any, sample: Sample) -> Tensor:
+    prompt, output = list(sample.prompt_ids), list(sample.output_ids)
+    if config.is_encoder_decoder:
+        generation = network.generation_config
+        start = generation.decoder_start_token_id
+        first = [
+            generation.bos_token_id if start is None else start,
+            generation.forced_bos_token_id,
+        ]
+        decoder_ids = [token for token in first if token is not None] + output[:-1]
+        return _last_rows(network, len(output), input_ids=prompt, decoder_input_ids=decoder_ids)
+    ids = prompt + output[:-1]
+    logits = _last_rows(network, len(output), input_ids=ids)
+    # LongRoPE rotates by the length of the pass, so tokens from before its switch need their own.
+    switch = import_part("runners.pytorch.checkpoint").rope_switch(config)
+    if switch and len(prompt) <= switch < len(ids):
+        count = switch - len(prompt) + 1
+        logits[:count] = _last_rows(network, count, input_ids=ids[:switch])
+    return logits
+
+
+def _last_rows(network: Any, count: int, **ids: list[int]) -> Tensor:
+    inputs: dict[str, Any] = {
+        name: torch.tensor([values], device=network.device) for name, values in ids.items()
+    }
+    if "logits_to_keep" in inspect.signature(network.forward).parameters:
+        inputs["logits_to_keep"] = count
+    logits: Tensor = network(**inputs, use_cache=False).logits
+    return logits[0, -count:]

@@ -1,0 +1,81 @@
+"""The check from end to end. The runner is gone before transformers loads the model."""
+
+import asyncio
+import gc
+from collections.abc import Callable
+
+import torch
+import transformers
+
+from tokenline.check.compare import Agreement, compare, pick_tolerance
+from tokenline.check.expected import expected_logprobs
+from tokenline.check.served import Served, Subject, run_prompts
+from tokenline.errors import TokenlineError, first_line
+from tokenline.hub import model_folder
+from tokenline.settings import Settings
+
+_COLUMNS = "{:<{width}}  {:>6}  {:>8}  {:>11}  {:>6}  {:>6}  {:>8}  {}"
+_HEADINGS = ("", "tokens", "mean KL", "largest gap", "top-1", "cached", "tokens/s", "")
+
+
+def run_check(
+    settings: Settings, reference_dtype: str, long_prompt_tokens: int, say: Callable[[str], object]
+) -> list[str]:
+    """Report line by line, and return the names of the subjects that do not match."""
+    transformers.logging.disable_progress_bar()
+    folder = model_folder(settings.model)
+    quantization = settings.runner_config(folder).quantization
+    tolerance = pick_tolerance([settings.dtype, reference_dtype], quantization)
+    served = asyncio.run(run_prompts(settings, folder, long_prompt_tokens))
+    width = max(len(_name(subject)) for subject in served.subjects)
+    say(f"model      {settings.model}")
+    say(f"path       {served.path}")
+    say(f"batch      {_batch_speed(served)}")
+    say(f"reference  transformers {transformers.__version__} in {reference_dtype}")
+    say("tolerance  for {}: mean KL {:g}, largest gap {:g}".format(*tolerance))
+    say("\n" + _COLUMNS.format(*_HEADINGS, width=width).rstrip())
+
+    mismatches = []
+    for subject in served.subjects:
+        gc.collect()  # the last model has cycles
+        torch.cuda.empty_cache()
+        try:
+            expected = torch.cat([*expected_logprobs(settings, folder, subject, reference_dtype)])
+        except Exception as error:
+            message = f"transformers and peft cannot run {_name(subject)}: {first_line(error)}"
+            raise TokenlineError(message) from error
+        actual = [entry for sample in subject.samples for entry in sample.logprobs]
+        agreement = compare(actual, expected)
+        is_match = agreement.is_within(tolerance)
+        verdict = "ok" if is_match else "MISMATCH"
+        say(_COLUMNS.format(*_cells(subject, agreement), verdict, width=width))
+        if not is_match:
+            mismatches.append(_name(subject))
+    return mismatches
+
+
+def _name(subject: Subject) -> str:
+    return f"adapter {subject.adapter}" if subject.adapter else "the base model"
+
+
+def _batch_speed(served: Served) -> str:
+    samples = [sample for subject in served.subjects for sample in subject.samples[:-1]]
+    tokens_in = sum(len(sample.prompt_ids) for sample in samples)
+    tokens_out = sum(len(sample.output_ids) for sample in samples)
+    return (
+        f"{len(samples)} prompts, {tokens_in} tokens in and {tokens_out} out, "
+        f"in {served.batch_seconds:.2f} s"
+    )
+
+
+def _cells(subject: Subject, agreement: Agreement) -> list[object]:
+    alone = subject.samples[-1]
+    return [
+        _name(subject),
+        agreement.num_tokens,
+        f"{agreement.divergence:.1e}",
+        f"{agreement.gap:.4f}",
+        f"{agreement.top_1:.1%}",
+        alone.cached_tokens,
+        f"{alone.tokens_per_second:.1f}" if alone.tokens_per_second else "-",
+    ]
