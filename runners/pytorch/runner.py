@@ -77,6 +77,11 @@ class PyTorchRunner:
         self._next_watch: asyncio.TimerHandle | None = None
         self._is_hung = False
 
+    @property
+    def description(self) -> str:
+        """Which path runs the model, and why."""
+        return self._ready().model.description
+
     async def start(self) -> ModelInfo:
         _refuse_vllm_settings(self._config)
         started: Future[tuple[Batcher, ModelInfo]] = Future()

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tokenline.cli import adapters, bench, build, serve, talk
+from tokenline.cli import adapters, bench, build, check, serve, talk
 from tokenline.layout import PROJECT
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's help is slow to import, and cuts long flags short
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve.serve, build.build, talk.query, talk.chat, bench.bench):
+for command in (serve.serve, build.build, talk.query, talk.chat, bench.bench, check.check):
     app.command()(command)
 app.add_typer(adapters.app, name="adapters")
 
