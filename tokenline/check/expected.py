@@ -93,7 +93,7 @@ def _logits(network: Any, config: Any, sample: Sample) -> Tensor:
     ids = prompt + output[:-1]
     logits = _last_rows(network, len(output), input_ids=ids)
     # LongRoPE rotates by the length of the pass, so tokens from before its switch need their own.
-    switch = import_part("runners.pytorch.checkpoint").rope_switch(config)
+    switch = import_part("runners.pytorch.architecture").rope_switch(config)
     if switch and len(prompt) <= switch < len(ids):
         count = switch - len(prompt) + 1
         logits[:count] = _last_rows(network, count, input_ids=ids[:switch])
