@@ -143,10 +143,10 @@ def _lora(config: Config, module: str, parts: Mapping[str, Array]) -> Lora:
         with np.errstate(over="ignore", invalid="ignore"):
             array *= scale
         check_finite(module, array)
-    check_update(module, a, b)
     if is_stack(module):  # peft orders A's rows by expert, and B's columns by rank
         a = a.reshape(count, rank, a.shape[1])
         b = np.ascontiguousarray(b.reshape(len(b), rank, count).transpose(2, 0, 1))
+    check_update(module, a, b)
     return Lora(
         torch.from_numpy(a),
         torch.from_numpy(b),

@@ -38,8 +38,10 @@ def check_finite(key: str, array: Array) -> None:
 
 def check_update(module: str, a: Array, b: Array) -> None:
     """Refuse a LoRA pair whose weights are finite, but whose products would not be."""
-    a_norms, b_norms = (np.sqrt(np.einsum("ri,ri->r", x, x, dtype=np.float64)) for x in (a, b.T))
-    if max(a_norms.max(initial=0), b_norms.max(initial=0), a_norms @ b_norms) > MAX_GAIN:
+    pair = a, b.swapaxes(-1, -2)
+    a_norms, b_norms = (np.sqrt(np.einsum("...i,...i->...", x, x, dtype=np.float64)) for x in pair)
+    gains = np.asarray((a_norms * b_norms).sum(-1))  # one for each expert
+    if max(x.max(initial=0) for x in (a_norms, b_norms, gains)) > MAX_GAIN:
         raise AdapterError(
             f"its weights for {shown(module, 160)} would overflow: they can multiply an "
             f"activation by more than {MAX_GAIN:.0e}"

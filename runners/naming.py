@@ -7,11 +7,10 @@ classes, and transformers has moved modules between versions, so one layer has s
 
 import dataclasses
 import re
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from tokenline.contract import Adapter, Lora
 from tokenline.errors import AdapterError, shown
@@ -24,24 +23,47 @@ _PLAIN = re.compile(r"model\.")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Naming:
-    """The module names of one transformers network. It keeps no reference to the network."""
+    """The module names of the model that is served."""
 
-    def __init__(self, network: Any) -> None:
+    has_module: Callable[[str], bool]  # among those that text passes through
+    decoder: str
+    head: str | None
+    is_multimodal: bool  # an adapter may have been trained under a class with towers
+    towers: Sequence[str]
+    renamed: Callable[[str], str]  # from a module's name in older versions of transformers
+
+    @classmethod
+    def of(cls, network: Any) -> Self:
+        """For a transformers network, to which it keeps no reference."""
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightRenaming, rename_source_key
+
         # A text class holds the language model of a multimodal family, without its towers.
         is_text_class = type(network.config).__name__.endswith("TextConfig")
-        self._is_multimodal = is_text_class or is_multimodal(network.config)
-        self._towers = towers(network)
-        self._decoder = decoder_name(network)
+        outside = towers(network)
         names = {module: name for name, module in network.named_modules()}
-        self._head = names.get(network.get_output_embeddings())
-        modules = network.named_modules(remove_duplicate=False)
-        self._modules = {name for name, _ in modules if self.is_for_text(name)}
+        modules = (name for name, _ in network.named_modules(remove_duplicate=False))
+        for_text = {name for name in modules if not any(is_in(name, x) for x in outside)}
         conversions = get_model_conversion_mapping(network)
-        self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+
+        def renamed(module: str) -> str:
+            # transformers' own table is of parameters.
+            return rename_source_key(f"{module}.weight", renamings, [])[0].removesuffix(".weight")
+
+        return cls(
+            has_module=for_text.__contains__,
+            decoder=decoder_name(network),
+            head=names.get(network.get_output_embeddings()),
+            is_multimodal=is_text_class or is_multimodal(network.config),
+            towers=outside,
+            renamed=renamed,
+        )
 
     def is_for_text(self, module: str) -> bool:
-        return not any(is_in(module, tower) for tower in self._towers)
+        return not any(is_in(module, tower) for tower in self.towers)
 
     def translate(self, adapter: Adapter) -> Adapter:
         """Tensors for towers are left out. A name that fits nothing stays, to be refused."""
@@ -86,18 +108,16 @@ class Naming:
         )
 
     def _find(self, name: str) -> str | None:
-        if name in self._modules:
+        if self.has_module(name):
             return name
-        # transformers' own table is of parameters.
-        converted = rename_source_key(f"{name}.weight", self._renamings, [])[0]
-        candidates = [converted.removesuffix(".weight")]
-        if self._is_multimodal:
+        candidates = [self.renamed(name)]
+        if self.is_multimodal:
             root = _NESTED.match(name) or _PLAIN.match(name)
             rest = name[root.end() :] if root else name
-            candidates.append(f"{self._decoder}.{rest}")
-            if rest == "lm_head" and self._head:
-                candidates.append(self._head)
-        return next((each for each in candidates if each in self._modules), None)
+            candidates.append(f"{self.decoder}.{rest}")
+            if rest == "lm_head" and self.head:
+                candidates.append(self.head)
+        return next(filter(self.has_module, candidates), None)
 
     def _is_in_tower(self, name: str, is_nested: bool) -> bool:
         """For a name that fits no text module. `is_nested`: the adapter is a multimodal class's."""
@@ -110,7 +130,7 @@ def _add(module: str, first: Lora, second: Lora) -> Lora:
     """A blend's parts may spell one module differently."""
     pair = (first, second)
     is_plain = all(lora.bias is None and lora.magnitude is None for lora in pair)
-    if not is_plain or len({(lora.b.shape[0], lora.a.shape[1]) for lora in pair}) > 1:
+    if not is_plain or len({(*lora.b.shape[:-1], lora.a.shape[-1]) for lora in pair}) > 1:
         raise AdapterError(f"it has tensors for {shown(module, 160)} under two names")
-    a, b = torch.cat([first.a, second.a]), torch.cat([first.b, second.b], dim=1)
+    a, b = torch.cat([first.a, second.a], dim=-2), torch.cat([first.b, second.b], dim=-1)
     return dataclasses.replace(first, a=a, b=b)

@@ -59,7 +59,7 @@ def make_plan(config: RunnerConfig) -> Plan:
     except Exception as error:  # vLLM runs some models that transformers cannot build
         why_no_lora = f"transformers cannot name this model's layers: {first_line(error)}"
         return Plan(arguments, config.max_lora_rank, {}, why_no_lora)
-    naming = Naming(network)
+    naming = Naming.of(network)
     shapes, head = _linear_shapes(network, naming)
     arguments = _lora_arguments(config, [name for name in shapes if name != head]) | arguments
     return Plan(arguments, config.max_lora_rank, shapes, None, naming)

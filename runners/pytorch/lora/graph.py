@@ -12,6 +12,7 @@ from ..graph import Graph
 from .base import cannot_replace
 from .experts import STACKS, in_graph_layout
 from .fit import fit
+from .names import with_graph_names
 from .patch import Patch
 
 if TYPE_CHECKING:
@@ -29,7 +30,8 @@ def fit_graph(
     dtype: torch.dtype = torch.float32,
 ) -> tuple[dict[str, Patch], int]:
     """The patches by module, and the size of the adapter's vocabulary; or `AdapterError`."""
-    return fit(in_graph_layout(adapter, graph), GraphBase(graph, checkpoint, device, dtype))
+    adapter = in_graph_layout(with_graph_names(adapter, graph, checkpoint), graph)
+    return fit(adapter, GraphBase(graph, checkpoint, device, dtype))
 
 
 class GraphBase:

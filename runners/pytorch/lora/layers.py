@@ -75,7 +75,7 @@ class LoraLayers:
 
     @functools.cached_property
     def _naming(self) -> Naming:
-        return Naming(self._model)
+        return Naming.of(self._model)
 
     @torch.no_grad()
     def load(self, adapter: Adapter) -> LoadedAdapter:

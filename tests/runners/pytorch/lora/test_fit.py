@@ -98,7 +98,11 @@ def test_added_tokens_are_refused_where_more_than_the_ends_depend_on_the_vocabul
 @pytest.mark.parametrize(
     ("family", "kind", "cause"),
     [
-        ("qwen3_5", {"modules_to_save": ["conv1d"]}, r"replaces weights of model\.layers\.0\.linear_attn"),
+        (
+            "qwen3_5",
+            {"modules_to_save": ["conv1d"]},
+            r"replaces weights of model\.layers\.0\.linear_attn",
+        ),
         ("gpt_oss", {"modules_to_save": ["experts"]}, r"replaces weights of .*mlp\.experts"),
     ],
 )

@@ -1,10 +1,24 @@
 """Adapters that peft saved give peft's logits on both back ends, alone and side by side."""
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from tests.runners.pytorch.lora.kinds import FEW_KINDS, LLAMA_KINDS, TIED_KINDS, UNTIED_KINDS
+from tests.support.adapters import read_adapter
 from tests.support.families import save_family
-from tests.support.lora import BIASED, QV, assert_kinds_equal, load_on_graph, save_base, train_kinds
+from tests.support.lora import (
+    BIASED,
+    QV,
+    Case,
+    assert_equal_together,
+    assert_kinds_equal,
+    load_on_graph,
+    save_base,
+    train,
+    train_kinds,
+)
+from tests.support.multimodal import respell, save_multimodal, train_whole
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -49,3 +63,36 @@ def test_int8_stays_near_peft(tmp_path):
     base = save_base(tmp_path / "base", "llama", tie_word_embeddings=True, **BIASED)
     model = load_on_graph(base, "compiled", quantization="int8")
     assert_kinds_equal([model], train_kinds(base, FEW_KINDS, tmp_path), tolerance=0.5)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_each_spelling_of_a_multimodal_adapter_fits(tmp_path, family):
+    base = save_multimodal(tmp_path / "base", family)
+    reference = train_whole(
+        base, tmp_path / "whole", modules_to_save=["input_layernorm", "lm_head"]
+    )
+    reference.config.vocab_size = reference.config.text_config.vocab_size
+    text = {"model.language_model.": "model.", "lm_head.": "lm_head."}
+    old = {"model.language_model.": "language_model.model.", "model.": ""}
+    respell(tmp_path / "whole", tmp_path / "text", text | {"model.visual.": "visual."})
+    respell(tmp_path / "whole", tmp_path / "old", old | {"lm_head.": "language_model.lm_head."})
+    model = load_on_graph(base, "reference")
+    for name in ["whole", "text", "old"]:
+        model.load_adapter(adapter := read_adapter(tmp_path / name))
+        assert_equal_together(model, [Case.of(name, adapter.digest, reference)])
+
+
+def test_tensors_for_a_stored_layer_that_never_runs_are_left_out(tmp_path):
+    """Gemma 4's files have k_proj even in the layers that share another's keys."""
+    base = save_family(tmp_path / "base", "gemma4")
+    kind = {"target_modules": ["k_proj"], "modules_to_save": ["k_norm"]}
+    reference = train(base, tmp_path / "adapter", 0, **kind)
+    for file in [base / "model.safetensors", tmp_path / "adapter" / "adapter_model.safetensors"]:
+        tensors = load_file(file)
+        spare = (name for name in tensors if "layers.0.self_attn.k_" in name)
+        tensors |= {name.replace(".0.", ".2."): torch.rand_like(tensors[name]) for name in spare}
+        save_file(tensors, file)
+    model, adapter = load_on_graph(base, "reference"), read_adapter(tmp_path / "adapter")
+    assert "model.layers.2.self_attn.k_proj" in adapter.loras
+    model.load_adapter(adapter)
+    assert_equal_together(model, [Case.of("with spares", adapter.digest, reference)])
