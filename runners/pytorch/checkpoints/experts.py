@@ -11,7 +11,7 @@ from .files import Files
 Reader = Callable[[int], Tensor]  # one expert's part of a tensor, by the expert's index
 
 # Where each expert has modules of its own: those that make up a stacked tensor, in each spelling.
-_MODULES = {
+_MODULES: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
     "down_proj": [("down_proj",), ("w2",)],
 }

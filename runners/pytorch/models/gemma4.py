@@ -54,8 +54,8 @@ def gemma4(config: Config) -> Head:
     def feed_forward(x: Op, layer: str, index: int) -> Op:
         is_wide = config.use_double_wide_mlp and index >= first_sharing
         inner = config.intermediate_size * (2 if is_wide else 1)
-        y = Norm(x, f"{layer}.pre_feedforward_layernorm", epsilon)
-        y = gated_mlp(y, f"{layer}.mlp", inner, config.hidden_activation)
+        normed = Norm(x, f"{layer}.pre_feedforward_layernorm", epsilon)
+        y = gated_mlp(normed, f"{layer}.mlp", inner, config.hidden_activation)
         if not getattr(config, "enable_moe_block", False):
             return y
         routing = Scale(Norm(x, None, epsilon), x.width**-0.5, f"{layer}.router.scale", x.width)
@@ -96,4 +96,5 @@ def _layer_inputs(x: Op, config: Config) -> list[Op]:
     own = Embed("model.embed_tokens_per_layer", config.vocab_size_per_layer_input, count * size)
     y = Linear(x, "model.per_layer_model_projection", count * size) * x.width**-0.5
     y = Norm(y, "model.per_layer_projection_norm", config.rms_norm_eps, size)
-    return ((y + own * size**0.5) * 2**-0.5).split(*[size] * count)
+    mixed: Op = (y + own * size**0.5) * 2**-0.5
+    return mixed.split(*[size] * count)

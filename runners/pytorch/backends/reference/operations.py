@@ -49,15 +49,15 @@ class Operations:
             case ops.Attention():
                 return self._attention(op, x)
             case ops.Slice():
-                parts = x.unflatten(1, (op.groups, -1))
+                parts: Tensor = x.unflatten(1, (op.groups, -1))
                 return parts[..., op.start : op.start + op.size].flatten(1)
             case ops.Scale(tensor=str(name)):
                 return (x * (self._weights.small(name) * op.factor)).to(x.dtype)
             case ops.Scale():
                 return x * op.factor
             case ops.PositionScale():
-                periods = (self._rows.positions // op.period).float()
-                return (x * (1 + op.beta * periods.log1p())[:, None]).to(x.dtype)
+                periods: Tensor = (self._rows.positions // op.period).float()
+                return (x * (periods.log1p() * op.beta + 1)[:, None]).to(x.dtype)
             case ops.Convolution():
                 return self._convolution(op, x)
             case ops.DeltaRule():

@@ -45,7 +45,7 @@ class Rows:
 
     def patches(self, module: str | None) -> Iterator[tuple[slice, Patch]]:
         for rows, adapter in self.segments:
-            if module in adapter.patches:
+            if module and module in adapter.patches:
                 yield rows, adapter.patches[module]
 
     def turns(self, rotation: Rotation, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

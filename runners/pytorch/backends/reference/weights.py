@@ -28,6 +28,9 @@ class Weights(Protocol):
     def multiply(self, x: Tensor, name: str, bias: str | None, expert: int | None = None) -> Tensor:
         """x @ weight.T + bias, or the same with one expert's part of both."""
 
+    def stacked(self, name: str) -> Tensor | None:
+        """All experts' weights, [experts, out, in], if `grouped_mm` can take them."""
+
 
 class HeldWeights:
     """All of a model's tensors, copied to a device."""
@@ -36,6 +39,9 @@ class HeldWeights:
         self, graph: Graph, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.device, self.dtype = device, dtype
+        self._can_group = device.type == "cpu"
+        if device.type == "cuda" and dtype == torch.bfloat16:
+            self._can_group = torch.cuda.get_device_capability(device) >= (8, 0)
         self._tensors: dict[str, Tensor] = {}
         for op in graph.ops:
             for name, shape in op.tensors.items():
@@ -65,6 +71,11 @@ class HeldWeights:
             return functional.linear(x, held[name], held[bias] if bias else None)
         return functional.linear(x, held[name][expert], held[bias][expert] if bias else None)
 
+    def stacked(self, name: str) -> Tensor | None:
+        weights = self._tensors[name]
+        is_aligned = all(size * self.dtype.itemsize % 16 == 0 for size in weights.shape[1:])
+        return weights if self._can_group and is_aligned else None
+
 
 class StoredWeights:
     """Reads each tensor as it is needed, for one pass in float32 with no copy of the model."""
@@ -91,6 +102,9 @@ class StoredWeights:
             pieces = (self._rounded(piece) for piece in pieces)
         y = torch.cat([x @ piece.T for piece in pieces], -1)
         return y + self._read(bias, expert) if bias else y
+
+    def stacked(self, name: str) -> None:
+        """Only the experts in use are read."""
 
     def _read(self, name: str, expert: int | None) -> Tensor:
         return self._checkpoint[name] if expert is None else self._checkpoint.expert(name, expert)

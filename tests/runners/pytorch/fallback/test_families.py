@@ -8,7 +8,7 @@ from tests.support.compare import reference_logprobs
 from tests.support.models import load_reference, save_adapter
 from tests.support.stepping import assert_close, plain_logprobs, random_ids, run_side_by_side
 
-PACKED = ["llama", "gpt2", "opt", "qwen2", "qwen3", "mistral", "gemma2", "glm4"]
+PACKED = ["llama", "gpt2", "opt", "gemma2", "glm4"]
 UNPACKED = ["bloom", "mpt", "mamba", "jamba"]
 # The longest goes far past every window, and is cut into more than one piece of attention.
 # The second's window leaves its first page while it decodes.

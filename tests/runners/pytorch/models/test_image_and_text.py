@@ -1,5 +1,7 @@
 """The text part of an image-and-text checkpoint gives the logprobs of the whole model."""
 
+import inspect
+
 import pytest
 import torch
 import transformers
@@ -47,6 +49,8 @@ def test_text_gives_the_logprobs_of_the_whole_model(tmp_path, model_type):
     )
     torch.manual_seed(0)
     whole = unsettle(transformers.AutoModelForImageTextToText.from_config(config)).eval()
+    if model_type == "llava_next" and "logits_scaling" not in inspect.getsource(whole.forward):
+        pytest.skip("this version of transformers leaves out Granite's scale of the logits")
     whole.requires_grad_(False).save_pretrained(tmp_path)
     for path in PATHS:
         assert_matches(load_on(path, tmp_path), whole)
