@@ -61,7 +61,7 @@ def write_model(fields: dict[str, Any], target: Path) -> None:
     import torch  # these take seconds
     import transformers
 
-    ids = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": 0}
+    ids: dict[str, Any] = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": 0}
     config = transformers.AutoConfig.for_model(**fields, **ids, tie_word_embeddings=True)
     torch.manual_seed(0)
     loader: Any = transformers.AutoModelForCausalLM
