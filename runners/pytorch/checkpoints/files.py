@@ -1,16 +1,19 @@
 """A folder's safetensors files, under the names of the text-only model."""
 
 import json
+import mmap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..ops import NotCoveredError
 
 FLOATS = ("BF16", "F16", "F32")
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "U8": torch.uint8}
 # Where a checkpoint may keep what the text-only model has under `model.`.
 _DECODERS = ("model.language_model.", "language_model.model.", "model.text_model.")
 _RENAMED = {"language_model.lm_head.": "lm_head.", ".block_sparse_moe.": ".mlp."}
@@ -18,7 +21,8 @@ _RENAMED = {"language_model.lm_head.": "lm_head.", ".block_sparse_moe.": ".mlp."
 
 class _Entry(NamedTuple):
     file: Path
-    key: str
+    start: int  # in bytes
+    end: int
     dtype: str
     shape: tuple[int, ...]
 
@@ -30,11 +34,7 @@ class Files:
         self._entries: dict[str, _Entry] = {}
         try:
             for file in _weight_files(folder):
-                with safe_open(file, "pt") as tensors:
-                    for key in tensors.keys():  # noqa: SIM118
-                        piece = tensors.get_slice(key)
-                        entry = _Entry(file, key, piece.get_dtype(), tuple(piece.get_shape()))
-                        self._entries[_text_name(key)] = entry
+                self._entries |= _read_header(file)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError):
             raise NotCoveredError("it has no readable safetensors weights") from None
 
@@ -46,9 +46,17 @@ class Files:
 
     def __getitem__(self, name: str) -> Tensor:
         entry = self._entries[name]
-        with safe_open(entry.file, "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(entry.key)
-        return tensor
+        skipped = entry.start % mmap.ALLOCATIONGRANULARITY
+        with entry.file.open("rb") as file:
+            size, offset = entry.end - entry.start + skipped, entry.start - skipped
+            mapped = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=offset)
+        data, dtype = (
+            torch.frombuffer(mapped, dtype=torch.uint8, offset=skipped),
+            _DTYPES[entry.dtype],
+        )
+        return (
+            (data.clone() if entry.start % dtype.itemsize else data).view(dtype).view(entry.shape)
+        )
 
     def has(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS) -> bool:
         entry = self._entries.get(name)
@@ -57,6 +65,19 @@ class Files:
     def require(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS) -> None:
         if not self.has(name, shape, dtypes):
             raise NotCoveredError(f"it has no {name} of the shape {shape}")
+
+
+def _read_header(file: Path) -> dict[str, _Entry]:
+    """safetensors checks the file, but would parse all of this again for each tensor's mapping."""
+    with safe_open(file, "pt"), file.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        base = stream.tell()
+    header.pop("__metadata__", None)
+    entries = {}
+    for key, fields in header.items():
+        start, end = (base + offset for offset in fields["data_offsets"])
+        entries[_text_name(key)] = _Entry(file, start, end, fields["dtype"], tuple(fields["shape"]))
+    return entries
 
 
 def _weight_files(folder: Path) -> list[Path]:

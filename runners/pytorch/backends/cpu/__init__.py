@@ -2,10 +2,13 @@
 
 import contextlib
 
+import torch
+
 from ....quotas import usable_cpus
 from ...checkpoints import Checkpoint
 from ...graph import Graph
 from ...model import Model
+from ...ops import Experts
 from ...selfcheck import TOLERANCES, find_fault, probe_ids
 from ..reference import plain_logits
 
@@ -26,8 +29,12 @@ def compile_model(
     from .weights import Weights
 
     precision = PRECISIONS[quantization]
-    weights = Weights(graph, checkpoint, best_tile(), precision)
-    with contextlib.ExitStack() as on_failure:
+    with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
+        if graph.all(Experts):
+            # Thousands of small copies. On a busy machine, each would wait for a thread's turn.
+            always.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        weights = Weights(graph, checkpoint, best_tile(), precision)
         model = CompiledModel(weights, context_length, usable_cpus())
         on_failure.callback(model.close)
         probes = probe_ids(model.info)
