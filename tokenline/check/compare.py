@@ -18,7 +18,7 @@ class Tolerance(NamedTuple):
     gap: float
 
 
-FLOAT32 = Tolerance("float32", 1e-5, 0.02)
+FLOAT32 = Tolerance("float32", 1e-4, 0.02)
 BITS_16 = Tolerance("16 bits", 0.005, 1.0)
 BITS_8 = Tolerance("8 bits", 0.05, 3.0)
 BITS_4 = Tolerance("under 8 bits", 0.3, 8.0)

@@ -1,7 +1,9 @@
 """The check from end to end. The runner is gone before transformers loads the model."""
 
 import asyncio
+import ctypes
 import gc
+import sys
 from collections.abc import Callable
 
 import torch
@@ -37,8 +39,7 @@ def run_check(
 
     mismatches = []
     for subject in served.subjects:
-        gc.collect()  # the last model has cycles
-        torch.cuda.empty_cache()
+        _free_last_model()
         try:
             expected = torch.cat([*expected_logprobs(settings, folder, subject, reference_dtype)])
         except Exception as error:
@@ -52,6 +53,14 @@ def run_check(
         if not is_match:
             mismatches.append(_name(subject))
     return mismatches
+
+
+def _free_last_model() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+    # glibc keeps what the runner's thread freed, and this thread would not reuse it.
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _name(subject: Subject) -> str:
