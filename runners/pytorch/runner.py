@@ -56,6 +56,19 @@ def _load_model(config: RunnerConfig) -> Model:
     return load_model(config)
 
 
+def _load_adapter(model: Model, adapter: Adapter) -> LoadedAdapter:
+    """On one thread: PyTorch's others would wait for the model's cores at each operation.
+
+    The count belongs to the calling thread, so the model's thread keeps its own.
+    """
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return model.load_adapter(adapter)
+    finally:
+        torch.set_num_threads(count)
+
+
 class PyTorchRunner:
     """The `Runner` that batches jobs on a model in this process. `stop` ends its thread."""
 
@@ -122,7 +135,7 @@ class PyTorchRunner:
     async def load_adapter(self, adapter: Adapter) -> LoadedAdapter:
         if unloading := self._unloading.get(adapter.digest):
             await unloading.wait()
-        loaded = await asyncio.to_thread(self._ready().model.load_adapter, adapter)
+        loaded = await asyncio.to_thread(_load_adapter, self._ready().model, adapter)
         self._vocab_sizes[adapter.digest] = loaded.vocab_size
         return loaded
 

@@ -6,6 +6,7 @@ import threading
 
 import psutil
 import pytest
+import torch
 
 from runners.pytorch import watchdog
 from runners.pytorch.loop import memory
@@ -149,6 +150,28 @@ async def test_an_adapter_loads_during_a_step_but_is_not_unloaded_under_one():
         gate.set()
         await unloading
         assert model.adapters == {"b"}
+
+
+async def test_an_adapter_loads_on_one_thread_while_the_model_keeps_its_own():
+    model, gate, loading, stepping = ToyModel(), threading.Event(), [], []
+    load = model.load_adapter
+
+    def slow_load(adapter):
+        loading.append(torch.get_num_threads())
+        gate.wait(60)
+        return load(adapter)
+
+    model.load_adapter = slow_load
+    model.before_step = lambda spans: stepping.append(torch.get_num_threads())
+    async with running(model) as runner:
+        await begin(runner, job())
+        loaded = asyncio.create_task(runner.load_adapter(Adapter(digest="a", loras={})))
+        await until(lambda: loading)
+        await begin(runner, job())
+        gate.set()
+        await loaded
+    assert loading == [1]
+    assert set(stepping) == {torch.get_num_threads()}
 
 
 async def test_a_step_that_hangs_fails_open_jobs_with_no_probe_and_the_runner_may_recover(
