@@ -45,6 +45,7 @@ def test_a_model_and_its_adapters_pass_on_the_kernels(llama, tmp_path):
     result = check(llama, "--adapter", dora, "--adapter", f"wide={tmp_path / 'wide'}")
     assert (result.exit_code, verdicts(result)) == (0, ["ok"] * 3), result.output
     assert re.search(r"^path +compiled model", result.stdout, re.MULTILINE)
+    assert "tolerance  for float32" in result.stdout
     assert re.search(r"^adapter wide +144 .* 160 ", result.stdout, re.MULTILINE)
 
 

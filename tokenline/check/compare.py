@@ -1,6 +1,6 @@
 """How far the runner's logprobs are from the expected ones, and how far they may be."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,11 +24,15 @@ BITS_8 = Tolerance("8 bits", 0.05, 3.0)
 BITS_4 = Tolerance("under 8 bits", 0.3, 8.0)
 
 
-def pick_tolerance(dtypes: Iterable[str], quantization: str | None) -> Tolerance:
-    """`dtypes` are those of both sides. `auto` may be 16 bits on any path."""
+def pick_tolerance(
+    path: str, dtype: str, quantization: str | None, reference_dtype: str
+) -> Tolerance:
+    """By the less precise side. `path` is the runner's description of what it ran."""
     if quantization:
         return BITS_8 if "8" in quantization else BITS_4
-    return FLOAT32 if set(dtypes) == {"float32"} else BITS_16
+    # The CPU kernels compute in float32, whatever the weights are stored in.
+    is_float32 = dtype == "float32" or path.startswith("compiled model")
+    return FLOAT32 if is_float32 and reference_dtype == "float32" else BITS_16
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,8 @@ def run_check(
     transformers.logging.disable_progress_bar()
     folder = model_folder(settings.model)
     quantization = settings.runner_config(folder).quantization
-    tolerance = pick_tolerance([settings.dtype, reference_dtype], quantization)
     served = asyncio.run(run_prompts(settings, folder, long_prompt_tokens))
+    tolerance = pick_tolerance(served.path, settings.dtype, quantization, reference_dtype)
     width = max(len(_name(subject)) for subject in served.subjects)
     say(f"model      {settings.model}")
     say(f"path       {served.path}")
