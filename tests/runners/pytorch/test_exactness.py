@@ -16,10 +16,11 @@ from tokenline.contract import Job, RunnerConfig, Sampling
 
 GREEDY = Sampling(temperature=0, logprobs=0)
 NUM_TOKENS = 40
-# A family and a dtype for each kind of `Model`. On a float32 checkpoint, all three sum in float32.
+# A family and a dtype for each kind of `Model`. On a float32 checkpoint, all of them sum in float32.
 KINDS = {
     "compiled": ("llama", "auto"),
-    "packed": ("llama", "float32"),
+    "reference": ("llama", "float32"),
+    "packed": ("glm4", "float32"),
     "unpacked": ("bloom", "float32"),
 }
 
