@@ -20,7 +20,7 @@ from .graph import Graph
 from .model import Model
 from .models import build_graph
 from .ops import NotCoveredError
-from .selfcheck import TOLERANCES, find_fault, probe_ids
+from .selfcheck import TOLERANCES, find_fault, probe_ids, tolerance_for
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -97,7 +97,8 @@ def _reference(
     model = ReferenceModel(graph, checkpoint, length, torch.device(config.device), dtype)
     probes = probe_ids(model.info)
     expected = model.plain_logits(probes)
-    if fault := find_fault(model, lambda ids: expected[probes.index(list(ids))], TOLERANCES[dtype]):
+    tolerance = tolerance_for(graph, dtype)
+    if fault := find_fault(model, lambda ids: expected[probes.index(list(ids))], tolerance):
         logger.warning("The reference back end failed its self-check: %s.", fault)
         return None
     return model

@@ -14,7 +14,9 @@ from torch import Tensor
 from tokenline.contract import ModelInfo
 from tokenline.errors import first_line
 
+from .graph import Graph
 from .model import PAGE_TOKENS, CacheMemory, Model, Span
+from .ops import Experts
 
 # The error allowed, as a share of the spread of the logits, by the dtype of the activations.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
@@ -23,6 +25,12 @@ _CHUNKS = [(PAGE_TOKENS - 5, 8, 1, 1), (3, 1, 2, 1)]  # tokens, by sequence and 
 _PAGES = [(3, 0), (2,)]
 _WINDOW_PAGES = [(1, 2), (0,)]
 _STATES = [1, 0]
+
+
+def tolerance_for(graph: Graph, dtype: torch.dtype) -> float:
+    """In a mixture, rounding can tip a near tie to another expert, and that is no fault."""
+    tolerance = TOLERANCES[dtype]
+    return min(10 * tolerance, TOLERANCES[torch.bfloat16]) if graph.all(Experts) else tolerance
 
 
 def probe_ids(info: ModelInfo) -> list[list[int]]:

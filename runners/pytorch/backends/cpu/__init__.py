@@ -9,7 +9,7 @@ from ...checkpoints import Checkpoint
 from ...graph import Graph
 from ...model import Model
 from ...ops import Experts
-from ...selfcheck import TOLERANCES, find_fault, probe_ids
+from ...selfcheck import find_fault, probe_ids, tolerance_for
 from ..reference import plain_logits
 
 
@@ -40,7 +40,7 @@ def compile_model(
         probes = probe_ids(model.info)
         rounded = precision.weights.rounded if precision.weights else None
         expected = plain_logits(graph, checkpoint, probes, rounded)
-        tolerance = TOLERANCES[precision.kv.dtype]
+        tolerance = tolerance_for(graph, precision.kv.dtype)
         if fault := find_fault(model, lambda ids: expected[probes.index(list(ids))], tolerance):
             raise KernelError(f"its self-check failed: {fault}")
         on_failure.pop_all()
