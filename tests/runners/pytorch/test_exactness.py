@@ -16,7 +16,7 @@ from tokenline.contract import Job, RunnerConfig, Sampling
 
 GREEDY = Sampling(temperature=0, logprobs=0)
 NUM_TOKENS = 40
-# A family and a dtype for each kind of `Model`. On a float32 checkpoint, all of them sum in float32.
+# A family and a dtype for each kind of `Model`. On a float32 checkpoint, all sum in float32.
 KINDS = {
     "compiled": ("llama", "auto"),
     "reference": ("llama", "float32"),
