@@ -35,12 +35,12 @@ from tokenline.errors import (
 )
 from tokenline.grammars.matcher import Matchers
 
-from .batch import PAGE_TOKENS, Model
-from .batcher import Batcher, Outcome, is_last
-from .memory import make_cache
+from .loop.batcher import Batcher, Outcome, is_last
+from .loop.memory import make_cache
+from .loop.scheduler import Policy
+from .loop.task import Task
+from .model import Model
 from .sampling import Sampler
-from .scheduler import Policy
-from .task import Task
 from .watchdog import Watchdog
 
 STOP_SECONDS = 30  # how long `stop` waits for a step to return
@@ -56,7 +56,22 @@ def _load_model(config: RunnerConfig) -> Model:
     return load_model(config)
 
 
+def _load_adapter(model: Model, adapter: Adapter) -> LoadedAdapter:
+    """On one thread: PyTorch's others would wait for the model's cores at each operation.
+
+    The count belongs to the calling thread, so the model's thread keeps its own.
+    """
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return model.load_adapter(adapter)
+    finally:
+        torch.set_num_threads(count)
+
+
 class PyTorchRunner:
+    """The `Runner` that batches jobs on a model in this process. `stop` ends its thread."""
+
     def __init__(
         self, config: RunnerConfig, load: Callable[[RunnerConfig], Model] = _load_model
     ) -> None:
@@ -74,6 +89,11 @@ class PyTorchRunner:
         self._unloading: dict[str, asyncio.Event] = {}
         self._next_watch: asyncio.TimerHandle | None = None
         self._is_hung = False
+
+    @property
+    def description(self) -> str:
+        """Which path runs the model, and why."""
+        return self._ready().model.description
 
     async def start(self) -> ModelInfo:
         _refuse_vllm_settings(self._config)
@@ -109,13 +129,13 @@ class PyTorchRunner:
             alive=healthy,
             running=len(scheduler.running),
             waiting=sum(task.state == "waiting" for task in self._open),
-            kv_usage=len(scheduler.pool.holders) / scheduler.pool.num_pages,
+            kv_usage=scheduler.caches.usage,
         )
 
     async def load_adapter(self, adapter: Adapter) -> LoadedAdapter:
         if unloading := self._unloading.get(adapter.digest):
             await unloading.wait()
-        loaded = await asyncio.to_thread(self._ready().model.load_adapter, adapter)
+        loaded = await asyncio.to_thread(_load_adapter, self._ready().model, adapter)
         self._vocab_sizes[adapter.digest] = loaded.vocab_size
         return loaded
 
@@ -214,15 +234,15 @@ class PyTorchRunner:
         with contextlib.ExitStack() as stack:
             try:
                 model = stack.enter_context(contextlib.closing(self._load(self._config)))
-                pool, info = make_cache(model, self._config)
-                batcher = Batcher(model, pool, _policy(model, self._config))
+                memory, caches, info = make_cache(model, self._config)
+                batcher = Batcher(model, memory, caches, _policy(model, self._config))
             except BaseException as error:
                 if not isinstance(error, StartupError):
                     logger.debug("The model did not load.", exc_info=True)
                     error = StartupError(f"The model did not load: {first_line(error)}")
                 started.set_exception(error)
                 return
-            capacity = pool.num_pages * PAGE_TOKENS
+            capacity = caches.num_tokens
             logger.info("PyTorch runner: %s; KV cache of %d tokens.", model.description, capacity)
             started.set_result((batcher, info))
             try:
@@ -250,7 +270,7 @@ class PyTorchRunner:
 
 
 def _policy(model: Model, config: RunnerConfig) -> Policy:
-    if config.speculative_tokens and not model.paged:
+    if config.speculative_tokens and (model.cache.state_bytes or not model.paged):
         logger.warning("TOKENLINE_SPECULATIVE_TOKENS is off: this model cannot take a token back.")
     policy = Policy(
         max_running=config.max_num_seqs,
@@ -269,5 +289,6 @@ def _refuse_vllm_settings(config: RunnerConfig) -> None:
         "PIPELINE_PARALLEL_SIZE": config.pipeline_parallel_size != 1,
         "VLLM_ARGS": bool(config.vllm_args),
     }
-    for name in filter(is_set.get, is_set):
-        raise StartupError(f"TOKENLINE_{name} needs TOKENLINE_BACKEND=vllm")
+    for name, given in is_set.items():
+        if given:
+            raise StartupError(f"TOKENLINE_{name} needs TOKENLINE_BACKEND=vllm")

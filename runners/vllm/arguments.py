@@ -56,7 +56,7 @@ def make_plan(config: RunnerConfig) -> Plan:
         return Plan(arguments, config.max_lora_rank, {}, why_no_lora)
     try:
         network = _empty_network(config)
-        naming = Naming(network)
+        naming = Naming.of(network)
     except Exception as error:  # vLLM runs some models that transformers cannot build
         why_no_lora = f"transformers cannot name this model's layers: {first_line(error)}"
         return Plan(arguments, config.max_lora_rank, {}, why_no_lora)

@@ -6,7 +6,6 @@ on its own. Other modules, and steps with no adapter, pay nothing.
 """
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,11 +15,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tokenline.contract import Adapter, LoadedAdapter
+from tokenline.errors import AdapterError
 
 from ...naming import Naming
 from .fit import fit
 from .network import Network
-from .patch import Patch
+from .patch import Patch, size_bytes
 
 # (digest or None, rows), in row order. A lone adapter takes all rows, whatever their number.
 Segments = Sequence[tuple[str | None, int]]
@@ -75,13 +75,18 @@ class LoraLayers:
 
     @functools.cached_property
     def _naming(self) -> Naming:
-        return Naming(self._model)
+        return Naming.of(self._model)
 
     @torch.no_grad()
     def load(self, adapter: Adapter) -> LoadedAdapter:
+        if adapter.has_stacks:
+            raise AdapterError(
+                "it has LoRA on experts (target_parameters), which cannot be applied to a model "
+                "that runs on transformers' own modules"
+            )
         patches, vocab_size = fit(self._naming.translate(adapter), self._network)
         self._patches[adapter.digest], self.vocab_sizes[adapter.digest] = patches, vocab_size
-        return LoadedAdapter(size_bytes=_size_bytes(patches), vocab_size=vocab_size)
+        return LoadedAdapter(size_bytes=size_bytes(patches), vocab_size=vocab_size)
 
     def unload(self, digest: str) -> None:
         self._patches.pop(digest, None)
@@ -171,10 +176,3 @@ def _run_twins(
             own = patch.twin.forward(*map(moved, args), **{k: moved(v) for k, v in kwargs.items()})
             outputs[index].copy_(groups.gather(own, dim)[1][index])
     return groups.scatter(out, dim)
-
-
-def _size_bytes(patches: dict[str, Patch]) -> int:
-    names = [field.name for field in dataclasses.fields(Patch)]
-    values = [getattr(patch, name) for patch in patches.values() for name in names]
-    values += [x for patch in patches.values() if patch.twin for x in patch.twin.buffers()]
-    return sum({x.data_ptr(): x.nbytes for x in values if isinstance(x, Tensor)}.values())

@@ -6,8 +6,11 @@ import threading
 
 import psutil
 import pytest
+import torch
 
-from runners.pytorch import memory, watchdog
+from runners.pytorch import watchdog
+from runners.pytorch.loop import memory
+from runners.pytorch.model import CacheSpec
 from runners.pytorch.runner import PyTorchRunner
 from tests.support.grammars import json_grammar
 from tests.support.toy import VOCABULARY, ToyModel, greedy, prompt
@@ -28,7 +31,7 @@ def make_runner(model, **config):
 
 @contextlib.asynccontextmanager
 async def running(model, **config):
-    runner = make_runner(model, kv_cache_bytes=256 * model.page_bytes, **config)
+    runner = make_runner(model, kv_cache_bytes=256 * model.cache.page_bytes, **config)
     await runner.start()
     try:
         yield runner
@@ -149,6 +152,28 @@ async def test_an_adapter_loads_during_a_step_but_is_not_unloaded_under_one():
         assert model.adapters == {"b"}
 
 
+async def test_an_adapter_loads_on_one_thread_while_the_model_keeps_its_own():
+    model, gate, loading, stepping = ToyModel(), threading.Event(), [], []
+    load = model.load_adapter
+
+    def slow_load(adapter):
+        loading.append(torch.get_num_threads())
+        gate.wait(60)
+        return load(adapter)
+
+    model.load_adapter = slow_load
+    model.before_step = lambda spans: stepping.append(torch.get_num_threads())
+    async with running(model) as runner:
+        await begin(runner, job())
+        loaded = asyncio.create_task(runner.load_adapter(Adapter(digest="a", loras={})))
+        await until(lambda: loading)
+        await begin(runner, job())
+        gate.set()
+        await loaded
+    assert loading == [1]
+    assert set(stepping) == {torch.get_num_threads()}
+
+
 async def test_a_step_that_hangs_fails_open_jobs_with_no_probe_and_the_runner_may_recover(
     monkeypatch,
 ):
@@ -217,7 +242,7 @@ async def test_a_small_budget_lowers_the_context_to_one_that_runs(
     is_encoder_decoder, context, caplog
 ):
     model = ToyModel(is_encoder_decoder=is_encoder_decoder)
-    runner = make_runner(model, kv_cache_bytes=4 * model.page_bytes)
+    runner = make_runner(model, kv_cache_bytes=4 * model.cache.page_bytes)
     assert (await runner.start()).context_length == context
     assert "KV_CACHE_BYTES" in caplog.text
     full = Job(prompt_ids=prompt(64), max_tokens=64, sampling=Sampling(temperature=0))
@@ -227,12 +252,11 @@ async def test_a_small_budget_lowers_the_context_to_one_that_runs(
 
 def test_the_default_budget_is_half_of_the_spare_ram_and_not_resident(monkeypatch):
     model = ToyModel(context=64)
-    model.page_bytes = 1 << 20
+    model.cache = CacheSpec(page_bytes=1 << 20)
     model.attach = lambda pool: setattr(model, "pool", pool)
     resident = psutil.Process().memory_info().rss
     monkeypatch.setattr(memory, "spare_ram", lambda: 400 << 20)
-    pool, _ = memory.make_cache(model, RunnerConfig(model=""))
-    assert pool.num_pages == 200
+    assert memory.make_cache(model, RunnerConfig(model="")).caches.pages.num_pages == 200
     assert psutil.Process().memory_info().rss - resident < 50 << 20
 
 
