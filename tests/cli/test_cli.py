@@ -155,7 +155,7 @@ def test_query_names_what_is_wrong_with_a_pipe(fake, piped, cause):
 def test_query_sends_a_raw_prompt_to_a_model_with_no_chat_template(fake, monkeypatch):
     encode = fake.engine.codec.encode
 
-    def encode_prompts_only(request, max_tokens):
+    def encode_prompts_only(request, max_tokens, **options):
         if request.messages:
             raise BadRequestError("no template", code="no_chat_template")
         return encode(request, max_tokens)
