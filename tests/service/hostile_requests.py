@@ -80,8 +80,9 @@ HOSTILE_REQUESTS = {
         CHAT, lambda: one_token(chat_template_kwargs={"a": ints()}), (200, 400), 2
     ),
     "biases": Load(CHAT, lambda: one_token(logit_bias=keys()), (400,)),
+    # vLLM takes fewer biases than this.
     "biases for all choices": Load(
-        CHAT, lambda: one_token(logit_bias=dict.fromkeys(range(8000), 1), n=128), (200,), 1
+        CHAT, lambda: one_token(logit_bias=dict.fromkeys(range(8000), 1), n=128), (200, 400), 1
     ),
     "text parts": Load(
         CHAT,

@@ -215,6 +215,17 @@ def test_a_closing_tag_inside_enforced_json_is_text(real, name):
     assert kit.read(written, **fields)[1:] == ("", calls)
 
 
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+async def test_words_after_enforced_calls_end_the_reply(smol, compiler, tool_choice):
+    """Were they forbidden, a small model would write calls until it ran out of tokens."""
+    fields = {"messages": QUESTION, "tools": TOOLS, "tool_choice": tool_choice}
+    ids = smol.ids('<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>\n\nThe')
+    assert allows(await grammar_for(compiler, smol, **fields), ids)
+    deltas = smol.run([*ids, *smol.ids(" time is noon.")], **fields)
+    assert (len(deltas), deltas[-1].finish_reason) == (len(ids), "tool_calls")
+    assert not any(delta.text for delta in deltas)
+
+
 async def test_only_allowed_tools_can_be_called_but_the_model_sees_all(smol, compiler):
     fields = {"messages": QUESTION, "tools": [tool("now"), tool("rain")]}
     assert smol.render(**fields, allowed_tools=["now"]) == smol.render(**fields)

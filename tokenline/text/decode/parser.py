@@ -138,6 +138,8 @@ class ReplyParser:
                 yield from reader.take_all(SPACE)
                 reader.release()
             if not (yield from reader.sees(*self._openers)):
+                if found and self._expected.is_enforced:
+                    return
                 pass_text()
                 yield from reader.take_until(*self._openers, passing=pass_text)
             if not (yield from reader.peek()):

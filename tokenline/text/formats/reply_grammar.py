@@ -10,6 +10,9 @@ from tokenline.text.formats.harmony import Harmony
 from tokenline.text.formats.lark import ANY_TEXT, GAP, Lark, either, literal, without
 
 _ANY_SPACE = r"/[\s\x1c-\x1f]*/"  # all that the parser takes for white space
+# A model that wants to go on in words would, if it may not, write one more call and then another.
+# So it may begin to, and the parser ends the reply there.
+_AFTER_CALLS = rf"{GAP} /[^\s<\[{{,;](?s:.*)/?"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +50,7 @@ class ReplyGrammar:
         if allowed.tools:
             opener = self.call_format.openers[0]
             calls = self.call_format.grammar(lark, allowed, opener)
-            options.append(f"{lark.tag(opener)} {calls}")
+            options.append(f"{lark.tag(opener)} {calls} {_AFTER_CALLS}")
         body = lark.rule(either(options))
         if not self.think_tag:
             return body
@@ -63,14 +66,14 @@ class ReplyGrammar:
         options = []
         if isinstance(call_format, UntaggedFormat):
             starts += map(call_format.head, allowed.tools)
-            options.append(call_format.grammar(lark, allowed, ""))
+            options.append(f"{call_format.grammar(lark, allowed, '')} {_AFTER_CALLS}")
         text = without(ANY_TEXT, *tags)
         if starts:
             text = f"({text} & ~({_ANY_SPACE} {either(starts)} {ANY_TEXT}))"
         options.append(lark.terminal(text))
         for tag in tags:
             calls = call_format.grammar(lark, replace(allowed, beside_text=False), tag)
-            options.append(f"{lark.until(text, tag)} {calls} {GAP}")
+            options.append(f"{lark.until(text, tag)} {calls} {_AFTER_CALLS}")
         body = lark.rule(either(options))
         if not self.think_tag:
             return body
