@@ -67,12 +67,15 @@ class Codec:
         return codec
 
     def _use_template(self, source: Source | None, *, check: bool = False) -> None:
-        self._template = None if source is None else ChatTemplate(self._tokenizer, source)
+        added_ids = self.vocabulary.added_ids
+        self._template = (
+            None if source is None else ChatTemplate(self._tokenizer, source, added_ids)
+        )
         if self._template:
             if check:
                 self._template.check()
             declared = getattr(self._tokenizer, "response_template", None)
-            self._planner = ReplyPlanner(self._template, self.vocabulary.added_ids, declared)
+            self._planner = ReplyPlanner(self._template, added_ids, declared)
 
     def render(self, request: Request) -> RenderedChat:
         if self._template is None:

@@ -32,22 +32,17 @@ def read_calls(calls: CallReader, *, is_tagged: bool) -> Parse[bool]:
 
 def call_grammar(lark: Lark, tools: Mapping[str, Schema]) -> str:
     """One object that calls one of `tools`."""
-    return lark.rule(
-        either(
-            f'"{{" {name_grammar(name)} {arguments_grammar(lark, schema, "arguments")}'
-            for name, schema in tools.items()
-        )
+    key = f"{COMMA} {literal(values.quoted('arguments'))} {COLON}"
+    calls = (
+        f'"{{" {name_grammar(name)} {key} {lark.json(schema)} "}}"'
+        for name, schema in tools.items()
     )
+    return lark.rule(either(calls))
 
 
 def name_grammar(name: str) -> str:
     """In the pieces that a JSON answer is lexed in, so that both can start alike."""
     return f"{literal(values.quoted('name'))} {COLON} {literal(values.quoted(name))}"
-
-
-def arguments_grammar(lark: Lark, schema: Schema, key: str) -> str:
-    """The rest of the object, after the name."""
-    return f'{COMMA} {literal(values.quoted(key))} {COLON} {lark.json(schema)} "}}"'
 
 
 def _read_call(calls: CallReader, is_tagged: bool) -> Parse[bool]:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -53,13 +53,10 @@ _FALLBACKS = (
 class ChatTemplate:
     """A model's chat template, with what was learnt by trying it. Any thread may use it."""
 
-    def __init__(self, tokenizer: Any, source: Source) -> None:
+    def __init__(self, tokenizer: Any, source: Source, added_tokens: Collection[str]) -> None:
         self._tokenizer = tokenizer
         self.source = source
-        self.fit = TemplateFit(self._apply, self._hinted_format())
-        self._efforts = [e for e in ("none", *_EFFORTS) if self._takes(reasoning_effort=e)]
-        if self.fit.call_format is HARMONY:
-            self._efforts = list(harmony.EFFORTS)
+        self.fit = TemplateFit(self._apply, self._hinted_format(added_tokens))
 
     def mentions(self, word: str) -> bool:
         sources = [self.source] if isinstance(self.source, str) else self.source.values()
@@ -160,9 +157,15 @@ class ChatTemplate:
         taken = [e for e in reversed(_EFFORTS) if e in self._efforts]
         return min(taken, key=lambda e: abs(_EFFORTS.index(e) - wanted), default=None)
 
-    def _hinted_format(self) -> PromptedFormat | None:
+    @functools.cached_property
+    def _efforts(self) -> Sequence[str]:
+        """Those that the template takes, found out when a request first names one."""
+        if self.fit.call_format is HARMONY:
+            return harmony.EFFORTS
+        return [effort for effort in ("none", *_EFFORTS) if self._takes(reasoning_effort=effort)]
+
+    def _hinted_format(self, tokens: Collection[str]) -> PromptedFormat | None:
         """Some models have the tokens of a format, and a template that writes no calls in it."""
-        tokens = {token.content for token in self._tokenizer.added_tokens_decoder.values()}
         if LFM2.openers[0] in tokens and self.mentions("tools"):
             return LFM2
         opener = DEEPSEEK_V3.openers[0]
