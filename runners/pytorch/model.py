@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenline.contract import Adapter, LoadedAdapter, ModelInfo
+from tokenline.contract import Adapter, LoadedAdapter, Logprobs, ModelInfo, Sampling
 
 PAGE_TOKENS = 32
 NO_PAGE = -1
+NOT_NUMBERS = -1  # in place of a picked id: the logits hold a NaN or +inf
+NONE_ALLOWED = -2  # the same: every score is -inf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +56,9 @@ class Span:
     # one after the span. At position 0 the model ignores what it held.
     state: int = 0
     is_long: bool = False  # the sequence has more tokens than `CacheSpec.rope_switch`
+    # For `SamplingModel.launch`: the span's one token is still on the device, at this index of
+    # `last_ids`, and `token_ids` holds a stand-in.
+    last_row: int | None = None
 
 
 class Model(Protocol):
@@ -86,3 +93,56 @@ class Model(Protocol):
         """The sequence ended, or was preempted and will start again from position 0."""
 
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """How to pick a token from one row of logits. It holds all that the pick depends on."""
+
+    sequence_id: int
+    options: Sampling  # `seed`, `min_tokens` and the two counts of logprobs are settled below
+    vocab_size: int  # the row's own
+    seed: int  # below 2**63; with `index`, it fixes the random numbers
+    index: int  # how many tokens of the output come before this one
+    # The prompt and the output so far, for penalties. From one draw to the next it only grows, so
+    # a sampler may keep counts until `Model.release`. A sequence with penalties has no drafts.
+    token_ids: Sequence[int]
+    prompt_length: int
+    allowed: NDArray[np.bool_] | None = None  # [vocab_size], from a grammar
+    banned: Sequence[int] = ()  # end ids, before `min_tokens`
+    num_top: int | None = None  # logprobs are wanted, with this many alternatives
+    given: int | None = None  # a prompt's token: report it as the pick, and use no `options`
+
+
+class Pick(NamedTuple):
+    """What comes back from the device for one `Draw`."""
+
+    token: int  # or NOT_NUMBERS, or NONE_ALLOWED
+    logprobs: Logprobs | None = None
+
+
+class Picks(Protocol):
+    """A step's picks, which the device may still be computing."""
+
+    @property
+    def ids(self) -> Tensor:
+        """int64 [draws], on the device. Each is in its vocabulary, even where the pick failed."""
+
+    def collect(self) -> Sequence[Pick]:
+        """Wait for these picks, but not for a step that was launched after them."""
+
+
+@runtime_checkable
+class SamplingModel(Model, Protocol):
+    """A model that samples on its device, so that the host need not wait between steps.
+
+    The loop calls `launch` for step n + 1, then `collect` for step n, then `sample` for step n + 1.
+    So the draws know every earlier token, and two steps' inputs may be on their way at once.
+    The device must do its work in the order of the calls.
+    """
+
+    def launch(self, spans: Sequence[Span], last_ids: Tensor | None) -> Tensor:
+        """`forward`, without waiting for the device. `last_ids` are those of the last `sample`."""
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Picks:
+        """Start a pick for each row of the last `launch`, without waiting. There may be none."""
