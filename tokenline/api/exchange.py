@@ -11,6 +11,7 @@ from fastapi.routing import APIRoute
 
 from tokenline.api.body import Body, Validation
 from tokenline.api.ignored import listed
+from tokenline.callers import ANYONE, Caller
 from tokenline.engine import Engine
 from tokenline.engine.offload import offload_unless_tiny
 from tokenline.engine.reply_budget import ReplyBudget
@@ -24,21 +25,29 @@ B = TypeVar("B", bound=Body)
 
 
 class Exchange:
-    """One HTTP request: its parsed body, and what its reply's header will name as ignored."""
+    """One HTTP request: who sent it, its parsed body, and what its reply's headers will say."""
 
-    def __init__(self, engine: Engine, fields: dict[str, Any], size_bytes: int) -> None:
+    def __init__(
+        self, engine: Engine, fields: dict[str, Any], size_bytes: int, caller: Caller = ANYONE
+    ) -> None:
         self.engine = engine
+        self.caller = caller
         # Some chat templates compare each message with all the others.
         messages = fields.get("messages")
         self.size_bytes = size_bytes + (len(messages) ** 2 if isinstance(messages, list) else 0)
         self._fields = fields
         self._unknown_fields: list[str] = []
+        self._passed_over: list[str] = []
         self._unenforced: list[str] = []
         self._budget: ReplyBudget | None = None
 
     @property
     def ignored(self) -> list[str]:
-        return [*self._unknown_fields, *self._unenforced]
+        return [*self._unknown_fields, *listed([*self._passed_over, *self._unenforced])]
+
+    def ignore(self, *names: str) -> None:
+        """Name parts of the request that the dialect accepts and does not act on."""
+        self._passed_over = list(dict.fromkeys([*self._passed_over, *names]))
 
     async def run(self, work: Callable[[], T]) -> T:
         """Run work that grows with the body."""
@@ -64,7 +73,7 @@ class Exchange:
         async with aclosing(self.engine.stream(request, self._budget)) as events:
             async for event in events:
                 if isinstance(event, Start):
-                    self._unenforced = listed(event.ignored)
+                    self._unenforced = list(event.ignored)
                 yield event
 
     def close(self) -> None:

@@ -8,11 +8,13 @@ from pydantic import SecretStr
 from starlette.datastructures import Headers
 
 from tokenline.api import playground
+from tokenline.callers import ADMIN, ANYONE, API_KEY_HOLDER, Caller
 from tokenline.errors import ForbiddenError, UnauthorizedError, shown
 from tokenline.settings import Settings
 
 _PROBES = {"/readyz", "/livez", "/health", "/healthz", "/metrics"}
 _DOCS = {"/docs", "/docs.json", "/openapi.json", "/schema.json"}
+_VLLM_ADAPTER_ROUTES = {"/v1/load_lora_adapter", "/v1/unload_lora_adapter"}
 
 
 def is_listed_origin(headers: Headers, settings: Settings) -> bool:
@@ -39,21 +41,27 @@ def is_open(path: str) -> bool:
     return path in _PROBES or path in _DOCS or path in playground.PATHS
 
 
-def check_key(method: str, path: str, headers: Headers, settings: Settings) -> None:
+def check_key(method: str, path: str, headers: Headers, settings: Settings) -> Caller:
     if is_open(path):
-        return
+        return ANYONE
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
     if _matches(settings.admin_key, offered):
-        return
+        return ADMIN
     is_user = _matches(settings.api_key, offered)
     if settings.api_key and not is_user:
         raise UnauthorizedError("a valid key is needed, as `Authorization: Bearer` or `X-API-Key`")
-    if path.startswith("/v1/adapters") and method in ("PUT", "DELETE"):
+    if _changes_adapters(method, path):
         if settings.admin_key is None:
             raise ForbiddenError("adapters cannot be changed: TOKENLINE_ADMIN_KEY is not set")
         refusal = ForbiddenError if is_user else UnauthorizedError
         raise refusal("changing adapters needs the admin key")
+    return API_KEY_HOLDER if is_user else ANYONE
+
+
+def _changes_adapters(method: str, path: str) -> bool:
+    is_adapter_route = path.startswith("/v1/adapters") or path in _VLLM_ADAPTER_ROUTES
+    return is_adapter_route and method not in ("GET", "HEAD", "OPTIONS")
 
 
 def _matches(key: SecretStr | None, offered: list[str]) -> bool:

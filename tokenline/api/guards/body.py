@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from starlette.requests import Request
+from starlette.types import Message, Receive
 
 from tokenline.errors import BadRequestError, OverloadedError, TooLargeError
 from tokenline.settings import Settings
@@ -22,6 +23,33 @@ class Upload:
     content: bytearray = field(default_factory=bytearray)
     size_bytes: int = 0
     is_dropped: bool = False
+
+
+class Inbox:
+    """The body as a route receives it: an empty object, or an archive chunk by chunk."""
+
+    def __init__(self, *, is_archive: bool) -> None:
+        self.is_archive = is_archive
+        self._messages: asyncio.Queue[Message] = asyncio.Queue(1)
+        self._has_more = is_archive
+        if not is_archive:
+            self._messages.put_nowait({"type": "http.request", "body": b"{}"})
+
+    async def receive(self) -> Message:
+        try:
+            async with asyncio.timeout(READ_SECONDS if self._has_more else None):
+                message = await self._messages.get()
+        except TimeoutError:
+            reason = f"no more of the body arrived for {READ_SECONDS:g} s"
+            raise BadRequestError(reason, code="body_timeout") from None
+        self._has_more = message.get("more_body", False)
+        return message
+
+    async def fill_until_hangup(self, receive: Receive) -> None:
+        """An archive is read only as fast as the route takes it."""
+        while (message := await receive())["type"] != "http.disconnect":
+            if self.is_archive:
+                await self._messages.put(message)
 
 
 class BodyReader:

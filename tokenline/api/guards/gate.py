@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import re
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI
@@ -15,12 +16,14 @@ from tokenline.api import ignored
 from tokenline.api.errors import METRICS, error_response
 from tokenline.api.exchange import EXCHANGE, Exchange
 from tokenline.api.guards.access import check_key, check_origin, is_listed_origin, is_open
-from tokenline.api.guards.body import BodyReader, Upload
+from tokenline.api.guards.body import BodyReader, Inbox, Upload
 from tokenline.api.guards.parsing import parse_json
+from tokenline.callers import Caller
 from tokenline.engine import Engine
 from tokenline.engine.offload import MEDIUM_BYTES, offload_unless_tiny
 from tokenline.errors import TokenlineError
 
+ARCHIVE = "application/x-tar"
 _REPLACED_HEADERS = (b"content-type", b"content-length", b"transfer-encoding")
 
 
@@ -29,6 +32,7 @@ class Guards:
 
     A body is read only for a route that `api` documents with one, and as JSON whatever its content
     type. The route finds it in its `Exchange`; to the frameworks between, it is an empty object.
+    Only a tar archive, sent to a route that documents one, is left for the route to read.
     """
 
     def __init__(self, app: ASGIApp, api: FastAPI) -> None:
@@ -43,15 +47,8 @@ class Guards:
             allow_headers=["*"],
             expose_headers=["Retry-After", ignored.HEADER],
         )
-        self._routes_with_body = re.compile(
-            "|".join(
-                f"{method.upper()} {re.sub(r'{[a-z_]+}', '.*', path)}"
-                for path, operations in api.openapi()["paths"].items()
-                for method, operation in operations.items()
-                if "requestBody" in operation
-            ),
-            re.DOTALL,
-        )
+        self._json_routes = _routes_with_body(api, takes_archive=False)
+        self._archive_routes = _routes_with_body(api, takes_archive=True)
 
     # Middleware is built before the engine exists.
     @functools.cached_property
@@ -72,24 +69,29 @@ class Guards:
     async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[METRICS] = self._engine.metrics
         request, path = Request(scope, receive), scope["path"]
+        route = f"{request.method} {path}"
+        takes_json = bool(self._json_routes.fullmatch(route))
+        takes_either = not takes_json and bool(self._archive_routes.fullmatch(route))
+        media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        inbox = Inbox(is_archive=takes_either and media_type == ARCHIVE)
         with self._bodies.upload() as upload:
             try:
                 check_origin(request.headers, self._engine.settings)
-                check_key(request.method, path, request.headers, self._engine.settings)
-                if self._routes_with_body.fullmatch(f"{request.method} {path}"):
+                caller = check_key(request.method, path, request.headers, self._engine.settings)
+                if (takes_json or takes_either) and not inbox.is_archive:
                     await self._bodies.read(request, upload)
             except ClientDisconnect:
                 return
             except TokenlineError as error:
                 await error_response(scope, error)(scope, receive, send)
                 return
-            if is_open(path):
-                await self._run_route(scope, upload, send)
-            else:
-                await self._run_until_hangup(scope, upload, receive, send)
+            run = functools.partial(self._run_route, scope, caller, upload, inbox)
+            await (
+                run(send) if is_open(path) else self._run_until_hangup(run, inbox, receive, send)
+            )
 
     async def _run_until_hangup(
-        self, scope: Scope, upload: Upload, receive: Receive, send: Send
+        self, run: Callable[[Send], Awaitable[None]], inbox: Inbox, receive: Receive, send: Send
     ) -> None:
         finished = False
 
@@ -98,8 +100,8 @@ class Guards:
             finished = message["type"] == "http.response.body" and not message.get("more_body")
             await send(message)
 
-        route = asyncio.ensure_future(self._run_route(scope, upload, send_and_watch))
-        hangup = asyncio.ensure_future(_hangup(receive))
+        route = asyncio.ensure_future(run(send_and_watch))
+        hangup = asyncio.ensure_future(inbox.fill_until_hangup(receive))
         try:
             await asyncio.wait([route, hangup], return_when=asyncio.FIRST_COMPLETED)
             if not finished:  # a disconnect is also reported once the reply is whole
@@ -111,15 +113,17 @@ class Guards:
         if not route.cancelled():
             route.result()
 
-    async def _run_route(self, scope: Scope, upload: Upload, send: Send) -> None:
-        headers = [header for header in scope["headers"] if header[0] not in _REPLACED_HEADERS]
-        scope["headers"] = [*headers, (b"content-type", b"application/json")]
-        unread: asyncio.Queue[Message] = asyncio.Queue()
-        unread.put_nowait({"type": "http.request", "body": b"{}"})
+    async def _run_route(
+        self, scope: Scope, caller: Caller, upload: Upload, inbox: Inbox, send: Send
+    ) -> None:
+        replaced = (b"content-type",) if inbox.is_archive else _REPLACED_HEADERS
+        headers = [header for header in scope["headers"] if header[0] not in replaced]
+        media_type = ARCHIVE if inbox.is_archive else "application/json"
+        scope["headers"] = [*headers, (b"content-type", media_type.encode())]
         try:
-            exchange = Exchange(self._engine, await self._parse(upload), upload.size_bytes)
+            exchange = Exchange(self._engine, await self._parse(upload), upload.size_bytes, caller)
         except TokenlineError as error:
-            await error_response(scope, error)(scope, unread.get, send)
+            await error_response(scope, error)(scope, inbox.receive, send)
             return
 
         async def send_with_header(message: Message) -> None:
@@ -131,7 +135,7 @@ class Guards:
 
         scope[EXCHANGE] = exchange
         try:
-            await self._app(scope, unread.get, send_with_header)
+            await self._app(scope, inbox.receive, send_with_header)
         finally:
             exchange.close()
 
@@ -147,6 +151,13 @@ class Guards:
             return await offload_unless_tiny(upload.size_bytes, parse)
 
 
-async def _hangup(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+def _routes_with_body(api: FastAPI, *, takes_archive: bool) -> re.Pattern[str]:
+    """Matches `METHOD /path`."""
+    routes = (
+        f"{method.upper()} {re.sub(r'{[a-z_]+}', '.*', path)}"
+        for path, operations in api.openapi()["paths"].items()
+        for method, operation in operations.items()
+        if "requestBody" in operation
+        and (ARCHIVE in operation["requestBody"]["content"]) == takes_archive
+    )
+    return re.compile("|".join(routes), re.DOTALL)

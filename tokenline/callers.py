@@ -1,0 +1,47 @@
+"""Who sent a request, and what they may do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from tokenline.errors import ForbiddenError, NotFoundError, shown
+
+
+@dataclass(frozen=True, kw_only=True)
+class Caller:
+    """The holder of a key: a tenant, the operator, or anyone if the service needs no key."""
+
+    id: str  # owns streams and stored responses; a tenant keeps its id when its key is replaced
+    tenant: str | None = None
+    usable_adapters: Sequence[str] = ("*",)  # glob patterns
+    own_adapters: Sequence[str] = ()  # the same, for those that it may also change
+    weight: float = 1.0
+    max_sequences: int | None = None  # running and waiting together
+    tokens_per_minute: int | None = None
+
+    def may_use(self, adapter_name: str) -> bool:
+        """The name may carry a version, as in `name@2`."""
+        return _matches(adapter_name, self.usable_adapters)
+
+    def may_change(self, adapter_name: str) -> bool:
+        return self.may_use(adapter_name) and _matches(adapter_name, self.own_adapters)
+
+    def check_use(self, adapter_name: str) -> None:
+        """To a tenant, another's adapter does not exist, so this is the error of a wrong name."""
+        if not self.may_use(adapter_name):
+            raise NotFoundError(f"there is no adapter named {shown(adapter_name)}", param="adapter")
+
+    def check_change(self, adapter_name: str) -> None:
+        self.check_use(adapter_name)
+        if not self.may_change(adapter_name):
+            raise ForbiddenError(f"this key may not change the adapter {shown(adapter_name)}")
+
+
+ANYONE = Caller(id="anyone")
+API_KEY_HOLDER = Caller(id="api-key")
+ADMIN = Caller(id="admin-key", own_adapters=("*",))
+
+
+def _matches(adapter_name: str, patterns: Sequence[str]) -> bool:
+    name = adapter_name.partition("@")[0]
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
