@@ -71,6 +71,9 @@ class Job:
     end_ids: frozenset[int] = frozenset()  # all of them: a runner adds none of its own
     adapter: str | None = None  # the digest of an adapter that stays loaded until the job ends
     grammar: Grammar | None = None
+    cache_salt: str = ""  # jobs with different salts share no cached prefix
+    caller: str = ""  # callers share the runner's time in proportion to their `weight`
+    weight: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +141,8 @@ class Adapter:
     token_rows: Mapping[str, TokenRows] = field(default_factory=dict)  # by module
     untied: frozenset[str] = frozenset()  # modules whose parameters no tied module shares
     is_target: Callable[[str], bool] = lambda module: False  # the config says it has a `Lora`
+    # Activated LoRA: it applies only from the last place where the prompt has these ids.
+    invocation_ids: Sequence[int] = ()
 
     @property
     def rank(self) -> int:
@@ -154,6 +159,7 @@ class Adapter:
         loras = self.loras.values()
         kinds = {
             "DoRA": any(lora.magnitude is not None for lora in loras),
+            "activated LoRA (alora_invocation_tokens)": self.invocation_ids,
             "lora_bias": any(lora.bias is not None for lora in loras),
             "LoRA on an embedding": any(lora.is_embedding for lora in loras),
             "trainable tokens": self.token_rows,
@@ -207,7 +213,9 @@ class RunnerConfig:
     max_model_len: int | None = None
     max_num_seqs: int = 256
     kv_cache_bytes: int | None = None
+    kv_cache_dtype: str = "auto"
     speculative_tokens: int = 0  # most tokens guessed per step by prompt lookup
+    draft_model: str | None = None  # a folder, like `model`
     trust_remote_code: bool = False
     uses_adapters: bool = True  # false when none can ever be loaded
     max_lora_rank: int = 64  # vLLM only

@@ -54,8 +54,13 @@ class Settings(BaseSettings):
 
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
 
-    model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", description="Hub id or folder.")
+    model: str = Field(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", description="Hub id, folder or GGUF file."
+    )
     served_model_name: str | None = Field(None, description="The name that clients use.")
+    served_model_aliases: Annotated[list[str], NoDecode, BeforeValidator(_items)] = Field(
+        [], description="More names for the model, split by commas."
+    )
     backend: Literal["auto", "pytorch", "vllm"] = Field(
         "auto", description="auto, pytorch (or pt) or vllm."
     )
@@ -71,11 +76,14 @@ class Settings(BaseSettings):
     adapter_dir: DirectoryPath | None = Field(
         None, description="A folder whose subfolders are adapters, loaded on first use."
     )
+    adapter_store: str | None = Field(
+        None, description="A folder or object-store URL that keeps adapters' versions."
+    )
     adapter_cache_bytes: Bytes = Field(ByteSize(1 << 30), description="Memory for adapters.")
     max_lora_rank: Count = Field(64, description="The highest adapter rank on vLLM.")
 
     dtype: Word = Field("auto", description="auto, float32, bfloat16 or float16.")
-    quantization: Word = Field("auto", description="int8 on a CPU; vLLM's names on vLLM.")
+    quantization: Word = Field("auto", description="int4 or int8 on a CPU; or vLLM's names.")
     device: Word = Field("auto", description="auto, cpu, mps, cuda or cuda:N.")
     device_map: Annotated[str | dict[str, str | int] | None, NoDecode, BeforeValidator(_json)] = (
         Field(None, description="accelerate's device map: a strategy's name, or a JSON object.")
@@ -92,8 +100,12 @@ class Settings(BaseSettings):
     max_model_len: Count | None = Field(None, description="The context, in tokens.")
     max_num_seqs: Count = Field(256, description="Sequences that run at once.")
     kv_cache_bytes: Bytes | None = Field(None, description="Memory for the KV cache.")
+    kv_cache_dtype: Word = Field("auto", description="auto, float32, bfloat16 or float16.")
     speculative_tokens: int = Field(
         0, ge=0, le=32, description="Most tokens to guess per step by prompt lookup; 0 is off."
+    )
+    draft_model: str | None = Field(
+        None, description="A small model with the same tokenizer, which drafts tokens."
     )
 
     max_queue: int = Field(1024, ge=0, description="Sequences that may wait for their turn.")
@@ -101,6 +113,9 @@ class Settings(BaseSettings):
     max_body_bytes: Bytes = Field(ByteSize(4 << 20), description="The largest request body.")
     max_total_body_bytes: Bytes = Field(
         ByteSize(128 << 20), description="The bodies of all open requests together."
+    )
+    max_adapter_upload_bytes: Bytes = Field(
+        ByteSize(2 << 30), description="The largest adapter that may be uploaded."
     )
     max_json_depth: int = Field(
         64, ge=8, le=128, description="The deepest nesting in a body, its schemas included."
@@ -116,9 +131,14 @@ class Settings(BaseSettings):
     resume_buffer_bytes: Bytes = Field(
         ByteSize(4 << 20), description="How much of a resumable stream is kept."
     )
+    response_store_bytes: Bytes = Field(
+        ByteSize(256 << 20), description="Memory for the stored responses of /v1/responses."
+    )
+    response_store_seconds: Seconds = Field(3600, description="How long a response is stored.")
 
     api_key: SecretStr | None = Field(None, description="The key that clients must send.")
     admin_key: SecretStr | None = Field(None, description="The key that may change adapters.")
+    keys_file: FilePath | None = Field(None, description="A TOML file of tenants and their keys.")
     allowed_origins: Annotated[list[str], NoDecode, BeforeValidator(_items)] = Field(
         [], description="Other sites whose pages may call the service, split by commas."
     )
@@ -182,14 +202,16 @@ class Settings(BaseSettings):
             message = f"{what} is {size}, over the limit of {limit} ({PREFIX}{setting.upper()})"
             raise BadRequestError(message, param=param, code="limit_exceeded")
 
-    def runner_config(self, model_folder: Path) -> RunnerConfig:
+    def runner_config(self, model_folder: Path, draft_folder: Path | None = None) -> RunnerConfig:
         shared = self.model_dump(include=set(RunnerConfig.__dataclass_fields__))
         shared["model"] = str(model_folder)
+        shared["draft_model"] = str(draft_folder) if draft_folder else None
         shared["quantization"] = (
             None if self.quantization in ("auto", "none") else self.quantization
         )
-        uses_adapters = bool(self.adapters or self.adapter_dir or self.admin_key)
-        return RunnerConfig(**shared, uses_adapters=uses_adapters)
+        has_adapters = self.adapters or self.adapter_dir or self.adapter_store
+        may_get_adapters = self.admin_key or self.keys_file
+        return RunnerConfig(**shared, uses_adapters=bool(has_adapters or may_get_adapters))
 
 
 def read_settings(**overrides: Any) -> Settings:
