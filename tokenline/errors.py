@@ -36,6 +36,20 @@ class UnsupportedError(BadRequestError):
     code = "unsupported_value"
 
 
+class ContextLengthError(BadRequestError):
+    """A prompt that leaves too little of the context. Dialects word this in their own ways.
+
+    `prompt_tokens` is a lower bound if the prompt was too large to be worth tokenizing.
+    """
+
+    code = "context_length_exceeded"
+
+    def __init__(self, message: str, *, param: str, prompt_tokens: int, context: int) -> None:
+        super().__init__(message, param=param)
+        self.prompt_tokens = prompt_tokens
+        self.context = context
+
+
 class AdapterError(BadRequestError):
     """An adapter that cannot be read, or that would not give peft's output."""
 
