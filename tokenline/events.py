@@ -41,6 +41,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int = 0  # those of the completion's tokens that are between reasoning tags
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,8 @@ class Start:
     adapter: str | dict[str, float] | None
     prompt_ids: Sequence[int]
     ignored: Sequence[str] = ()  # what the template left out, and the grammar does not enforce
+    adapter_digest: str | None = None  # of the content that answers
+    adapter_version: int | None = None  # if it is a stored adapter
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +69,7 @@ class Delta:
     tool_calls: Sequence[ToolCallDelta] = ()
     # On a choice's first delta. The first token has no probability: its `logprob` is NaN.
     prompt_logprobs: Sequence[TokenLogprob] | None = None
+    stop_string: str | None = None  # on the last delta, if that is what ended the choice
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,13 +133,13 @@ class _Choice:
         self._logprobs: list[TokenLogprob] | None = None
         self._calls: dict[int, ToolCallDelta] = {}  # the first part of each
         self._arguments: dict[int, list[str]] = defaultdict(list)
-        self._finish_reason: FinishReason | None = None
+        self._last = first
 
     def add(self, delta: Delta) -> None:
         self._text.write(delta.text)
         self._reasoning.write(delta.reasoning)
         self._token_ids += delta.token_ids
-        self._finish_reason = delta.finish_reason
+        self._last = delta
         if delta.logprobs is not None:
             self._logprobs = self._logprobs or []
             self._logprobs += delta.logprobs
@@ -148,7 +152,8 @@ class _Choice:
             self._first,
             text=self._text.getvalue(),
             token_ids=self._token_ids,
-            finish_reason=self._finish_reason,
+            finish_reason=self._last.finish_reason,
+            stop_string=self._last.stop_string,
             logprobs=self._logprobs,
             reasoning=self._reasoning.getvalue(),
             tool_calls=[

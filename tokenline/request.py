@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tokenline.callers import ANYONE, Caller
 from tokenline.contract import Sampling
 from tokenline.errors import BadRequestError, shown
 
@@ -20,6 +21,15 @@ class NamedTool:
     name: str
 
 
+@dataclass(frozen=True)
+class Pattern:
+    """What an answer is held to, other than a JSON schema."""
+
+    kind: Literal["choice", "regex", "grammar"]
+    source: str | Sequence[str]  # the choices, a regular expression, or a grammar in Lark
+    param: str  # the field that it came in, for errors
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """Types and ranges are checked. What depends on the model is left to the engine."""
@@ -27,20 +37,33 @@ class Request:
     # Whoever knows it can read or cancel the stream, so it cannot be guessed. The requests made
     # from one list of prompts share theirs.
     id: str = field(default_factory=lambda: f"gen-{secrets.token_hex(16)}")
+    caller: Caller = ANYONE
+    user: str | None = None  # the end user, who keeps getting one side of a weighted alias
+    cache_salt: str | None = None  # requests with different salts share no cached prefix
     prompt: str | Sequence[int] | None = None  # exactly one of `prompt` and `messages` is set
     messages: Sequence[Message] | None = None
+    suffix: str = ""  # the text after the gap that the reply to `prompt` is to fill
+    truncate_prompt_tokens: int | None = None  # keep this many; -1 is as many as fit
+    truncation_side: Literal["left", "right"] = "left"  # where tokens are cut off
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     adapter: str | Mapping[str, float] | None = None
     max_tokens: int | None = None  # None is the model's default, or the rest of the context
+    fit_max_tokens: bool = False  # cut `max_tokens` to fit the context, rather than refuse it
     n: int = 1
     sampling: Sampling = field(default_factory=Sampling)
     unset_sampling: Collection[str] = ()  # fields of `sampling` that take the model's defaults
     stop: Sequence[str] = ()
+    include_stop: bool = False  # the text ends with the stop string or token, not before it
+    skip_special_tokens: bool = True
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     json_schema: Mapping[str, Any] | None = None  # from `response_format`
     strict_schema: bool = False  # refuse `json_schema` unless all of it can be enforced
+    schema_param: str = "response_format"  # the field that `json_schema` came in, for errors
+    pattern: Pattern | None = None  # never beside `json_schema`
     reasoning_effort: str | None = None  # "none" turns thinking off
+    thinking: bool | None = None  # None is as the effort, the budget or else the template has it
+    reasoning_budget: int | None = None  # after this many tokens, the reasoning is closed
     tools: Sequence[Tool] = ()
     allowed_tools: Sequence[str] | None = None  # the names that may be called; None is all
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"

@@ -25,7 +25,18 @@ StopString = Annotated[str, Field(min_length=1)]
 PromptField = Annotated[str | TokenIds, expecting("a string or a list of token ids")]
 
 
-class SamplingFields(Body):
+class CallerFields(Body):
+    """What a caller says about who a request is for."""
+
+    user: str | None = Field(
+        None, description="The end user, who keeps getting the same side of a weighted alias."
+    )
+    cache_salt: str | None = Field(
+        None, min_length=1, description="Requests with different salts share no cached prefix."
+    )
+
+
+class SamplingFields(CallerFields):
     """How to pick tokens and when to stop, in every dialect that generates."""
 
     max_tokens: int | None = Field(
@@ -86,6 +97,8 @@ class SamplingFields(Body):
         shared: dict[str, Any] = {
             "unset_sampling": SAMPLING_KEYS - given,
             "max_tokens": self.max_tokens,
+            "user": self.user,
+            "cache_salt": self.cache_salt,
             "n": self.n,
             "stop": [self.stop] if isinstance(self.stop, str) else self.stop,
             "stop_token_ids": self.stop_token_ids,

@@ -63,13 +63,16 @@ def _check_ids(param: str, ids: Iterable[int], vocab_size: int) -> None:
 def _max_tokens(request: Request, prompt_tokens: int, info: ModelInfo, default: int | None) -> int:
     room = info.context_length - (0 if info.is_encoder_decoder else prompt_tokens)
     max_tokens = max(room, 1) if request.max_tokens is None else request.max_tokens
+    if request.fit_max_tokens:
+        max_tokens = min(max_tokens, max(room, 1))
     if max_tokens > room:
-        asked = "a reply" if request.max_tokens is None else f"max_tokens {max_tokens}"
+        is_open = request.max_tokens is None or request.fit_max_tokens
+        asked = "a reply" if is_open else f"max_tokens {max_tokens}"
         raise BadRequestError(
             # LiteLLM knows an overflow by these first words.
             f"this model's maximum context length is {info.context_length} tokens: a prompt of "
             f"{prompt_tokens} leaves {room}, too few for {asked}",
-            param="prompt" if request.max_tokens is None else "max_tokens",
+            param="prompt" if is_open else "max_tokens",
             code="context_length_exceeded",
         )
     if request.sampling.min_tokens > max_tokens:

@@ -26,7 +26,7 @@ class ReplyBudget:
             self._check("the prompt's tokens", "prompt")
         if sampling.logprobs is not None and self._is_whole:
             per_token = request.n * (sampling.logprobs + 1)
-            if request.max_tokens is None:
+            if request.max_tokens is None or request.fit_max_tokens:
                 room = (self._settings.max_reply_logprobs - self._num_logprobs) // per_token
                 least = max(sampling.min_tokens, 1)
                 job = replace(job, max_tokens=min(job.max_tokens, max(room, least)))

@@ -10,7 +10,7 @@ from tokenline.api.ignored import listed
 from tokenline.api.replies import dump, dump_rendered, finite, json_size
 from tokenline.api.streaming import Chunks, Framing
 from tokenline.errors import TokenlineError
-from tokenline.events import Completion, Delta, Event, Start, TokenLogprob
+from tokenline.events import Completion, Delta, Event, Start, TokenLogprob, Usage
 
 NDJSON = "application/x-ndjson"
 
@@ -46,16 +46,30 @@ def wire_event(event: Event, seq: int) -> dict[str, Any]:
             "model": event.model,
             "adapter": event.adapter,
             "prompt_tokens": len(event.prompt_ids),
+            **_adapter_fields(event),
         } | ({"ignored": listed(event.ignored)} if event.ignored else {})
-    return {"type": "done", "seq": seq, "usage": asdict(event.usage)}
+    return {"type": "done", "seq": seq, "usage": _usage(event.usage)}
 
 
 def wire_completion(completion: Completion) -> dict[str, Any]:
     return {
         "id": completion.start.id,
         "choices": [{"index": c.index} | _choice_fields(c) for c in completion.choices],
-        "usage": asdict(completion.usage),
+        "usage": _usage(completion.usage),
+        **_adapter_fields(completion.start),
     }
+
+
+def _adapter_fields(start: Start) -> dict[str, Any]:
+    fields = {"adapter_digest": start.adapter_digest, "adapter_version": start.adapter_version}
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _usage(usage: Usage) -> dict[str, int]:
+    counts = asdict(usage)
+    if not usage.reasoning_tokens:
+        del counts["reasoning_tokens"]
+    return counts
 
 
 def _choice_fields(delta: Delta) -> dict[str, Any]:
@@ -69,6 +83,8 @@ def _choice_fields(delta: Delta) -> dict[str, Any]:
             _logprob(entry) | {"top": [_logprob(other) for other in entry.top]}
             for entry in delta.logprobs
         )
+    if delta.stop_string is not None:
+        fields["stop_string"] = delta.stop_string
     if delta.reasoning:
         fields["reasoning"] = delta.reasoning
     if delta.tool_calls:

@@ -31,7 +31,6 @@ class OpenAIFields(DialectSampling):
     """The fields that both routes take."""
 
     accepted = (
-        "user",
         "metadata",
         "store",
         "safety_identifier",
@@ -84,6 +83,7 @@ def usage(counts: Usage) -> Json:
         "completion_tokens": counts.completion_tokens,
         "total_tokens": counts.prompt_tokens + counts.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": counts.reasoning_tokens},
     }
 
 
@@ -102,7 +102,8 @@ async def chunks(
     def chunk(choice: Json) -> Json:
         if options.include_usage and options.continuous_usage_stats:
             fields["usage"] = usage(Usage(prompt_tokens, 0, completion_tokens))
-            del fields["usage"]["prompt_tokens_details"]  # known only at the end
+            for name in ("prompt_tokens_details", "completion_tokens_details"):
+                del fields["usage"][name]  # known only at the end
         return fields | {"choices": [choice]}
 
     def rendered(delta: Delta) -> Json:

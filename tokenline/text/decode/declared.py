@@ -33,6 +33,7 @@ class DeclaredParser:
         self._text = self._reasoning = ""
         self._calls: list[ToolCallDelta] = []
         self.num_calls = 0
+        self.is_reasoning = False
 
     @property
     def is_over(self) -> bool:
@@ -71,6 +72,7 @@ class DeclaredParser:
         for event in events:
             kind, is_call = event["type"], event["field"] == "tool_calls"
             self._is_in_call = is_call and kind != "region_close"
+            self.is_reasoning = event["field"] in _REASONING_FIELDS and kind != "region_close"
             if kind == "region_chunk":
                 start = self._unsent.find(event["text"], self._call_length)
                 if is_call:

@@ -52,6 +52,7 @@ class ReplyParser:
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._is_cut = False
+        self.is_reasoning = expected.is_thinking  # the text so far ends inside reasoning
         self._parsing = self._reply()
         self.is_over = False  # nothing that the model goes on to write would count
 
@@ -85,11 +86,18 @@ class ReplyParser:
     def _pass_reasoning(self, _: str = "") -> None:
         self._reasoning.append(self._reader.release())
 
+    def _set_reasoning(self, is_reasoning: bool) -> None:
+        self.is_reasoning = is_reasoning
+
     def _reply(self) -> Parse[None]:
         expected = self._expected
         if isinstance(expected.call_format, Harmony):
             yield from expected.call_format.read_reply(
-                self._calls, self._pass_text, self._pass_reasoning, is_json=expected.is_json
+                self._calls,
+                self._pass_text,
+                self._pass_reasoning,
+                self._set_reasoning,
+                is_json=expected.is_json,
             )
         else:
             if expected.think_tag:
@@ -102,6 +110,7 @@ class ReplyParser:
         if not (expected.is_thinking and expected.is_continued):
             if not (yield from reader.accept_after_space(tag)) and not expected.is_thinking:
                 return
+            self.is_reasoning = True
             yield from reader.take_all(SPACE)
             reader.release()
         # A call in the reasoning is a draft, unless the reply ends with the block still open.
@@ -112,6 +121,7 @@ class ReplyParser:
             reader.put_back()
             yield from self._text_and_calls(self._pass_reasoning, found=False)
         self._pass_reasoning()
+        self.is_reasoning = False
         yield from reader.accept(closer)
         yield from reader.take_all(SPACE)
         reader.release()

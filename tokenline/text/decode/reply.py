@@ -39,6 +39,7 @@ class Reply:
         self._end_ids = end_ids
         self._min_tokens = min_tokens
         self._num_tokens = 0
+        self.num_reasoning_tokens = 0
         self._offset = 0
         self._text = self._reasoning = ""  # for the next delta
         self._calls: list[ToolCallDelta] = []
@@ -73,10 +74,12 @@ class Reply:
         self._num_tokens += 1
         if token_id in self._end_ids:
             return
+        was_reasoning = self._parser.is_reasoning
         if token_id in self._vocabulary.special_ids:
             self._parser.feed_special(self._vocabulary.piece(token_id).decode())
         else:
             self._parser.feed(self._detokenizer.push(token_id))
+        self.num_reasoning_tokens += was_reasoning and self._parser.is_reasoning
         self._collect()
 
     def _collect(self) -> None:
@@ -106,7 +109,8 @@ class Reply:
         text, reasoning, calls = self._text, self._reasoning, join_calls(self._calls)
         self._text, self._reasoning, self._calls = "", "", []
         offset, self._offset = self._offset, self._offset + len(text)
-        return Delta(self._index, offset, text, ids, reason, logprobs, reasoning, calls)
+        stop = self._stops.matched if reason in ("stop", "tool_calls") else None
+        return Delta(self._index, offset, text, ids, reason, logprobs, reasoning, calls, None, stop)
 
     def _entry(self, token_id: int, logprobs: Logprobs | None) -> TokenLogprob:
         piece = self._vocabulary.piece

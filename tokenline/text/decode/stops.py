@@ -44,26 +44,31 @@ class StopStrings:
 class StopFilter:
     """Passes one choice's text on, up to its first stop string."""
 
-    def __init__(self, strings: StopStrings) -> None:
+    def __init__(self, strings: StopStrings, *, include_stop: bool = False) -> None:
+        self._include_stop = include_stop
         self._strings = strings
         self._state = 0
         self._held: deque[str] = deque()  # one item per character
-        self.stopped = False
+        self.matched: str | None = None  # the stop string that ended the text
+
+    @property
+    def stopped(self) -> bool:
+        return self.matched is not None
 
     def push(self, text: str, *, may_stop: bool = True) -> str:
         """Takes one token's text. If it completes several stop strings, the first to begin wins."""
         strings, held = self._strings, self._held
-        starts = []
+        matches = []  # the start and the length of each
         for char in text:
             held.append(char)
             self._state = strings.advance(self._state, char)
-            if may_stop and strings.matched[self._state]:
-                starts.append(len(held) - strings.matched[self._state])
-        count = min(starts, default=len(held) - strings.depth[self._state])
+            if may_stop and (length := strings.matched[self._state]):
+                matches.append((len(held) - length, length))
+        count, length = min(matches, default=(len(held) - strings.depth[self._state], 0))
         released = "".join([held.popleft() for _ in range(count)])
-        if starts:
-            self.stopped = True
-            held.clear()
+        if matches:
+            self.matched = self.flush()[:length]
+            released += self.matched if self._include_stop else ""
         return released
 
     def flush(self) -> str:

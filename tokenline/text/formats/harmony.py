@@ -34,6 +34,7 @@ class Harmony(CallFormat):
         calls: CallReader,
         pass_text: Callable[..., None],
         pass_reasoning: Callable[..., None],
+        set_reasoning: Callable[[bool], None],
         *,
         is_json: bool,
     ) -> Parse[None]:
@@ -44,8 +45,10 @@ class Harmony(CallFormat):
                 return  # the model now waits for the result
             passing = pass_reasoning if channel == "analysis" else pass_text
             passing()
+            set_reasoning(channel == "analysis")
             ends = () if is_json and channel == "final" else _ENDS
             yield from reader.take_until(*ends, passing=passing)
+            set_reasoning(False)
             if (yield from reader.accept(END, CALL, RETURN)):
                 reader.release()
 
