@@ -71,6 +71,9 @@ class Job:
     end_ids: frozenset[int] = frozenset()  # all of them: a runner adds none of its own
     adapter: str | None = None  # the digest of an adapter that stays loaded until the job ends
     grammar: Grammar | None = None
+    # What a job that was stopped had written. It goes on as if it had just picked these ids: they
+    # count for `max_tokens`, `min_tokens`, penalties and the grammar, and are not yielded again.
+    output_ids: Sequence[int] = ()
     cache_salt: str = ""  # jobs with different salts share no cached prefix
     caller: str = ""  # callers share the runner's time in proportion to their `weight`
     weight: float = 1.0

@@ -196,6 +196,10 @@ class Settings(BaseSettings):
     def model_name(self) -> str:
         return self.served_model_name or self.model
 
+    @property
+    def model_names(self) -> list[str]:
+        return list(dict.fromkeys([self.model_name, *self.served_model_aliases]))
+
     def check(self, setting: str, size: int, what: str, param: str | None = None) -> None:
         """Refuse a request in which `what` is over the limit of that name."""
         if size > (limit := getattr(self, setting)):
