@@ -12,6 +12,8 @@ TORCH = "torch==2.13.0"
 PACKAGES = {
     "langchain": ["langchain-openai"],
     "litellm": ["litellm"],
+    "openai-agents": ["openai-agents"],
+    "pydantic-ai": ["pydantic-ai-slim[openai,anthropic]"],
     "llamaindex": ["llama-index-llms-vllm"],
     "llamaindex-old": ["llama-index-llms-vllm==0.1.7"],
     "openllm": [
