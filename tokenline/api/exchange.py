@@ -40,6 +40,7 @@ class Exchange:
         self._passed_over: list[str] = []
         self._unenforced: list[str] = []
         self._budget: ReplyBudget | None = None
+        self.adapter_digests: list[str] = []  # several, if a push came amid a list of prompts
 
     @property
     def ignored(self) -> list[str]:
@@ -48,6 +49,11 @@ class Exchange:
     def ignore(self, *names: str) -> None:
         """Name parts of the request that the dialect accepts and does not act on."""
         self._passed_over = list(dict.fromkeys([*self._passed_over, *names]))
+
+    def note_adapter_digest(self, digest: str | None) -> None:
+        """Name, in the reply's header, the weights that wrote it. The base model has no digest."""
+        if digest and digest not in self.adapter_digests:
+            self.adapter_digests.append(digest)
 
     async def run(self, work: Callable[[], T]) -> T:
         """Run work that grows with the body."""
@@ -69,11 +75,12 @@ class Exchange:
     async def events(self, request: Request, *, is_whole: bool) -> AsyncGenerator[Event, None]:
         """The engine's stream. `is_whole` says that all of it will be held, and not sent on."""
         self._budget = self._budget or ReplyBudget(self.engine.settings, is_whole=is_whole)
-        request = replace(request, size_bytes=self.size_bytes)
+        request = replace(request, caller=self.caller, size_bytes=self.size_bytes)
         async with aclosing(self.engine.stream(request, self._budget)) as events:
             async for event in events:
                 if isinstance(event, Start):
                     self._unenforced = list(event.ignored)
+                    self.note_adapter_digest(event.adapter_digest)
                 yield event
 
     def close(self) -> None:

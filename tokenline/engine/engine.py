@@ -12,9 +12,11 @@ from collections import OrderedDict
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenline import layout
+from tokenline.callers import ADMIN, ANYONE, Caller
 from tokenline.contract import ModelInfo, Runner, RunnerStatus
 from tokenline.engine.admission import Admission
 from tokenline.engine.defaults import GenerationDefaults
@@ -32,7 +34,7 @@ from tokenline.settings import Settings
 from tokenline.text.codec import Codec
 
 if TYPE_CHECKING:
-    from adapters.registry import AdapterRegistry
+    from adapters.registry import AdapterRegistry, Entry
 
 MAX_ADAPTER_CODECS = 8
 logger = logging.getLogger("tokenline")
@@ -62,12 +64,15 @@ class Engine:
     async def start(self, runner: Runner | None = None) -> None:
         """Load the model and the adapters, or raise `StartupError`."""
         settings = self.settings
-        if self.model_name in settings.adapters:
-            raise StartupError(f"TOKENLINE_ADAPTERS: {shown(self.model_name)} is the model's name")
+        for name in (self.model_name, *settings.served_model_aliases):
+            if name in settings.adapters:
+                raise StartupError(f"TOKENLINE_ADAPTERS: {shown(name)} is the model's name")
         folder = await asyncio.to_thread(model_folder, settings.model)
+        draft_folder = await asyncio.to_thread(_draft_folder, settings.draft_model)
         if settings.generation_config == "auto":
             self.defaults = GenerationDefaults.read(folder)
-        self._runner = runner or layout.make_runner(settings, settings.runner_config(folder))
+        config = settings.runner_config(folder, draft_folder)
+        self._runner = runner or layout.make_runner(settings, config)
         self.codec = await asyncio.to_thread(
             Codec.load,
             folder,
@@ -97,7 +102,11 @@ class Engine:
         waiting = status.waiting + self._admission.waiting
         return replace(status, ready=status.ready and self._serving, waiting=waiting)
 
-    async def codec_for(self, adapter: str | None) -> Codec:
+    async def adapter_entries(self, caller: Caller) -> list["Entry"]:
+        """The adapters that exist for this caller."""
+        return [entry for entry in await self.adapters.entries() if caller.may_use(entry.name)]
+
+    async def codec_for(self, adapter: str | None, caller: Caller = ANYONE) -> Codec:
         async with self._using(adapter) as (codec, _, _):
             return codec
 
@@ -105,7 +114,7 @@ class Engine:
         self, request: Request, budget: ReplyBudget | None = None
     ) -> AsyncGenerator[Event, None]:
         """Whatever can be known beforehand is raised before `Start`. Closing cancels the work."""
-        generation = Generation(request.id, self._runner, self._admission, self.metrics)
+        generation = Generation(request, self._runner, self._admission, self.metrics)
         budget = budget or ReplyBudget(self.settings, is_whole=False)
         task = asyncio.create_task(self._serve(request, generation, budget))
         self._open[generation] = task
@@ -123,9 +132,13 @@ class Engine:
         finally:
             task.cancel()
 
-    def cancel(self, request_id: str) -> bool:
-        """End a stream's open choices with `cancelled`. False if no such stream is running."""
-        found = [generation for generation in self._open if generation.id == request_id]
+    def cancel(self, request_id: str, caller: Caller = ANYONE) -> bool:
+        """End a stream's open choices with `cancelled`. False if the caller has no such stream."""
+        found = [
+            generation
+            for generation in self._open
+            if generation.id == request_id and caller.id in (generation.caller.id, ADMIN.id)
+        ]
         for generation in found:
             generation.cancel()
         return bool(found)
@@ -211,6 +224,13 @@ class Engine:
                 codecs.popitem(last=False)
         codecs.move_to_end(digest)
         return await asyncio.shield(codecs[digest])
+
+
+def _draft_folder(source: str | None) -> Path | None:
+    try:
+        return model_folder(source) if source else None
+    except StartupError as error:
+        raise StartupError(str(error).replace("TOKENLINE_MODEL", "TOKENLINE_DRAFT_MODEL")) from None
 
 
 def _log(request: Request, generation: Generation, outcome: str) -> None:

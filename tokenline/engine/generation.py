@@ -16,6 +16,7 @@ from tokenline.engine.offload import LOGPROB_BYTES, offload
 from tokenline.errors import BadRequestError, TokenlineError
 from tokenline.events import Delta, Event, TokenLogprob, Usage
 from tokenline.metrics import Metrics
+from tokenline.request import Request
 from tokenline.text.decode.reply import Reply
 
 MAX_UNREAD_EVENTS = 16384
@@ -26,8 +27,11 @@ MAX_PREFILLING_CHOICES = 8
 class Generation:
     """Runs one request's choices, counts their tokens, and queues their deltas for a reader."""
 
-    def __init__(self, id: str, runner: Runner, admission: Admission, metrics: Metrics) -> None:
-        self.id = id
+    def __init__(
+        self, request: Request, runner: Runner, admission: Admission, metrics: Metrics
+    ) -> None:
+        self.id = request.id
+        self.caller = request.caller
         self.outbox: asyncio.Queue[Event | TokenlineError] = asyncio.Queue()
         self.began = time.monotonic()
         self.finish_reasons: dict[int, str] = {}
