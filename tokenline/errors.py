@@ -13,6 +13,7 @@ class TokenlineError(Exception):
     status = 500
     type = "server_error"
     code = "internal_error"
+    retry_after_seconds: int | None = None  # None is the usual wait for its status
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -78,6 +79,12 @@ class GoneError(TokenlineError):
     status = 410
     type = "invalid_request_error"
     code = "stream_gone"
+
+
+class PreconditionError(TokenlineError):
+    status = 412
+    type = "invalid_request_error"
+    code = "precondition_failed"
 
 
 class TooLargeError(TokenlineError):
