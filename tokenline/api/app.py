@@ -3,6 +3,7 @@
 from fastapi import FastAPI, Response
 
 from tokenline.api import adapters, openai, openllm, playground, tokenize, vllm_demo
+from tokenline.api.anthropic import routes as anthropic
 from tokenline.api.errors import ErrorReply, add_error_handlers
 from tokenline.api.native import routes as native
 from tokenline.api.native.resume import ResumableStreams
@@ -21,7 +22,7 @@ def create_app() -> FastAPI:
     )
     app.state.streams = ResumableStreams()
     add_error_handlers(app)
-    for routes in (native, adapters, openai, tokenize, openllm, vllm_demo, playground):
+    for routes in (native, adapters, openai, anthropic, tokenize, openllm, vllm_demo, playground):
         app.include_router(routes.router)
     app.add_api_route("/health", health, tags=["probes"])
     return app

@@ -1,6 +1,7 @@
 """What the dialects of other servers share: their unknown fields, model names and SSE."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing
 from itertools import islice
 from typing import Any, Self
 
@@ -9,14 +10,17 @@ from pydantic import Field, model_validator
 
 from tokenline.api.body import Body, field_names, unknown_field
 from tokenline.api.chat_fields import ChatFields, ChatMessage
+from tokenline.api.exchange import Exchange
 from tokenline.api.fields import SamplingFields
 from tokenline.api.near_miss import meant_field
 from tokenline.api.options import GENERATION_OPTIONS
 from tokenline.api.replies import dump, dump_rendered
 from tokenline.api.streaming import Chunks, Framing, StreamedReply
 from tokenline.engine import Engine
-from tokenline.errors import UnsupportedError, shown
-from tokenline.events import Delta
+from tokenline.errors import NotFoundError, UnsupportedError, shown
+from tokenline.events import Delta, Event
+from tokenline.request import Request
+from tokenline.text.codec import Codec
 
 SSE = "text/event-stream"
 SSE_DONE = "data: [DONE]\n\n"
@@ -70,8 +74,35 @@ class TemplateFields(ChatFields):
 
 
 def adapter_named(model: str | None, engine: Engine) -> str | None:
-    """A `model` field names the base model or an adapter."""
-    return model if model and model != engine.model_name else None
+    """A `model` field names the base model, under any of its names, or an adapter."""
+    return model if model and model not in engine.settings.model_names else None
+
+
+def unknown_model(name: object, engine: Engine) -> NotFoundError:
+    """It names no adapter that exists, as that could be another tenant's."""
+    message = f"model {shown(name)} is neither {shown(engine.model_name)} nor one of its adapters"
+    return NotFoundError(message, param="model")
+
+
+async def model_events(
+    exchange: Exchange, request: Request, *, is_whole: bool
+) -> AsyncGenerator[Event, None]:
+    """The engine's stream. It takes an unknown name for an adapter's; here it is a `model`."""
+    try:
+        async with aclosing(exchange.events(request, is_whole=is_whole)) as events:
+            async for event in events:
+                yield event
+    except NotFoundError:
+        raise unknown_model(request.adapter, exchange.engine) from None
+
+
+async def model_codec(exchange: Exchange, model: str | None) -> Codec:
+    """The tokenizer and the template of what a `model` field names."""
+    engine = exchange.engine
+    try:
+        return await engine.codec_for(adapter_named(model, engine), exchange.caller)
+    except NotFoundError:
+        raise unknown_model(model, engine) from None
 
 
 def finish_reason(delta: Delta) -> str | None:

@@ -1,4 +1,7 @@
-"""Every refusal and failure leaves as `{"error": {"message", "type", "param", "code"}}`."""
+"""Every refusal and failure leaves as `{"error": {"message", "type", "param", "code"}}`.
+
+On Anthropic's routes it has that API's envelope and types.
+"""
 
 import json
 
@@ -8,6 +11,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
+from tokenline.api.anthropic.errors import error_body, speaks_anthropic
 from tokenline.api.body import invalid_field
 from tokenline.errors import BadRequestError, NotFoundError, TokenlineError, shown
 
@@ -36,8 +40,12 @@ def counted(scope: Scope, error: TokenlineError) -> TokenlineError:
 
 
 def error_response(scope: Scope, error: TokenlineError) -> Response:
-    body = json.dumps({"error": counted(scope, error).body()})
-    return Response(body, error.status, _HEADERS.get(error.status), "application/json")
+    counted(scope, error)
+    body = error_body(error) if speaks_anthropic(scope) else {"error": error.body()}
+    headers = _HEADERS.get(error.status)
+    if error.retry_after_seconds is not None:
+        headers = {"Retry-After": str(error.retry_after_seconds)}
+    return Response(json.dumps(body), error.status, headers, "application/json")
 
 
 def add_error_handlers(app: FastAPI) -> None:

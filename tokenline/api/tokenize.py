@@ -7,11 +7,12 @@ from fastapi import APIRouter, Response
 from pydantic import ConfigDict, Field, model_validator
 
 from tokenline.api.chat_fields import Messages
-from tokenline.api.dialect import DialectBody, TemplateFields, adapter_named, spelling
+from tokenline.api.dialect import DialectBody, TemplateFields, model_codec, spelling
 from tokenline.api.exchange import CurrentExchange, ParsedRoute
 from tokenline.api.fields import TokenIds
 from tokenline.api.options import PROMPT_OPTIONS
 from tokenline.api.replies import json_reply
+from tokenline.contract import ModelInfo
 from tokenline.engine.offload import offload
 from tokenline.errors import BadRequestError, shown
 from tokenline.request import Request
@@ -52,16 +53,15 @@ class DetokenizeBody(DialectBody):
 @router.post("/tokenize")
 async def tokenize(body: TokenizeBody, exchange: CurrentExchange) -> Response:
     """The ids that the model would be given for a prompt or for messages."""
-    engine = exchange.engine
-    context = engine.info.context_length
-    codec = await engine.codec_for(adapter_named(body.model, engine))
-    ids = await offload(exchange.size_bytes, lambda: _encode(codec, body, context))
+    info = exchange.engine.info
+    codec = await model_codec(exchange, body.model)
+    ids = await offload(exchange.size_bytes, lambda: _encode(codec, body, info))
     spellings = map(spelling, map(codec.vocabulary.piece, ids))
     return await json_reply(
         len(ids) * (24 if body.return_token_strs else 6),
         lambda: {
             "count": len(ids),
-            "max_model_len": context,
+            "max_model_len": info.context_length,
             "tokens": ids,
             "token_strs": spellings if body.return_token_strs else None,
         },
@@ -74,25 +74,34 @@ async def detokenize(body: DetokenizeBody, exchange: CurrentExchange) -> Respons
     engine = exchange.engine
     if len(body.tokens) > (limit := max(MAX_TOKENS, engine.info.context_length)):
         raise _over_limit("tokens", f"{limit} tokens")
-    codec = await engine.codec_for(adapter_named(body.model, engine))
+    codec = await model_codec(exchange, body.model)
     text = await exchange.run(lambda: _decode(codec, body.tokens, engine.info.vocab_size))
     return await json_reply(len(text), lambda: {"prompt": text})
 
 
-def _encode(codec: Codec, body: TokenizeBody, context: int) -> Sequence[int]:
-    request = Request(prompt=body.prompt, **body.chat_fields(body.messages))
-    if body.prompt == "" and body.add_special_tokens is False:
-        return []  # the model would be given a begin token even so
-    limit = max(MAX_TOKENS, context)
-    texts = [body.prompt, *(message["content"] for message in request.messages or ())]
+def prompt_ids(
+    codec: Codec, request: Request, info: ModelInfo, *, add_special_tokens: bool | None = None
+) -> Sequence[int]:
+    """The ids of a request's prompt, which need not fit the context. Blocks."""
+    limit = max(MAX_TOKENS, info.context_length)
+    texts = [request.prompt, *(message["content"] for message in request.messages or ())]
     if sum(len(text or "") for text in texts) > (max_chars := MAX_CHARS_PER_TOKEN * limit):
-        raise _over_limit("messages" if body.messages else "prompt", f"{max_chars} characters")
+        raise _over_limit("messages" if request.messages else "prompt", f"{max_chars} characters")
     try:
-        return codec.encode(request, limit, add_special_tokens=body.add_special_tokens).ids
+        return codec.encode(
+            request, limit, add_special_tokens=add_special_tokens, runs_lark=info.runs_lark
+        ).ids
     except BadRequestError as error:
         if error.code != "context_length_exceeded":
             raise
         raise _over_limit(error.param, f"{limit} tokens") from None
+
+
+def _encode(codec: Codec, body: TokenizeBody, info: ModelInfo) -> Sequence[int]:
+    request = Request(prompt=body.prompt, **body.chat_fields(body.messages))
+    if body.prompt == "" and body.add_special_tokens is False:
+        return []  # the model would be given a begin token even so
+    return prompt_ids(codec, request, info, add_special_tokens=body.add_special_tokens)
 
 
 def _decode(codec: Codec, ids: Sequence[int], vocab_size: int) -> str:

@@ -1,0 +1,203 @@
+"""A request's messages and their blocks, and the chat that a template takes in their place."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from tokenline.api.anthropic.signature import omitted_reasoning
+from tokenline.api.body import Body
+from tokenline.errors import UnsupportedError, shown
+from tokenline.request import Message
+
+# Claude Code opens its instructions with this line, and some versions change it on each request.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+
+
+class Part(Body):
+    """An object whose `content` or `system` may be a string, which stands for one text block."""
+
+    accepted = ("cache_control",)  # every prefix is cached anyway
+
+    def _unknown_paths(self, data: dict[str, Any]) -> Iterator[str]:
+        plain = [name for name in ("content", "system") if isinstance(data.get(name), str)]
+        return super()._unknown_paths(data | dict.fromkeys(plain))
+
+
+def blocks_of(*kinds: str) -> BeforeValidator:
+    """Takes a string for a text block, and refuses a kind of block that is not among `kinds`."""
+
+    def validate(content: Any) -> Any:
+        if isinstance(content, str):
+            return [{"type": "text", "text": content}]
+        if not isinstance(content, list) or not all(isinstance(item, dict) for item in content):
+            raise ValueError("should be a string or a list of blocks")
+        for block in content:
+            if (kind := block.get("type")) not in kinds:
+                advice = f"the types here are {', '.join(kinds)}"
+                message = f"a block of the type {shown(kind)} is not supported: {advice}"
+                raise UnsupportedError(message, param="messages")
+        return content
+
+    return BeforeValidator(validate)
+
+
+class Text(Part):
+    accepted = (*Part.accepted, "citations", "parsed_output")  # the SDK sends back what it parsed
+
+    type: Literal["text"]
+    text: str
+
+
+Texts = Annotated[list[Text], Field(fail_fast=True), blocks_of("text")]
+
+
+class DocumentSource(Part):
+    accepted = ("media_type",)
+
+    type: Literal["text", "content"]
+    data: str = ""
+    content: Texts = []
+
+
+class Document(Part):
+    type: Literal["document"]
+    source: DocumentSource
+    title: str = ""
+    context: str = ""
+
+    @property
+    def text(self) -> str:
+        body = self.source.data or _text_of(self.source.content)
+        return "\n".join(filter(None, [self.title, self.context, body]))
+
+
+class SearchResult(Part):
+    type: Literal["search_result"]
+    source: str
+    title: str
+    content: Texts
+
+    @property
+    def text(self) -> str:
+        return "\n".join([self.title, self.source, _text_of(self.content)])
+
+
+class ToolReference(Part):
+    """What a search for tools found. The model has been shown every tool, so a name is enough."""
+
+    type: Literal["tool_reference"]
+    text: str = Field(alias="tool_name")
+
+
+Readable = Text | Document | SearchResult | ToolReference
+_READABLE = ("text", "document", "search_result", "tool_reference")
+
+
+class ToolResult(Part):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Annotated[
+        list[Annotated[Readable, Field(discriminator="type")]],
+        Field(fail_fast=True),
+        blocks_of(*_READABLE),
+    ] = []
+    is_error: bool = False
+
+    def message(self) -> Message:
+        """Templates have no place for `is_error`, so the text says it."""
+        text = ("Error: " if self.is_error else "") + _text_of(self.content)
+        return {"role": "tool", "content": text, "tool_call_id": self.tool_use_id}
+
+
+class ToolUse(Part):
+    accepted = (*Part.accepted, "caller")
+
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any] = {}
+
+    def call(self) -> Message:
+        function = {"name": self.name, "arguments": self.input}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+class Thinking(Part):
+    """The `data` of a redacted block is for another server to read, and is named as ignored."""
+
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+    signature: str = ""
+
+
+Block = Annotated[Readable | ToolResult | ToolUse | Thinking, Field(discriminator="type")]
+_BLOCKS_BY_ROLE = {
+    "system": ("text",),
+    "user": (*_READABLE, "tool_result"),
+    "assistant": ("text", "tool_use", "thinking", "redacted_thinking"),
+}
+
+
+class Turn(Part):
+    """One entry of `messages`."""
+
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[
+        list[Block],
+        Field(fail_fast=True),
+        blocks_of(*dict.fromkeys(kind for kinds in _BLOCKS_BY_ROLE.values() for kind in kinds)),
+    ]
+
+    @model_validator(mode="after")
+    def _check_blocks(self) -> Self:
+        for block in self.content:
+            if block.type not in _BLOCKS_BY_ROLE[self.role]:
+                raise ValueError(f"a message from the {self.role} cannot hold {block.type}")
+        return self
+
+
+def chat_messages(system: Sequence[Text], turns: Sequence[Turn]) -> list[Message]:
+    """Neighbouring turns of one role count as one, as they do for Anthropic."""
+    messages = _instructions(system)
+    for role, run in groupby(turns, key=lambda turn: turn.role):
+        blocks = [block for turn in run for block in turn.content]
+        if role == "assistant":
+            messages.append(_reply(blocks))
+        else:
+            messages += _user_messages(blocks) if role == "user" else _instructions(blocks)
+    return messages
+
+
+def _instructions(blocks: Sequence[Block]) -> list[Message]:
+    texts = (_BILLING_LINE.sub("", block.text) for block in blocks if isinstance(block, Text))
+    text = "\n".join(filter(None, texts))
+    return [{"role": "system", "content": text}] if text else []
+
+
+def _user_messages(blocks: Sequence[Block]) -> list[Message]:
+    """Results come first, because templates want them right after their calls."""
+    messages = [block.message() for block in blocks if isinstance(block, ToolResult)]
+    if (text := _text_of(blocks)) or not messages:
+        messages.append({"role": "user", "content": text})
+    return messages
+
+
+def _reply(blocks: Sequence[Block]) -> Message:
+    """A reply's blocks were cut from one text, so nothing goes between them."""
+    text = "".join(block.text for block in blocks if isinstance(block, Text))
+    calls = [block.call() for block in blocks if isinstance(block, ToolUse)]
+    reasoning = "".join(
+        block.thinking or omitted_reasoning(block.signature)
+        for block in blocks
+        if isinstance(block, Thinking)
+    )
+    optional = {"tool_calls": calls, "reasoning_content": reasoning}
+    message = {"role": "assistant", "content": (text or None) if calls else text}
+    return message | {name: value for name, value in optional.items() if value}
+
+
+def _text_of(blocks: Iterable[Block]) -> str:
+    return "\n".join(block.text for block in blocks if isinstance(block, Readable))
