@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet
 export BENTOML_DO_NOT_TRACK := true
 
 .PHONY: install install-vllm serve test test-quick test-vllm test-clients test-browser \
-	test-shipping test-replicas test-image lint bench soak demo
+	test-shipping test-replicas test-image test-triton test-arm gpu-check lint bench soak demo
 
 install: .venv/.installed
 
@@ -50,6 +50,17 @@ test-clients: install
 
 test-browser: install
 	$(BIN)/pytest tests/playground -m browser
+
+test-triton: install
+	$(PIP) --no-deps --group triton
+	TRITON_INTERPRET=1 $(BIN)/pytest tests/runners/pytorch/backends/cuda -m triton
+
+test-arm: install
+	$(BIN)/pytest tests/runners/pytorch/backends/cpu -m arm
+
+# It installs nothing, so that it runs on a rented machine with no network.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m tests.gpu $(ARGS)
 
 test-shipping test-replicas test-image: test-%: install
 	$(BIN)/pytest tests/shipping -m $*
