@@ -1,0 +1,171 @@
+"""The items of a request's `input`. Each gives the form in which it is stored and listed."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Field
+
+from tokenline.api.body import Body
+from tokenline.api.responses.unions import by_type, marked, tag
+
+Json = dict[str, Any]
+
+
+class TextPart(Body):
+    accepted = ("annotations", "logprobs", "parsed")  # of a reply that is sent back
+
+    type: Literal["input_text", "output_text", "text"]
+    text: str
+
+
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+Part = Annotated[
+    Annotated[TextPart, tag("input_text")]
+    | Annotated[TextPart, tag("output_text")]
+    | Annotated[TextPart, tag("text")]
+    | Annotated[RefusalPart, tag("refusal")],
+    by_type("a text part, as images, files and audio are not supported"),
+]
+Content = Annotated[
+    Annotated[str, tag("string")] | Annotated[list[Part], Field(fail_fast=True), tag("list")],
+    by_type("a string or a list of text parts"),
+]
+
+
+def _texts(content: Content) -> list[str]:
+    return [content] if isinstance(content, str) else [part.text for part in content]
+
+
+def _input_parts(content: Content) -> list[Json]:
+    return [{"type": "input_text", "text": text} for text in _texts(content)]
+
+
+class Item(Body):
+    """What all items have."""
+
+    accepted = ("status", "phase", "caller", "created_by", "parsed_arguments", "encrypted_content")
+
+    id: str | None = None
+
+
+class MessageItem(Item):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+    def stored(self) -> Json:
+        parts = _input_parts(self.content)
+        if self.role == "assistant":
+            parts = [part | {"type": "output_text", "annotations": []} for part in parts]
+        return {"type": self.type, "role": self.role, "content": parts}
+
+
+class FunctionCallItem(Item):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str
+
+    def stored(self) -> Json:
+        return self.model_dump(exclude_none=True)
+
+
+class CustomCallItem(Item):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+    def stored(self) -> Json:
+        return self.model_dump(exclude_none=True)
+
+
+class CallOutputItem(Item):
+    accepted = (*Item.accepted, "name", "namespace")
+
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    output: Content
+
+    def stored(self) -> Json:
+        output = self.output if isinstance(self.output, str) else _input_parts(self.output)
+        return {"type": self.type, "call_id": self.call_id, "output": output}
+
+
+class ReasoningPart(Body):
+    type: Literal["reasoning_text", "summary_text", "text"]
+    text: str
+
+
+class ReasoningItem(Item):
+    type: Literal["reasoning"]
+    summary: Annotated[list[ReasoningPart], Field(fail_fast=True)] = []
+    content: Annotated[list[ReasoningPart], Field(fail_fast=True)] = []
+
+    def stored(self) -> Json:
+        return {
+            "type": self.type,
+            "summary": [{"type": "summary_text", "text": part.text} for part in self.summary],
+            "content": [{"type": "reasoning_text", "text": part.text} for part in self.content],
+        }
+
+
+class ItemReference(Body):
+    """Stands for an item of a stored response."""
+
+    type: Literal["item_reference"] = "item_reference"
+    id: str
+
+
+class HostedItem(Body):
+    """The trace of a tool that another server ran, such as a web search. It is left out."""
+
+    type: str
+
+    def _unknown_paths(self, data: Json) -> Any:
+        return ()  # the whole item is named instead
+
+
+_HOSTED_ENDINGS = ("_call", "_call_output", "_search_output", "_list_tools")
+_KINDS = {
+    "message": "message",
+    "function_call": "function_call",
+    "custom_tool_call": "custom_tool_call",
+    "function_call_output": "output",
+    "custom_tool_call_output": "output",
+    "reasoning": "reasoning",
+    "item_reference": "item_reference",
+}
+
+
+def _kind(item: Any) -> str:
+    if not isinstance(item, dict):
+        return ""
+    is_reference = "id" in item and "role" not in item
+    kind = str(item.get("type") or ("item_reference" if is_reference else "message"))
+    return marked(_KINDS.get(kind, "hosted" if kind.endswith(_HOSTED_ENDINGS) else None))
+
+
+InputItem = Annotated[
+    Annotated[MessageItem, tag("message")]
+    | Annotated[FunctionCallItem, tag("function_call")]
+    | Annotated[CustomCallItem, tag("custom_tool_call")]
+    | Annotated[CallOutputItem, tag("output")]
+    | Annotated[ReasoningItem, tag("reasoning")]
+    | Annotated[ItemReference, tag("item_reference")]
+    | Annotated[HostedItem, tag("hosted")],
+    Discriminator(
+        _kind,
+        custom_error_type="wrong_kind",
+        custom_error_message=f"should be an item whose type is one of {', '.join(_KINDS)}",
+    ),
+]
+Input = Annotated[
+    Annotated[str, tag("string")] | Annotated[list[InputItem], Field(fail_fast=True), tag("list")],
+    by_type("a string or a list of items"),
+]

@@ -1,0 +1,198 @@
+"""One response's life: from its body to the engine, to its reader, and into the store."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from fastapi import Response
+
+from tokenline.api.dialect import adapter_named, model_events
+from tokenline.api.exchange import Exchange
+from tokenline.api.kept import KeptStream
+from tokenline.api.replies import dump, dump_rendered, json_reply
+from tokenline.api.responses import ids
+from tokenline.api.responses.fields import ResponseBody
+from tokenline.api.responses.history import History
+from tokenline.api.responses.input_items import Json
+from tokenline.api.responses.store import ResponseStore, StoredResponse
+from tokenline.api.responses.tools import Toolbox
+from tokenline.api.responses.writer import ResponseWriter
+from tokenline.api.streaming import Chunks
+from tokenline.engine.offload import offload_unless_tiny
+from tokenline.errors import (
+    BadRequestError,
+    NotFoundError,
+    OverloadedError,
+    TokenlineError,
+    shown,
+)
+from tokenline.events import Start
+from tokenline.request import Request
+
+
+class ResponseRun:
+    """Is prepared, and then run once: `whole`, `streamed` or `in_background`."""
+
+    _request: Request
+    _writer: ResponseWriter
+
+    def __init__(self, body: ResponseBody, exchange: Exchange, store: ResponseStore) -> None:
+        self._body = body
+        self._exchange = exchange
+        self._engine = exchange.engine
+        self._store = store
+        self._id = ids.new_response_id()
+        self._stored: StoredResponse | None = None
+
+    async def prepare(self) -> None:
+        body, exchange, engine = self._body, self._exchange, self._engine
+        self._history = history = History(self._id, self._previous())
+        await exchange.run(
+            lambda: history.extend(body.input, self._store, exchange.caller, engine.settings)
+        )
+        # Some chat templates compare each message with all the others.
+        exchange.size_bytes += history.size_bytes + len(history.items) ** 2
+
+        def prepare() -> list[str]:
+            toolbox = Toolbox(body.tools)
+            messages = history.messages(body.instructions, engine.settings)
+            adapter = adapter_named(body.model, engine)
+            self._request = body.to_request(self._id, adapter, messages, toolbox)
+            self._writer = ResponseWriter(
+                self._id,
+                body.echoed(engine.defaults.sampling_for(self._request), toolbox),
+                toolbox,
+                num_input_items=len(history.items),
+                special_ids=engine.codec.vocabulary.special_ids,
+            )
+            return [*body.ignored(), *toolbox.ignored, *history.ignored]
+
+        exchange.ignore(*await exchange.run(prepare))
+
+    async def whole(self) -> Response:
+        async with aclosing(self._events()) as events:
+            async for _ in events:
+                pass
+        if self._writer.error:
+            raise self._writer.error
+        if self._stored and isinstance(self._stored.state, bytes):
+            return Response(self._stored.state, media_type="application/json")
+        return await json_reply(self._size_bytes, self._writer.response)
+
+    async def streamed(self) -> Chunks:
+        """A client that hangs up cancels the response, unless that runs in the background."""
+        chunks = self._chunks()
+        first = await anext(chunks)
+        if self._stored:
+            self._stored.events = KeptStream(first, chunks)
+            chunks, first = self._stored.events.read(), ""
+        try:
+            async with aclosing(chunks):
+                yield first
+                async for chunk in chunks:
+                    yield chunk
+        finally:
+            if not (self._body.background or self._writer.has_ended):
+                self._cancel()
+
+    async def in_background(self) -> Response:
+        async with aclosing(self.streamed()) as chunks:
+            await anext(chunks)
+        return await json_reply(self._size_bytes, self._writer.response)
+
+    @property
+    def _size_bytes(self) -> int:
+        return self._exchange.size_bytes + self._writer.size_bytes
+
+    def _previous(self) -> StoredResponse | None:
+        param, previous_id = "previous_response_id", self._body.previous_response_id
+        if not previous_id:
+            return None
+        if not (previous := self._store.get(previous_id, self._exchange.caller)):
+            raise no_response(previous_id, param, code="previous_response_not_found")
+        if not previous.ended.is_set():
+            raise BadRequestError(f"{param}: that response is still in progress", param=param)
+        return previous
+
+    def _cancel(self) -> None:
+        self._engine.cancel(self._id, self._exchange.caller)
+
+    async def _chunks(self) -> Chunks:
+        async with aclosing(self._events()) as events:
+            async for event in events:
+                if event["type"] == "error" and self._writer.error:
+                    self._engine.metrics.errors[self._writer.error.code] += 1
+                # A delta is as small as one step; other events repeat what came before them.
+                size = len(event["delta"]) if "delta" in event else self._size_bytes
+                data = await dump_rendered(size, event.copy)
+                yield f"event: {event['type']}\ndata: {data}\n\n"
+
+    async def _events(self) -> AsyncGenerator[Json, None]:
+        """A refusal is raised before the first event. A later failure is told in events."""
+        writer = self._writer
+        # The last events repeat all logprobs, so even a stream holds them as a whole reply does.
+        steps = model_events(self._exchange, self._request, is_whole=True)
+        try:
+            async with aclosing(steps):
+                start = await anext(steps)
+                assert isinstance(start, Start)
+                if self._body.store:
+                    self._store_start(start)
+                events = writer.feed(start)
+                while not writer.has_ended:
+                    for event in events:
+                        yield event
+                    try:
+                        events = writer.feed(await anext(steps))
+                    except TokenlineError as error:
+                        events = writer.fail(error)
+            await self._store_end()  # first, as a client goes on as soon as it sees the end
+            for event in events:
+                yield event
+        finally:
+            if self._stored and not self._stored.ended.is_set():
+                self._store.remove(self._stored)
+                self._stored.ended.set()
+
+    def _store_start(self, start: Start) -> None:
+        stored = StoredResponse(
+            id=self._id,
+            caller_id=self._exchange.caller.id,
+            adapter_digest=start.adapter_digest,
+            items=self._history.items,
+            items_bytes=self._history.size_bytes,
+            num_input_items=len(self._history.items),
+            state=self._writer,
+            on_removal=self._cancel if self._body.background else None,
+        )
+        if self._store.add(stored, self._engine.settings):
+            self._stored = stored
+        elif not self._body.background:
+            self._writer.settings["store"] = False
+            self._exchange.ignore("store")
+        else:
+            what = "the size of the response's input"
+            self._engine.settings.check("response_store_bytes", stored.size_bytes, what, "input")
+            raise OverloadedError(
+                "responses in progress fill the store (TOKENLINE_RESPONSE_STORE_BYTES)"
+            )
+
+    async def _store_end(self) -> None:
+        if not (stored := self._stored):
+            return
+        writer = self._writer
+
+        def output_items() -> dict[str, bytes]:
+            return {i.id: dump(i.as_json(with_logprobs=False)).encode() for i in writer.items}
+
+        output = await offload_unless_tiny(writer.size_bytes, output_items)
+        stored.state = (await dump_rendered(self._size_bytes, writer.response)).encode()
+        stored.items = {**stored.items, **output}
+        stored.items_bytes += sum(map(len, output.values()))
+        stored.on_removal = None
+        stored.ended.set()
+        self._store.end(stored, self._engine.settings)
+
+
+def no_response(response_id: str, param: str, code: str = "response_not_found") -> NotFoundError:
+    """The same whether it never was, is no longer kept, or is another caller's."""
+    return NotFoundError(f"no response {shown(response_id)} is stored", param=param, code=code)
