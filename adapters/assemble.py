@@ -3,6 +3,7 @@
 Every tensor is either used, known to play no part in inference, or the cause of a refusal.
 """
 
+import dataclasses
 import hashlib
 import re
 from collections import defaultdict
@@ -70,7 +71,7 @@ def assemble(config: Config, arrays: Mapping[str, Array], tokenizer_digest: str)
     targeting = [config.target_modules, config.exclude_modules, config.layers_to_transform]
     if config.target_parameters:
         targeting.append(config.target_parameters)
-    facts = [
+    facts: list[object] = [
         tokenizer_digest,
         [
             sorted(x) if isinstance(x, frozenset) else x
@@ -79,10 +80,12 @@ def assemble(config: Config, arrays: Mapping[str, Array], tokenizer_digest: str)
         [(module, tokens.token_ids) for module, tokens in token_rows.items()],
         [(key, array.shape) for key, array in _used(arrays)],
     ]
+    if config.alora_invocation_tokens:
+        facts.append(config.alora_invocation_tokens)
     digest = hashlib.sha256(ascii(facts).encode())
     for _, array in _used(arrays):
         digest.update(array.data)
-    return Adapter(
+    adapter = Adapter(
         digest=digest.hexdigest(),
         loras=loras,
         parameters=parameters,
@@ -90,6 +93,19 @@ def assemble(config: Config, arrays: Mapping[str, Array], tokenizer_digest: str)
         untied=untied,
         is_target=_target_test(config, list(loras), untied),
     )
+    return _activated(adapter, config) if config.alora_invocation_tokens else adapter
+
+
+def _activated(adapter: Adapter, config: Config) -> Adapter:
+    """peft holds back only LoRA on linear layers; anything else would change the whole prompt."""
+    unbiased = {name: dataclasses.replace(lora, bias=None) for name, lora in adapter.loras.items()}
+    extras = dataclasses.replace(adapter, loras=unbiased).extras
+    if extras or adapter.has_stacks:
+        raise AdapterError(
+            "its config sets alora_invocation_tokens, and an activated LoRA cannot have "
+            f"{extras or 'LoRA on fused experts'}"
+        )
+    return dataclasses.replace(adapter, invocation_ids=tuple(config.alora_invocation_tokens))
 
 
 def tensors_of(adapter: Adapter) -> Iterator[Tensor]:

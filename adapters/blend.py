@@ -3,6 +3,7 @@
 With the A matrices stacked and the weighted B matrices side by side, the product is the sum.
 """
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
@@ -36,8 +37,14 @@ def blend_digest(parts: Iterable[tuple[str, float]]) -> str:
 
 
 def blend(parts: Mapping[str, Contents], weights: Mapping[str, float]) -> Contents:
+    invocations = {tuple(part.adapter.invocation_ids) for part in parts.values()}
+    if len(invocations) > 1:
+        raise UnsupportedError(
+            "adapter: an activated LoRA can be blended only with others of the same invocation",
+            param="adapter",
+        )
     for name, part in parts.items():
-        if extras := part.adapter.extras:
+        if extras := dataclasses.replace(part.adapter, invocation_ids=()).extras:
             raise UnsupportedError(
                 f"adapter: only plain LoRA and rsLoRA can be blended; {shown(name)} has {extras}",
                 param="adapter",
@@ -51,6 +58,7 @@ def blend(parts: Mapping[str, Contents], weights: Mapping[str, float]) -> Conten
     adapter = Adapter(
         digest=blend_digest((part.adapter.digest, weights[name]) for name, part in parts.items()),
         loras={module: _concatenate(module, found) for module, found in terms.items()},
+        invocation_ids=invocations.pop(),
     )
     return Contents(adapter, tokenizer_files, check_tokenizer(tokenizer_files), stamp={})
 

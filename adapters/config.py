@@ -45,7 +45,6 @@ NO_EFFECT = {
     "velora_config",
 }
 REFUSED = {
-    "alora_invocation_tokens": "activated LoRA",
     "arrow_config": "Arrow routing",
     "kasa_config": "KaSA",
     "layer_replication": "repeating the base model's layers",
@@ -100,6 +99,7 @@ class Config(BaseModel, frozen=True):
     modules_to_save: frozenset[str] = frozenset()
     trainable_token_indices: TokenIds | dict[str, TokenIds] = []
     ensure_weight_tying: bool = False
+    alora_invocation_tokens: TokenIds = []
 
     def rank(self, module: str) -> int:
         return int(_by_pattern(self.rank_pattern, self._target(module), self.r))

@@ -56,6 +56,8 @@ class Span:
     # one after the span. At position 0 the model ignores what it held.
     state: int = 0
     is_long: bool = False  # the sequence has more tokens than `CacheSpec.rope_switch`
+    # Earlier positions ran without `adapter`, and must do so if the model reads them again.
+    adapter_start: int = 0
     # For `SamplingModel.launch`: the span's one token is still on the device, at this index of
     # `last_ids`, and `token_ids` holds a stand-in.
     last_row: int | None = None

@@ -12,7 +12,7 @@ import functools
 import logging
 import queue
 import threading
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Future
 
 import torch
@@ -27,6 +27,7 @@ from tokenline.contract import (
     Step,
 )
 from tokenline.errors import (
+    AdapterError,
     StartupError,
     TokenlineError,
     UnavailableError,
@@ -61,6 +62,10 @@ def _load_adapter(model: Model, adapter: Adapter) -> LoadedAdapter:
 
     The count belongs to the calling thread, so the model's thread keeps its own.
     """
+    if adapter.invocation_ids and model.info.is_encoder_decoder:
+        raise AdapterError("it is an activated LoRA, which needs a decoder-only model")
+    if max(adapter.invocation_ids, default=0) >= model.info.vocab_size:
+        raise AdapterError("its alora_invocation_tokens are not in the base model's vocabulary")
     count = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -86,6 +91,7 @@ class PyTorchRunner:
         # The rest belongs to the event loop.
         self._open: dict[Task, asyncio.Queue[Step | TokenlineError]] = {}
         self._vocab_sizes: dict[str | None, int] = {}  # by adapter
+        self._invocations: dict[str | None, Sequence[int]] = {None: ()}
         self._unloading: dict[str, asyncio.Event] = {}
         self._next_watch: asyncio.TimerHandle | None = None
         self._is_hung = False
@@ -137,11 +143,13 @@ class PyTorchRunner:
             await unloading.wait()
         loaded = await asyncio.to_thread(_load_adapter, self._ready().model, adapter)
         self._vocab_sizes[adapter.digest] = loaded.vocab_size
+        self._invocations[adapter.digest] = adapter.invocation_ids
         return loaded
 
     async def unload_adapter(self, digest: str) -> None:
         if self._batcher is None or self._vocab_sizes.pop(digest, None) is None:
             return
+        del self._invocations[digest]
         model, loop = self._batcher.model, asyncio.get_running_loop()
         done = self._unloading[digest] = asyncio.Event()
         # Between steps: a job that was just cancelled may still be in the one that is running.
@@ -166,7 +174,8 @@ class PyTorchRunner:
         scheduler = self._ready().scheduler
         if job.adapter not in self._vocab_sizes:
             raise TokenlineError("The request's adapter is not loaded.")
-        task = Task(job, Sampler(job, self._vocab_sizes[job.adapter], matcher))
+        sampler = Sampler(job, self._vocab_sizes[job.adapter], matcher)
+        task = Task(job, sampler, self._invocations[job.adapter])
         outcomes = self._open[task] = asyncio.Queue()
         self._orders.put(lambda: scheduler.add(task))
         try:

@@ -2,7 +2,8 @@
 
 Full pages serve any prefix. Windows and states serve only some, so a task has resume points: the
 page boundaries at which a later prompt is likely to leave it. They are near the end of its prompt,
-and where it parts from a cached or a waiting prompt. Windows are kept there, and states saved.
+where it parts from a cached or a waiting prompt, and where an activated adapter begins. Windows are
+kept there, and states saved.
 """
 
 import bisect
@@ -123,6 +124,7 @@ class Caches:
             return
         task.resume_points = [hit.start]
         self._add_resume_point(task, hit.num_matched)
+        self._add_resume_point(task, task.adapter_start)
         self._add_resume_point(task, task.prompt_length - REWRITTEN_TOKENS)
         if self.windows:
             self.windows.start(task)
@@ -150,6 +152,8 @@ class Caches:
 
     def end_of_chunk(self, task: Task, end: int, waiting: Iterable[Task]) -> int:
         """Where a chunk of the task's prompt must stop, at `end` or before."""
+        if task.num_computed < task.adapter_start:  # a span has one adapter
+            end = min(end, task.adapter_start)
         if self._is_plain:
             return end
         for other in itertools.islice(waiting, LOOKAHEAD_TASKS):
@@ -158,7 +162,7 @@ class Caches:
         if not self.states:
             return end
         boundary = end - end % PAGE_TOKENS
-        if end < len(task.token_ids) and boundary > task.num_computed:
+        if end not in (task.adapter_start, len(task.token_ids)) and boundary > task.num_computed:
             end = boundary  # so that a preemption leaves a snapshot
         return min([end, *(point for point in task.resume_points if point > task.num_computed)])
 

@@ -17,13 +17,18 @@ def pages_for(num_tokens: int) -> int:
     return -(-num_tokens // PAGE_TOKENS)
 
 
-def root_key(adapter: str | None, *, is_long: bool = False) -> bytes:
-    """Stands for all but the tokens that a page's content depends on."""
-    return hashlib.sha256(bytes([is_long]) + (adapter or "").encode()).digest()
+def root_key(salt: str, *, is_long: bool = False) -> bytes:
+    """Where the chain of a sequence's page keys begins."""
+    return hashlib.sha256(bytes([is_long]) + salt.encode(errors="surrogatepass")).digest()
+
+
+def adapter_key(previous: bytes, adapter: str, position: int) -> bytes:
+    """Enters an adapter in the chain, before the page in which it begins to apply."""
+    return hashlib.blake2s(f"{position} {adapter}".encode(), key=previous).digest()
 
 
 def page_key(previous: bytes, token_ids: Sequence[int]) -> bytes:
-    """Stands for the adapter and every token up to the page's end. Nobody can forge a clash."""
+    """Stands for the salt, the adapter and every token up to the page's end."""
     return hashlib.sha256(previous + array("i", token_ids).tobytes()).digest()
 
 

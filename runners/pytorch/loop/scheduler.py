@@ -169,7 +169,8 @@ class Scheduler:
         size = end - start
         self.caches.grow(task, end)
         self._run(task, size)
-        if size < task.num_pending and not (self.caches.states and end in task.resume_points):
+        must_stop = end == task.adapter_start or (self.caches.states and end in task.resume_points)
+        if size < task.num_pending and not must_stop:
             return work  # all of it, so that only one prompt at a time is half done
         return size * _work_per_token(task, start + size / 2)
 
@@ -199,7 +200,8 @@ class Scheduler:
             start=start,
             pages=task.pages,
             num_logits=max(0, end - task.first_logit) + len(draft),
-            adapter=task.job.adapter,
+            adapter=task.adapter if start >= task.adapter_start else None,
+            adapter_start=task.adapter_start,
             prompt_length=task.prompt_length,
             window_pages=task.window_pages,
             state=task.state_slot,

@@ -1,14 +1,14 @@
 """A job while the runner has it. Once submitted, only the model thread writes to it."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from tokenline.contract import Job, Logprobs
 
 from ..model import PAGE_TOKENS
 from ..sampling import Sampler
-from .pages import page_key, pages_for, root_key
+from .pages import adapter_key, page_key, pages_for, root_key
 from .speculation import PromptLookup
 
 # The next turn may differ in this many last tokens of a prompt or a reply: chat templates drop an
@@ -21,13 +21,17 @@ _ids = itertools.count()
 class Task:
     """One sequence: its tokens so far, its sampler, and what it holds of the caches."""
 
-    def __init__(self, job: Job, sampler: Sampler) -> None:
+    def __init__(self, job: Job, sampler: Sampler, invocation_ids: Sequence[int] = ()) -> None:
         self.id = next(_ids)
         self.job = job
         self.sampler = sampler
         self.state: Literal["waiting", "running", "ended"] = "waiting"
         self.token_ids = list(job.prompt_ids)  # the prompt, then the output
         self.prompt_length = len(self.token_ids)
+        # The adapter applies from `adapter_start` on. An activated one that is not invoked, never.
+        start = _last_match(self.token_ids, invocation_ids)
+        self.adapter = None if start is None else job.adapter
+        self.adapter_start = start or 0
         self.lookup = PromptLookup(self.token_ids)
         self.mask_seconds = 0.0  # what its grammar has lately used beyond the other tasks'
         self.cached_tokens: int | None = None  # set when it first runs
@@ -44,7 +48,7 @@ class Task:
         self.state_slot = 0
         self.resume_points: list[int] = []  # in order, from where it started; see caches.py
         self.rolling_keys: list[bytes] = []  # of the latest snapshots of its reply
-        self._keys = [root_key(job.adapter)]
+        self._keys = [root_key(job.cache_salt)]
 
     @property
     def num_pending(self) -> int:
@@ -73,7 +77,7 @@ class Task:
     def become_long(self) -> None:
         """Every position is rotated differently from now on, so its pages get other keys."""
         self.is_long = True
-        self._keys = [root_key(self.job.adapter, is_long=True)]
+        self._keys = [root_key(self.job.cache_salt, is_long=True)]
 
     def key_at(self, boundary: int) -> bytes:
         """The key of the page that ends at this position."""
@@ -86,5 +90,17 @@ class Task:
             while len(self._keys) <= index + 1:
                 start = (len(self._keys) - 1) * PAGE_TOKENS
                 tokens = self.token_ids[start : start + PAGE_TOKENS]
-                self._keys.append(page_key(self._keys[-1], tokens))
+                key = self._keys[-1]
+                if self.adapter and start <= self.adapter_start < start + PAGE_TOKENS:
+                    key = adapter_key(key, self.adapter, self.adapter_start)
+                self._keys.append(page_key(key, tokens))
             yield self._keys[index + 1]
+
+
+def _last_match(token_ids: Sequence[int], wanted: Sequence[int]) -> int | None:
+    """Where `wanted` last begins, if anywhere; 0 if it is empty."""
+    if not wanted:
+        return 0
+    # With a character for each id, the search is the string's own, which is far faster.
+    found = "".join(map(chr, token_ids)).rfind("".join(map(chr, wanted)))
+    return found if found >= 0 else None
