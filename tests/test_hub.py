@@ -125,7 +125,6 @@ def test_a_gated_or_private_repository_is_said_to_need_a_token(hub, monkeypatch,
         (MODEL | {"config.json": {"architectures": ["BertForMaskedLM"]}}, "masked language model"),
         (MODEL | {"config.json": {"architectures": ["Qwen3ForSequenceClassification"]}}, "rerank"),
         (MODEL | {"config.json": {"quantization": {"bits": 4, "group_size": 64}}}, "MLX"),
-        (CONFIG | {"model-Q4_K_M.gguf": b"1"}, "GGUF"),
         (CONFIG | {"onnx/model.onnx": b"1"}, "ONNX"),
         ({"model_index.json": {}, "unet/model.safetensors": b"1"}, "diffusers"),
         (

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tokenline.contract import Runner, RunnerConfig
 from tokenline.errors import StartupError
+from tokenline.repository import GGUF_INDEX
 from tokenline.settings import Settings
 
 if TYPE_CHECKING:
@@ -21,7 +22,12 @@ PROJECT = Path(__file__).parents[0 if _PREFIX else 1]  # holds pyproject.toml an
 IMPORT_FOLDER = PROJECT / "playground" if _PREFIX else PROJECT
 
 
-def choose_backend(settings: Settings) -> str:
+def choose_backend(settings: Settings, folder: Path | None = None) -> str:
+    """`folder` is the model's, once it is known."""
+    if folder and (folder / GGUF_INDEX).is_file():
+        if settings.backend == "vllm":
+            raise StartupError("TOKENLINE_BACKEND=vllm cannot serve a GGUF; the pytorch one can")
+        return "pytorch"
     has_vllm = importlib.util.find_spec("vllm") is not None
     if settings.backend == "vllm" and not has_vllm:
         raise StartupError(
@@ -38,7 +44,7 @@ def choose_backend(settings: Settings) -> str:
 
 
 def make_runner(settings: Settings, config: RunnerConfig) -> Runner:
-    if choose_backend(settings) == "vllm":
+    if choose_backend(settings, Path(config.model)) == "vllm":
         kind = import_part("runners.vllm").VllmRunner
     else:
         kind = import_part("runners.pytorch.runner").PyTorchRunner

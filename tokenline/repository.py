@@ -10,6 +10,7 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+GGUF_INDEX = "gguf.index.json"  # marks a folder that `tokenline.gguf` wrote
 NO_WEIGHTS = "it has no *.safetensors or pytorch_model*.bin of its own"
 
 _SMALL_FILE = re.compile(
@@ -49,6 +50,8 @@ def small_files(names: Collection[str]) -> list[str]:
 
 def weight_files(folder: Path, names: Collection[str]) -> list[str]:
     """The one set of weights that loading reads. A repository often holds several."""
+    if GGUF_INDEX in names:
+        return [name for name in names if not name.endswith(".json")]
     choices = [file for name in _WEIGHTS for file in (name, f"{name}.index.json")]
     if chosen := _read_object(folder / "config.json").get("transformers_weights"):
         choices.insert(0, str(chosen))
@@ -73,9 +76,8 @@ def why_not_a_language_model(folder: Path, names: Collection[str]) -> str | None
         base = _read_object(folder / "adapter_config.json").get("base_model_name_or_path")
         advice = f"serve its base model, {base}, " if base else "serve its base model, "
         return f"it is an adapter; {advice}and name it in TOKENLINE_ADAPTERS"
-    for suffix, kind in {".gguf": "GGUF", ".onnx": "ONNX"}.items():
-        if not has_weights and any(name.endswith(suffix) for name in names):
-            return f"its weights are in {kind} files, and tokenline reads transformers' format"
+    if not has_weights and any(name.endswith(".onnx") for name in names):
+        return "its weights are in ONNX files, and tokenline reads transformers' format and GGUF"
     if "model_index.json" in names and "config.json" not in names:
         return "it is a diffusers pipeline"
     if "config.json" not in names:

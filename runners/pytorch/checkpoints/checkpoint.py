@@ -8,17 +8,20 @@ from torch import Tensor
 from ..graph import Graph
 from ..ops import Experts
 from .experts import Reader, expert_readers
-from .files import Files
+from .files import GGUF_INDEX, Files, Weight, as_tensor, is_same
+from .safetensors import Safetensors
 
 
 class Checkpoint:
     """Gives each of `graph.tensors` by name, in the graph's shape and the stored dtype.
 
+    A quantized weight comes in float32, or as it is from `stored`.
     Making one reads only the files' headers, and raises `NotCoveredError` if a tensor is missing.
+    For a GGUF, which nothing else can load, that is a `StartupError`.
     """
 
     def __init__(self, folder: Path, graph: Graph) -> None:
-        files = self._files = Files(folder)
+        files = self._files = _open(folder)
         self.stored_names = frozenset(files)  # also those that the graph does not read
         self._shapes = graph.tensors
         self._experts: dict[str, Reader] = {}
@@ -29,8 +32,12 @@ class Checkpoint:
         for name, shape in graph.tensors.items():
             if name not in self._experts and not (name == head and may_tie and head not in files):
                 files.require(name, shape)
+        if files.is_gguf:  # whose config is a guess from its tensors
+            for name in files:
+                if name.endswith(".bias") and name not in graph.tensors:
+                    raise files.refusal(f"it has {name}, which its family does not have")
         # Like transformers, prefer a saved head to the config's word that it is tied.
-        self.is_tied = may_tie and (head not in files or torch.equal(files[head], files[embedding]))
+        self.is_tied = may_tie and (head not in files or is_same(files[head], files[embedding]))
         self._aliases = {head: embedding} if self.is_tied else {}
 
     def __contains__(self, name: str) -> bool:
@@ -39,8 +46,28 @@ class Checkpoint:
     def __getitem__(self, name: str) -> Tensor:
         if name in self._experts:
             return torch.stack([self.expert(name, i) for i in range(self._shapes[name][0])])
-        return self._files[self._aliases.get(name, name)]
+        return as_tensor(self.stored(name))
 
     def expert(self, name: str, index: int) -> Tensor:
         """`self[name][index]` of a tensor of `Experts`, without reading the other experts."""
+        return as_tensor(self.stored_expert(name, index))
+
+    def stored(self, name: str) -> Weight:
+        """Like `self[name]`, but a quantized matrix stays in its blocks."""
+        return self[name] if name in self._experts else self._files[self._aliases.get(name, name)]
+
+    def stored_expert(self, name: str, index: int) -> Weight:
+        """Like `expert`, but a quantized matrix stays in its blocks."""
         return self._experts[name](index) if name in self._experts else self[name][index]
+
+
+def is_gguf(folder: Path) -> bool:
+    return (folder / GGUF_INDEX).is_file()
+
+
+def _open(folder: Path) -> Files:
+    if is_gguf(folder):
+        from .gguf import GgufFiles  # other models run without the gguf package
+
+        return GgufFiles(folder)
+    return Safetensors(folder)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..ops import ClampedSwiglu, Experts
-from .files import Files
+from .files import Files, Weight, as_tensor, join_rows
 
-Reader = Callable[[int], Tensor]  # one expert's part of a tensor, by the expert's index
+Reader = Callable[[int], Weight]  # one expert's part of a tensor, by the expert's index
 
 # Where each expert has modules of its own: those that make up a stacked tensor, in each spelling.
 _MODULES: dict[str, list[tuple[str, ...]]] = {
@@ -24,23 +24,38 @@ def expert_readers(files: Files, op: Experts) -> dict[str, Reader]:
     is_gpt_oss = isinstance(op.function, ClampedSwiglu)
     readers = {}
     for name, shape in op.tensors.items():
-        if name != op.expert_scales:
+        if name == op.expert_scales:
+            continue
+        if files.is_gguf:
+            readers[name] = _gguf_reader(files, name, shape)
+        else:
             read = _reader(files, name, shape, is_gpt_oss)
             is_interleaved = is_gpt_oss and name.startswith(f"{op.name}.gate_up_proj")
             readers[name] = _gate_first(read) if is_interleaved else read
     return readers
 
 
+def _gguf_reader(files: Files, name: str, shape: tuple[int, ...]) -> Reader:
+    """A GGUF has the graph's layout, but may keep the gate and up in a stack each."""
+    stacks = [name]
+    if "gate_up" in name and name not in files:
+        stacks = [name.replace("gate_up", half) for half in ("gate", "up")]
+    for stack in stacks:
+        files.require(stack, (shape[0], shape[1] // len(stacks), *shape[2:]))
+    return lambda index: join_rows([files.part(stack, index) for stack in stacks])
+
+
 def _reader(files: Files, name: str, shape: tuple[int, ...], is_gpt_oss: bool) -> Reader:
     if len(shape) == 2:  # biases
         files.require(name, shape)
-        return lambda index: files[name][index]
+        return lambda index: files.part(name, index)
     count, outputs, inputs = shape
     if f"{name}_blocks" in files and inputs % _MXFP4_BLOCK == 0:
         blocks = count, outputs, inputs // _MXFP4_BLOCK
         files.require(f"{name}_blocks", (*blocks, _MXFP4_BLOCK // 2), ("U8",))
         files.require(f"{name}_scales", blocks, ("U8",))
-        return lambda index: _widen(files[f"{name}_blocks"][index], files[f"{name}_scales"][index])
+        pair = f"{name}_blocks", f"{name}_scales"
+        return lambda index: _widen(*(files.tensor(each)[index] for each in pair))
 
     experts, _, leaf = name.rpartition(".")
     for modules in _MODULES[leaf]:
@@ -49,20 +64,20 @@ def _reader(files: Files, name: str, shape: tuple[int, ...], is_gpt_oss: bool) -
             for names in parts:
                 for part in names:
                     files.require(part, (outputs // len(modules), inputs))
-            return lambda index: torch.cat([files[part] for part in parts[index]])
+            return lambda index: join_rows([files[part] for part in parts[index]])
 
     # gpt-oss always has its inputs first, even where that is a square. Qwen3-VL may have.
     transposed = count, inputs, outputs
     if is_gpt_oss or (not files.has(name, shape) and files.has(name, transposed)):
         files.require(name, transposed)
-        return lambda index: files[name][index].T.contiguous()
+        return lambda index: files.tensor(name)[index].T.contiguous()
     files.require(name, shape)
-    return lambda index: files[name][index]
+    return lambda index: files.part(name, index)
 
 
 def _gate_first(read: Reader) -> Reader:
     """For outputs that alternate between the gate and up."""
-    return lambda index: read(index).unflatten(0, (-1, 2)).transpose(0, 1).flatten(0, 1)
+    return lambda index: as_tensor(read(index)).unflatten(0, (-1, 2)).transpose(0, 1).flatten(0, 1)
 
 
 def _widen(codes: Tensor, exponents: Tensor) -> Tensor:

@@ -1,95 +1,117 @@
-"""A folder's safetensors files, under the names of the text-only model."""
+"""What the readers of every format share."""
 
-import json
+import abc
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..ops import NotCoveredError
+from .blocks import Quantized
 
+Weight = Tensor | Quantized
+
+GGUF_INDEX = "gguf.index.json"
 FLOATS = ("BF16", "F16", "F32")
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "U8": torch.uint8}
-# Where a checkpoint may keep what the text-only model has under `model.`.
-_DECODERS = ("model.language_model.", "language_model.model.", "model.text_model.")
-_RENAMED = {"language_model.lm_head.": "lm_head.", ".block_sparse_moe.": ".mlp."}
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "U8": torch.uint8,
+}
+_PIECE_NUMBERS = 1 << 20  # widened at a time, which bounds the temporary copies
 
 
-class _Entry(NamedTuple):
-    file: Path
-    start: int  # in bytes
-    end: int
-    dtype: str
-    shape: tuple[int, ...]
-
-
-class Files:
+class Files(abc.ABC):
     """The stored tensors by name. Each is mapped only while it is in use, to spare memory."""
 
-    def __init__(self, folder: Path) -> None:
-        self._entries: dict[str, _Entry] = {}
-        try:
-            for file in _weight_files(folder):
-                self._entries |= _read_header(file)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError):
-            raise NotCoveredError("it has no readable safetensors weights") from None
+    headers: Mapping[str, tuple[str, tuple[int, ...]]]  # dtype and shape; quantized is "F32"
+    is_gguf = False
+
+    @abc.abstractmethod
+    def __getitem__(self, name: str) -> Weight: ...
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self.headers)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
-
-    def __getitem__(self, name: str) -> Tensor:
-        entry = self._entries[name]
-        skipped = entry.start % mmap.ALLOCATIONGRANULARITY
-        with entry.file.open("rb") as file:
-            size, offset = entry.end - entry.start + skipped, entry.start - skipped
-            mapped = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=offset)
-        data, dtype = (
-            torch.frombuffer(mapped, dtype=torch.uint8, offset=skipped),
-            _DTYPES[entry.dtype],
-        )
-        return (
-            (data.clone() if entry.start % dtype.itemsize else data).view(dtype).view(entry.shape)
-        )
+        return name in self.headers
 
     def has(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS) -> bool:
-        entry = self._entries.get(name)
-        return entry is not None and entry.shape == shape and entry.dtype in dtypes
+        return any(self.headers.get(name) == (dtype, shape) for dtype in dtypes)
 
     def require(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS) -> None:
         if not self.has(name, shape, dtypes):
-            raise NotCoveredError(f"it has no {name} of the shape {shape}")
+            raise self.refusal(f"it has no {name} of the shape {shape}")
+
+    def tensor(self, name: str) -> Tensor:
+        return as_tensor(self[name])
+
+    def part(self, name: str, index: int) -> Weight:
+        """One expert's part of a stack."""
+        return self.tensor(name)[index]
+
+    def refusal(self, reason: str) -> Exception:
+        """The error for files that do not fit a graph."""
+        return NotCoveredError(reason)
 
 
-def _read_header(file: Path) -> dict[str, _Entry]:
-    """safetensors checks the file, but would parse all of this again for each tensor's mapping."""
-    with safe_open(file, "pt"), file.open("rb") as stream:
-        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        base = stream.tell()
-    header.pop("__metadata__", None)
-    entries = {}
-    for key, fields in header.items():
-        start, end = (base + offset for offset in fields["data_offsets"])
-        entries[_text_name(key)] = _Entry(file, start, end, fields["dtype"], tuple(fields["shape"]))
-    return entries
+def map_bytes(path: Path, start: int, size: int) -> Tensor:
+    """uint8 [size]. The mapping goes with the tensor."""
+    skipped = start % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb") as file:
+        mapped = mmap.mmap(
+            file.fileno(), size + skipped, access=mmap.ACCESS_COPY, offset=start - skipped
+        )
+    return torch.frombuffer(mapped, dtype=torch.uint8, offset=skipped)
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").is_file():
-        return [single]
-    index = json.loads((folder / "model.safetensors.index.json").read_bytes())
-    return [folder / name for name in sorted(set(index["weight_map"].values()))]
+def row_slices(rows: int, width: int) -> list[slice]:
+    """Cuts a matrix into pieces that are small enough to widen."""
+    step = max(1, _PIECE_NUMBERS // width)
+    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
-def _text_name(key: str) -> str:
-    while prefix := next(filter(key.startswith, _DECODERS), None):
-        key = "model." + key.removeprefix(prefix)
-    for old, new in _RENAMED.items():
-        key = key.replace(old, new)
-    return key
+def copy_rows(target: Tensor, weight: Weight) -> Tensor:
+    """Fill `target` with the values of `weight`, with no temporary of its size."""
+    if isinstance(weight, Tensor):
+        return target.copy_(weight)
+    for rows in row_slices(*weight.shape):
+        target[rows] = weight[rows].float()
+    return target
+
+
+def as_tensor(weight: Weight) -> Tensor:
+    """A tensor as it is, and a quantized weight in float32."""
+    return weight if isinstance(weight, Tensor) else copy_rows(torch.empty(weight.shape), weight)
+
+
+def join_rows(parts: Sequence[Weight]) -> Weight:
+    """One below the other. They stay quantized if all are stored in one way."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    alike = [part.blocks for part in parts if isinstance(part, Quantized) and _alike(part, first)]
+    if isinstance(first, Quantized) and len(alike) == len(parts):
+        return Quantized(first.kind, torch.cat(alike), first.input_order)
+    return torch.cat([as_tensor(part) for part in parts])
+
+
+def is_same(first: Weight, second: Weight) -> bool:
+    if isinstance(first, Quantized) and isinstance(second, Quantized):
+        return _alike(first, second) and torch.equal(first.blocks, second.blocks)
+    return isinstance(first, Tensor) and isinstance(second, Tensor) and torch.equal(first, second)
+
+
+def _alike(first: Quantized, second: Weight) -> bool:
+    if not isinstance(second, Quantized) or first.kind != second.kind:
+        return False
+    if first.input_order is None or second.input_order is None:
+        return first.input_order is second.input_order
+    return torch.equal(first.input_order, second.input_order)

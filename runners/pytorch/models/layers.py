@@ -81,7 +81,8 @@ def read_rotation(config: Config, layer_type: str | None = None, partial: bool =
     frequencies, scale = compute(config, layer_type=layer_type)
     if not partial and 2 * len(frequencies) != size:
         raise NotCoveredError("its rope turns only part of a head")
-    if kind != "longrope":
+    # Llama 3's scaling comes from a GGUF as a LongRoPE that never switches.
+    if kind != "longrope" or rope["short_factor"] == rope["long_factor"]:
         return Rotation(frequencies, scale)
     switch = rope["original_max_position_embeddings"]
     long_frequencies, _ = compute(config, seq_len=switch + 1, layer_type=layer_type)

@@ -73,7 +73,7 @@ class ReferenceModel:
 
         A float32 pass would not do. In 16 bits, rounding alone sends some tokens to other experts.
         """
-        return _in_one_pass(self._graph, self._weights, sequences)
+        return logits_in_one_pass(self._graph, self._weights, sequences)
 
     def release(self, sequence_id: int) -> None:
         """All of a sequence's state is in the memory that the scheduler gave it."""
@@ -92,12 +92,13 @@ def plain_logits(
 
     `rounded` changes the rows of each matrix as a quantized back end does. Routers are spared.
     """
-    return _in_one_pass(graph, StoredWeights(graph, checkpoint, rounded), sequences)
+    return logits_in_one_pass(graph, StoredWeights(graph, checkpoint, rounded), sequences)
 
 
-def _in_one_pass(
+def logits_in_one_pass(
     graph: Graph, weights: Weights, sequences: Sequence[Sequence[int]]
 ) -> list[Tensor]:
+    """[len(ids), vocab] for each sequence, with caches of their own."""
     interpreter = _Interpreter(graph, weights)
     spec = interpreter.cache.spec
     spans, used = [], 0

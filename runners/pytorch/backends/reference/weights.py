@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ... import ops
-from ...checkpoints import Checkpoint
+from ...checkpoints import Checkpoint, Weight
+from ...checkpoints.files import copy_rows, row_slices
 from ...graph import Graph
-
-_PIECE_ROWS = 2048  # widened at a time, which bounds the temporary copies
 
 
 class Weights(Protocol):
@@ -33,7 +32,7 @@ class Weights(Protocol):
 
 
 class HeldWeights:
-    """All of a model's tensors, copied to a device."""
+    """All of a model's tensors, copied to a device. Quantized ones are widened to `dtype`."""
 
     def __init__(
         self, graph: Graph, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
@@ -48,15 +47,15 @@ class HeldWeights:
                 if isinstance(op, ops.Experts) and name != op.expert_scales:
                     held = torch.empty(shape, dtype=dtype, device=device)
                     for index in range(op.count):
-                        held[index] = checkpoint.expert(name, index)
+                        copy_rows(held[index], checkpoint.stored_expert(name, index))
                 elif op is graph.head and checkpoint.is_tied and name.endswith(".weight"):
                     held = self._tensors[f"{graph.head.tied_to}.weight"]
                 else:
                     is_small = not isinstance(op, ops.Embed | ops.Linear)
                     # A copy, as the file may change or go while the model runs.
-                    held = checkpoint[name].to(
-                        device, torch.float32 if is_small else dtype, copy=True
-                    )
+                    held_as = torch.float32 if is_small else dtype
+                    held = torch.empty(shape, dtype=held_as, device=device)
+                    copy_rows(held, checkpoint.stored(name))
                 self._tensors[name] = held
 
     def small(self, name: str) -> Tensor:
@@ -94,17 +93,20 @@ class StoredWeights:
         return self._checkpoint[name].float()
 
     def look_up(self, name: str, ids: Tensor) -> Tensor:
-        return self._checkpoint[name][ids].float()
+        return self._checkpoint.stored(name)[ids].float()
 
     def multiply(self, x: Tensor, name: str, bias: str | None, expert: int | None = None) -> Tensor:
-        pieces = (piece.float() for piece in self._read(name, expert).split(_PIECE_ROWS))
+        weight = self._read(name, expert)
+        pieces = (weight[rows].float() for rows in row_slices(*weight.shape))
         if self._rounded and name not in self._routers:
             pieces = (self._rounded(piece) for piece in pieces)
         y = torch.cat([x @ piece.T for piece in pieces], -1)
-        return y + self._read(bias, expert) if bias else y
+        return y + self._read(bias, expert).float() if bias else y
 
     def stacked(self, name: str) -> None:
         """Only the experts in use are read."""
 
-    def _read(self, name: str, expert: int | None) -> Tensor:
-        return self._checkpoint[name] if expert is None else self._checkpoint.expert(name, expert)
+    def _read(self, name: str, expert: int | None) -> Weight:
+        if expert is None:
+            return self._checkpoint.stored(name)
+        return self._checkpoint.stored_expert(name, expert)

@@ -1,0 +1,134 @@
+"""The tensors of a GGUF, by the index that `tokenline.gguf` wrote beside its parts."""
+
+import collections
+import json
+import logging
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenline.errors import StartupError, first_line
+
+from .blocks import GGUF_TYPES, Quantized
+from .files import DTYPES, FLOATS, GGUF_INDEX, Files, Weight, map_bytes, row_slices
+
+_VERSION = 1
+
+logger = logging.getLogger("tokenline")
+
+# (start, a, b, size): from `start` on, runs of `size` are stored as grids of [a, b], and
+# transformers has each grid as [b, a].
+Transposition = tuple[int, int, int, int]
+
+
+class _Entry(NamedTuple):
+    file: str
+    start: int  # in bytes
+    type: str
+    shape: list[int]
+    rows: Transposition | None = None
+    columns: Transposition | None = None
+    values: str | None = None  # what the converter made of each: "plus_one" or "negative_exp"
+
+    def size_bytes(self, shape: list[int]) -> int:
+        numbers, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.type]]
+        return math.prod(shape) // numbers * size
+
+
+class GgufFiles(Files):
+    """Gives each tensor as transformers has it. The types that have kernels stay in blocks."""
+
+    is_gguf = True
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            self._entries = _read_index(folder)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise self.refusal(first_line(error)) from None
+        self.headers = {name: ("F32", tuple(x.shape)) for name, x in self._entries.items()}
+        kinds = collections.Counter(entry.type for entry in self._entries.values())
+        if others := sorted(kinds.keys() - {*FLOATS, *GGUF_TYPES}):
+            if unread := [kind for kind in others if not _is_readable(kind)]:
+                raise self.refusal(f"it has tensors in {unread[0]}, which cannot be widened")
+            counts = ", ".join(f"{kinds[kind]} in {kind}" for kind in others)
+            logger.info("Tensors with no kernel are widened to 16 bits: %s.", counts)
+
+    def __getitem__(self, name: str) -> Weight:
+        entry = self._entries[name]
+        weight = self._read(entry, entry.start, entry.shape)
+        if entry.rows:
+            weight = weight[_order(entry.rows, len(weight))]
+        if entry.columns:
+            order = _order(entry.columns, entry.shape[1])
+            if isinstance(weight, Quantized):
+                return Quantized(weight.kind, weight.blocks, order.argsort())
+            weight = weight[:, order]
+        if entry.values:
+            return weight.float() - 1 if entry.values == "plus_one" else (-weight.float()).log()
+        return weight
+
+    def part(self, name: str, index: int) -> Weight:
+        entry = self._entries[name]
+        shape = entry.shape[1:]
+        return self._read(entry, entry.start + index * entry.size_bytes(shape), shape)
+
+    def refusal(self, reason: str) -> Exception:
+        """transformers' modules cannot take over, so the start fails."""
+        parts = sorted(path.name for path in self._folder.iterdir() if path.suffix != ".json")
+        return StartupError(f"The GGUF {parts[0] if parts else ''} cannot be loaded: {reason}")
+
+    def _read(self, entry: _Entry, start: int, shape: list[int]) -> Weight:
+        data = map_bytes(self._folder / entry.file, start, entry.size_bytes(shape))
+        if entry.type in FLOATS:
+            dtype = DTYPES[entry.type]
+            return (data.clone() if start % dtype.itemsize else data).view(dtype).view(shape)
+        rows = data.view(math.prod(shape[:-1]), -1)
+        if entry.type in GGUF_TYPES and len(shape) == 2:
+            return Quantized(GGUF_TYPES[entry.type], rows)
+        return _widen(rows, entry.type, shape[-1]).view(shape)
+
+
+def _read_index(folder: Path) -> dict[str, _Entry]:
+    index: dict[str, Any] = json.loads((folder / GGUF_INDEX).read_bytes())
+    if index["version"] != _VERSION:
+        raise ValueError(f"its {GGUF_INDEX} is of another version of tokenline; serve the file")
+    entries = {name: _Entry(**fields) for name, fields in index["tensors"].items()}
+    sizes = {file: (folder / file).stat().st_size for file in {x.file for x in entries.values()}}
+    for name, entry in entries.items():
+        if entry.start + entry.size_bytes(entry.shape) > sizes[entry.file]:
+            raise ValueError(f"{entry.file} is cut short")
+        for moved, size in ((entry.rows, entry.shape[0]), (entry.columns, entry.shape[-1])):
+            if moved and not (all(moved[1:]) and (size - moved[0]) % math.prod(moved[1:]) == 0):
+                raise ValueError(f"the shape of its {name} does not fit its heads")
+    return entries
+
+
+def _order(transposition: Transposition, size: int) -> Tensor:
+    """For each place in transformers' order, the place in the file."""
+    start, *grid = transposition
+    moved = torch.arange(start, size).view(-1, *grid).transpose(1, 2)
+    return torch.cat([torch.arange(start), moved.flatten()])
+
+
+def _is_readable(name: str) -> bool:
+    kind = gguf.GGMLQuantizationType[name]
+    try:
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _widen(rows: Tensor, name: str, width: int) -> Tensor:
+    """bfloat16 holds MXFP4 exactly. For the other types, float16 is closer."""
+    kind = gguf.GGMLQuantizationType[name]
+    wide = torch.empty(len(rows), width, dtype=torch.bfloat16 if name == "MXFP4" else torch.float16)
+    for piece in row_slices(len(rows), width):
+        wide[piece] = torch.from_numpy(gguf.dequantize(rows[piece].numpy(), kind))
+    return wide
