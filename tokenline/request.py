@@ -44,7 +44,7 @@ class Request:
     messages: Sequence[Message] | None = None
     suffix: str = ""  # the text after the gap that the reply to `prompt` is to fill
     truncate_prompt_tokens: int | None = None  # keep this many; -1 is as many as fit
-    truncation_side: Literal["left", "right"] = "left"  # where tokens are cut off
+    truncation_side: Literal["left", "right"] | None = None  # None is left, but keeps a begin token
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     adapter: str | Mapping[str, float] | None = None
     max_tokens: int | None = None  # None is the model's default, or the rest of the context
@@ -64,11 +64,20 @@ class Request:
     reasoning_effort: str | None = None  # "none" turns thinking off
     thinking: bool | None = None  # None is as the effort, the budget or else the template has it
     reasoning_budget: int | None = None  # after this many tokens, the reasoning is closed
+    include_reasoning: bool = True  # if not, its text is left out of the reply
     tools: Sequence[Tool] = ()
     allowed_tools: Sequence[str] | None = None  # the names that may be called; None is all
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     size_bytes: int = 0  # of the body that it came in, as a measure of the work of preparing it
+
+    @property
+    def wants_reasoning(self) -> bool | None:
+        """None if no field says. A field that turns it off wins."""
+        effort, budget = self.reasoning_effort, self.reasoning_budget
+        if self.thinking is False or effort == "none" or budget == 0:
+            return False
+        return True if self.thinking or effort or budget else None
 
     def __post_init__(self) -> None:
         names, choice = {tool["function"]["name"] for tool in self.tools}, self.tool_choice

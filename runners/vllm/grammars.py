@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 
 from tokenline.contract import Grammar, Job
 from tokenline.errors import UnsupportedError
+from tokenline.grammars.guidance import refusal
 from tokenline.grammars.matcher import Matcher
 
 # The engine computes every job's mask in every step, and compiles on very few threads.
@@ -45,8 +46,7 @@ async def require_whole_reply(grammar: Grammar, matcher: Matcher, ids: Sequence[
 
 
 def failed_midway(grammar: Grammar) -> UnsupportedError:
-    message = "The JSON schema cannot be enforced: it is too ambiguous, or allows no value."
-    return UnsupportedError(message, param=grammar.param)
+    return refusal("it is too ambiguous, or allows no value", grammar.param)
 
 
 class GrammarBudget:

@@ -27,6 +27,7 @@ class FakeRunner:
     """Writes `script` (ids), then an end id; or repeats it if the job has no end ids.
 
     An exception in the script is raised in its turn. A job waits while `paused` is set.
+    A job that goes on from `output_ids` that are not the script's writes `afterwards` instead.
     """
 
     def __init__(self):
@@ -36,6 +37,7 @@ class FakeRunner:
 
     def reset(self):
         self.script = [1234]
+        self.afterwards = [1234]
         self.delay = 0.0
         self.paused = False
         self.ready = True
@@ -62,14 +64,16 @@ class FakeRunner:
     async def generate(self, job):
         self.jobs.append(job)
         self.running += 1
-        script = [*self.script, *sorted(job.end_ids)[-1:]]
+        script, written = [*self.script, *sorted(job.end_ids)[-1:]], list(job.output_ids)
+        if any(token != script[i % len(script)] for i, token in enumerate(written)):
+            script = [*written, *self.afterwards, *sorted(job.end_ids)[-1:]]
         prompt_logprobs = None
         if (top := job.sampling.prompt_logprobs) is not None:
             prompt_logprobs = [None, *(_logprobs(token, top) for token in job.prompt_ids[1:])]
         try:
             if job.max_tokens == 0:
                 yield Step([], "length", prompt_logprobs=prompt_logprobs)
-            for count in range(1, job.max_tokens + 1):
+            for count in range(len(written) + 1, job.max_tokens + 1):
                 await asyncio.sleep(self.delay)
                 while self.paused:
                     await asyncio.sleep(0.01)

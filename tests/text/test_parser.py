@@ -182,7 +182,7 @@ def test_a_tag_that_is_a_special_token_is_seen_but_adds_no_text():
 
 def test_tags_inside_an_enforced_answer_are_text():
     answer = json.dumps({"example": "<tool_call>now</tool_call>"})
-    assert parse_at_every_cut(answer, is_json=True) == (answer, "", [])
+    assert parse_at_every_cut(answer, is_verbatim=True) == (answer, "", [])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Messages, tools and response formats, in OpenAI's shapes."""
+"""Messages and tools, in OpenAI's shapes."""
 
 import contextlib
 from typing import Annotated, Any, Literal, Self
@@ -7,7 +7,9 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import from_json
 
 from tokenline.api.body import Body, Validation, expecting
+from tokenline.api.format_fields import FormatFields
 from tokenline.api.guards.parsing import count_objects
+from tokenline.api.reasoning_fields import ReasoningFields
 from tokenline.request import Message, NamedTool
 
 FunctionName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
@@ -142,35 +144,10 @@ class AllowedToolsChoice(Body):
     allowed_tools: AllowedTools
 
 
-class JsonSchema(Body):
-    name: str | None = None
-    description: str | None = None
-    schema_: dict[str, Any] = Field(alias="schema")
-    strict: bool | None = None
-
-
-class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    @model_validator(mode="after")
-    def _check_schema(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError("json_schema goes with the type json_schema, and only with it")
-        return self
-
-    def schema_fields(self) -> dict[str, Any]:
-        """As arguments for `build_request`."""
-        if given := self.json_schema:
-            return {"json_schema": given.schema_, "strict_schema": bool(given.strict)}
-        return {"json_schema": {"type": "object"} if self.type == "json_object" else None}
-
-
-class ChatFields(Body):
+class ChatFields(FormatFields, ReasoningFields):
     """What goes with `messages`."""
 
     chat_template_kwargs: dict[str, Any] = {}
-    response_format: ResponseFormat = ResponseFormat(type="text")
     tools: Annotated[list[Tool], Field(fail_fast=True)] = []
     tool_choice: Annotated[
         Literal["auto", "none", "required"] | ChosenTool | AllowedToolsChoice,
@@ -180,19 +157,16 @@ class ChatFields(Body):
         ),
     ] = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
 
     def chat_fields(self, messages: list[ChatMessage] | None) -> dict[str, Any]:
         """These fields and the messages, as arguments for `build_request`."""
         return {
             "messages": messages and [message.normalised() for message in messages],
             "chat_template_kwargs": self.chat_template_kwargs,
-            "reasoning_effort": self.reasoning_effort,
             "tools": [tool.model_dump(exclude_none=True) for tool in self.tools],
             "parallel_tool_calls": self.parallel_tool_calls,
-            **self.response_format.schema_fields(),
+            **self.format_fields(),
+            **self.reasoning_fields(),
             **self._choice_fields(),
         }
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tokenline.contract import Job, ModelInfo
 from tokenline.engine.defaults import GenerationDefaults
-from tokenline.errors import BadRequestError, shown
+from tokenline.errors import BadRequestError, ContextLengthError, shown
 from tokenline.request import Request
 from tokenline.settings import Settings
 from tokenline.text.codec import Codec
@@ -41,7 +41,7 @@ def make_job(
     _check_ids("logit_bias", request.sampling.logit_bias, info.vocab_size)
     end_ids = set(request.stop_token_ids)
     if not request.ignore_eos:
-        end_ids.update(token for token in codec.end_ids if token < info.vocab_size)
+        end_ids.update(token for token in codec.end_ids | prompt.end_ids if token < info.vocab_size)
     job = Job(
         prompt_ids=prompt.ids,
         max_tokens=_max_tokens(request, len(prompt.ids), info, defaults.max_new_tokens),
@@ -68,12 +68,13 @@ def _max_tokens(request: Request, prompt_tokens: int, info: ModelInfo, default: 
     if max_tokens > room:
         is_open = request.max_tokens is None or request.fit_max_tokens
         asked = "a reply" if is_open else f"max_tokens {max_tokens}"
-        raise BadRequestError(
+        raise ContextLengthError(
             # LiteLLM knows an overflow by these first words.
             f"this model's maximum context length is {info.context_length} tokens: a prompt of "
             f"{prompt_tokens} leaves {room}, too few for {asked}",
             param="prompt" if is_open else "max_tokens",
-            code="context_length_exceeded",
+            prompt_tokens=prompt_tokens,
+            context=info.context_length,
         )
     if request.sampling.min_tokens > max_tokens:
         raise BadRequestError(

@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 
 from tokenline.errors import BadRequestError
 from tokenline.grammars.guidance import reason_for, refusal
+from tokenline.grammars.patterns import pattern_lark
 from tokenline.grammars.relax import MANY_PARTS, relax
 from tokenline.grammars.trial import Trial
 from tokenline.grammars.wire import MEMORY_BYTES, MODULE_NAME_BYTES, Order
@@ -107,10 +108,14 @@ def _build(
         schema, left_out = relax(given, trial)
         schemas.append(schema)
         ignored += left_out
+    patterns = []
+    if constraint.pattern:
+        send({"param": constraint.pattern.param})
+        patterns.append(pattern_lark(constraint.pattern, trial))
 
-    param = _shared_param(constraint)
+    param = constraint.param
     send({"param": param})
-    lark = constraint.write_lark(schemas)
+    lark = constraint.write_lark(schemas, *patterns)
     began = time.process_time()
     error = trial.compile(lark)
     compile_seconds = time.process_time() - began
@@ -126,11 +131,3 @@ def _build(
         "mask_seconds": trial.mask_seconds,
         "ignored": ignored[:MAX_IGNORED],
     }
-
-
-def _shared_param(constraint: Constraint) -> str:
-    """The field to name for a fault of the whole grammar."""
-    params = [given.param for given in constraint.schemas]
-    if len(params) == 1:
-        return params[0]
-    return "tools"  # a request has several schemas, or a grammar with none, only by its tools

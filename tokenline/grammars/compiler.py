@@ -52,7 +52,7 @@ class GrammarCompiler:
             raise refusal(
                 "it is too large or too complex to compile within "
                 f"{self._lanes[-1].cpu_seconds:g} s of CPU time and {MEMORY_BYTES >> 20} MiB",
-                report.get("param", "response_format"),
+                report.get("param", constraint.param),
             )
         fields = dict(report["grammar"])
         ignored = tuple(fields.pop("ignored"))
@@ -92,7 +92,7 @@ class GrammarCompiler:
                     await self._drop(sandbox)
                 return await (await self._sandbox(vocabulary)).run(order, module)
         except TimeoutError:
-            raise OverloadedError("the server had no time to compile the JSON schema") from None
+            raise OverloadedError("the server had no time to compile the grammar") from None
 
     async def _sandbox(self, vocabulary: Vocabulary) -> Sandbox:
         key = id(vocabulary)

@@ -11,6 +11,7 @@ from tokenline.errors import UnsupportedError
 LIMITS = LLParserLimits(verbose_errors=False)
 NO_VALUE = "no value is valid under it"
 
+_SUBJECTS = {"choice": "list of choices", "regex": "regular expression", "grammar": "grammar"}
 _REASONS = {
     r"Unsatisfiable|NoExtension|Regex is empty": NO_VALUE,
     r"row has \d+ items|Too many items": (
@@ -59,4 +60,9 @@ def reason_for(error: str) -> str:
 
 
 def refusal(reason: str, param: str) -> UnsupportedError:
-    return UnsupportedError(f"The JSON schema cannot be enforced: {reason}.", param=param)
+    return UnsupportedError(f"The {subject(param)} cannot be enforced: {reason}.", param=param)
+
+
+def subject(param: str) -> str:
+    """What a field such as `guided_regex` or `structured_outputs.regex` holds, in words."""
+    return next((name for kind, name in _SUBJECTS.items() if param.endswith(kind)), "JSON schema")

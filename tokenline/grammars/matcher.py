@@ -49,6 +49,12 @@ class Matcher:
         self._matcher = compiled.matcher.deep_copy()
         self._mask: bytes | None = None
 
+    def __copy__(self) -> "Matcher":
+        """A matcher at the same place, which goes on without moving this one."""
+        twin = object.__new__(Matcher)
+        vars(twin).update(vars(self), _matcher=self._matcher.deep_copy())
+        return twin
+
     def prepare(self) -> float:
         """Compute the next mask now, and return the seconds that it took. It never raises."""
         if self._mask is not None:

@@ -9,7 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tokenline.errors import AdapterError, BadRequestError, StartupError
+from tokenline.errors import (
+    AdapterError,
+    BadRequestError,
+    ContextLengthError,
+    StartupError,
+    UnsupportedError,
+)
 from tokenline.request import NamedTool, Request
 from tokenline.text import files
 from tokenline.text.decode import detokenizer
@@ -17,10 +23,12 @@ from tokenline.text.decode.parser import Expected
 from tokenline.text.decode.reply import Reply
 from tokenline.text.decode.stops import StopStrings
 from tokenline.text.failure import failing_as, tokenizer_error
-from tokenline.text.planning import ReplyPlan, ReplyPlanner
-from tokenline.text.prompt import Prompt
+from tokenline.text.planning import ReplyPlan, ReplyPlanner, reasoning_budget
+from tokenline.text.prompt import Prompt, ReasoningCutoff
 from tokenline.text.prompt.encoder import Encoder
+from tokenline.text.prompt.infill import Infill
 from tokenline.text.prompt.template import ChatTemplate, RenderedChat, Source
+from tokenline.text.prompt.truncation import Truncation
 from tokenline.text.request_schemas import answer_constraint
 from tokenline.text.vocabulary import Vocabulary
 
@@ -29,11 +37,14 @@ _CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs")
 
 
 class Codec:
+    """One model's tokenizer and chat template, and what was learnt from them."""
+
     def __init__(self, tokenizer: Any, facts: files.ModelFacts, template: Source | None) -> None:
         self._tokenizer = tokenizer
         self._facts = facts
         self.vocabulary = Vocabulary(tokenizer)
         self._encoder = Encoder(tokenizer, self.vocabulary)
+        self._infill = Infill.find(self._encoder, self.vocabulary)
         self.end_ids: frozenset[int] = facts.end_ids | ({tokenizer.eos_token_id} - {None})
         self._use_template(template)
 
@@ -95,31 +106,80 @@ class Codec:
     ) -> Prompt:
         """Blocks. Special tokens are added to a raw prompt, and not to a chat, unless told."""
         param = "prompt" if request.messages is None else "messages"
-        for name in ("stop", *_CHAT_FIELDS):
+        for name in ("stop", "suffix", *_CHAT_FIELDS):
             _check_data(getattr(request, name), name)
-        _check_data(request.json_schema, "response_format")
+        _check_data(request.json_schema, request.schema_param)
+        if request.pattern:
+            _check_data(request.pattern.source, request.pattern.param)
+        if isinstance(request.prompt, str):
+            _check_data(request.prompt, param)
         plan = ReplyPlan(Expected(), answer_constraint(request))
+        truncation = Truncation.of(request, max_tokens)
         with failing_as(tokenizer_error):
-            if request.messages is not None:
-                ids, plan = self._encode_chat(request, max_tokens, runs_lark)
+            if request.suffix:
+                ids = self._encode_gap(request, max_tokens, truncation)
+            elif request.messages is not None:
+                ids, plan = self._encode_chat(request, max_tokens, runs_lark, truncation)
                 ids = self._encoder.framed(ids) if add_special_tokens else ids
             elif isinstance(request.prompt, str):
-                _check_data(request.prompt, param)
-                self._refuse_if_huge(request.prompt, max_tokens, param)
-                ids = self._encoder.encode(request.prompt)
-                ids = ids if add_special_tokens is False else self._encoder.framed(ids)
+                ids = self._encode_text(request, max_tokens, truncation, add_special_tokens)
             else:
                 ids = list(request.prompt or ())
+                ids = truncation.cut(ids) if truncation else ids
         ids = ids or [self._begin_id(param)]
         if len(ids) > max_tokens:
-            raise _too_long(str(len(ids)), max_tokens, param)
-        return Prompt(ids, plan.constraint, StopStrings(request.stop), plan.expected, plan.ignored)
+            raise _too_long(str(len(ids)), len(ids), max_tokens, param)
+        return Prompt(
+            ids,
+            plan.constraint,
+            StopStrings(request.stop),
+            plan.expected,
+            plan.ignored,
+            self._cutoff(request, plan),
+            self._infill.end_ids if self._infill and request.suffix else frozenset(),
+        )
+
+    def _encode_text(
+        self, request: Request, max_tokens: int, truncation: Truncation | None, framed: bool | None
+    ) -> list[int]:
+        text, encoder = str(request.prompt), self._encoder
+        frame = list if framed is False else encoder.framed
+        if truncation is None:
+            self._refuse_if_huge(text, max_tokens, "prompt")
+            return frame(encoder.encode(text))
+        inner = truncation
+        if request.truncation_side is None:  # the begin token stays, as in vLLM
+            inner = replace(truncation, num_tokens=max(truncation.num_tokens - len(frame([])), 0))
+        return truncation.cut(frame(inner.encode(text, encoder.encode, encoder)))
+
+    def _encode_gap(
+        self, request: Request, max_tokens: int, truncation: Truncation | None
+    ) -> list[int]:
+        if not isinstance(request.prompt, str):
+            raise BadRequestError("suffix needs a prompt that is text", param="suffix")
+        if self._infill is None:
+            message = "suffix is not supported: this model has no tokens for fill-in-the-middle"
+            raise UnsupportedError(message, param="suffix")
+        if truncation is None:
+            self._refuse_if_huge(request.prompt + request.suffix, max_tokens, "prompt")
+        kept = truncation.num_tokens if truncation else None
+        return self._infill.encode(request.prompt, request.suffix, kept)
+
+    def _cutoff(self, request: Request, plan: ReplyPlan) -> ReasoningCutoff | None:
+        budget = reasoning_budget(request)
+        if request.messages is None or budget is None:
+            return None
+        if not (closings := self._planner.closings(plan.expected)):
+            return None
+        first, last = map(self._encoder.encode_inner, closings)
+        return ReasoningCutoff(budget, first, last, plan.after_reasoning)
 
     def _encode_chat(
-        self, request: Request, max_tokens: int, runs_lark: bool
+        self, request: Request, max_tokens: int, runs_lark: bool, truncation: Truncation | None
     ) -> tuple[list[int], ReplyPlan]:
         chat = self.render(request)
-        self._refuse_if_huge(chat.text, max_tokens, "messages")
+        if truncation is None:
+            self._refuse_if_huge(chat.text, max_tokens, "messages")
         plan = self._planner.plan(request, chat.text, runs_lark=runs_lark)
         hidden = {
             name: _mapped(getattr(request, name), self._encoder.hide) for name in _CHAT_FIELDS
@@ -133,11 +193,13 @@ class Codec:
         if plan.expected.response_template:
             plan = replace(plan, expected=replace(plan.expected, prompt_text=chat.text))
         plan = replace(plan, ignored=[*chat.ignored, *plan.ignored])
-        return encode(chat.text + plan.prompt_suffix), plan
+        text = chat.text + plan.prompt_suffix
+        return truncation.encode(text, encode, self._encoder) if truncation else encode(text), plan
 
     def _refuse_if_huge(self, text: str, max_tokens: int, param: str) -> None:
         if self._encoder.surely_exceeds(text, max_tokens):
-            raise _too_long(f"{len(text)} characters and more than {max_tokens}", max_tokens, param)
+            size = f"{len(text)} characters and more than {max_tokens}"
+            raise _too_long(size, max_tokens + 1, max_tokens, param)
 
     def _begin_id(self, param: str) -> int:
         for token_id in (self._tokenizer.bos_token_id, self._facts.begin_id):
@@ -156,19 +218,19 @@ class Codec:
         return Reply(
             self.vocabulary,
             detokenizer.detokenizer_after(self.vocabulary, continued),
+            request,
             prompt,
             index=index,
             end_ids=end_ids,
-            min_tokens=request.sampling.min_tokens,
         )
 
 
-def _too_long(size: str, max_tokens: int, param: str) -> BadRequestError:
+def _too_long(size: str, num_tokens: int, max_tokens: int, param: str) -> BadRequestError:
     message = (
         f"this model's maximum context length is {max_tokens} tokens, "
         f"but the prompt has {size} tokens"
     )
-    return BadRequestError(message, param=param, code="context_length_exceeded")
+    return ContextLengthError(message, param=param, prompt_tokens=num_tokens, context=max_tokens)
 
 
 def _mapped(value: Any, change: Callable[[str], str]) -> Any:

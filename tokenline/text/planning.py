@@ -6,8 +6,9 @@ from typing import Any
 
 from tokenline.request import NamedTool, Request
 from tokenline.text.constraint import Constraint
+from tokenline.text.decode.declared import reasoning_closer
 from tokenline.text.decode.parser import Expected
-from tokenline.text.formats import HARMONY, PLAIN_JSON, THINK_TAGS, is_markup
+from tokenline.text.formats import HARMONY, PLAIN_JSON, THINK_TAGS, harmony, is_markup
 from tokenline.text.formats.reply_grammar import ReplyGrammar
 from tokenline.text.prompt.template import THINKING_SWITCHES, ChatTemplate
 from tokenline.text.request_schemas import (
@@ -26,6 +27,7 @@ class ReplyPlan:
     constraint: Constraint | None
     prompt_suffix: str = ""  # closes reasoning that the template opened and nobody wants
     ignored: Sequence[str] = ()
+    after_reasoning: Constraint | None = None  # what is left of `constraint` once that is closed
 
 
 class ReplyPlanner:
@@ -64,6 +66,7 @@ class ReplyPlanner:
         is_narrowed = 0 < len(tools) < len(request.tools)
         is_enforced = has_no_text or is_narrowed or (is_strict and can_be_strict)
         is_one_value = has_no_text and not runs_lark
+        pattern = answer.pattern if answer else None
 
         skips_reasoning = is_one_value or _skips_reasoning(request, bool(answer and not tools))
         expected, suffix = self._reasoning(request, prompt_text, skips_reasoning, is_enforced)
@@ -72,15 +75,15 @@ class ReplyPlanner:
             expected,
             tools={name: function.get("parameters") or {} for name, (_, function) in tools.items()},
             only_one_call=is_named or not request.parallel_tool_calls,
-            is_json=answer is not None,
+            is_verbatim=answer is not None,
         )
         if not is_enforced:
             declared = self._response_template
             expected = replace(expected, call_format=self._format, response_template=declared)
             return ReplyPlan(expected, None, suffix, ["tools.function.strict"] if is_strict else ())
         needs_header = self._format is HARMONY and runs_lark and not expected.is_continued
-        if not (tools or expected.think_tag or needs_header):
-            return ReplyPlan(expected, answer, suffix)
+        if not (tools or expected.think_tag or needs_header) or (pattern and not runs_lark):
+            return ReplyPlan(expected, answer, suffix)  # such a runner refuses the pattern
 
         schemas = [arguments_schema(*tool, checks_all=has_no_text) for tool in tools.values()]
         schemas += answer.schemas if answer else ()
@@ -93,16 +96,28 @@ class ReplyPlanner:
             tool_names=list(tools),
             several_calls=several,
             must_call=must_call,
-            has_answer_schema=answer is not None,
+            has_answer_schema=bool(answer and answer.schemas),
             think_tag=expected.think_tag,
             is_thinking=expected.is_thinking,
             tag_ids=self._tag_ids,
         )
-        return ReplyPlan(
-            replace(expected, call_format=grammar.call_format, is_enforced=True),
-            Constraint(schemas, grammar.write_lark, is_plain_json=False),
-            suffix,
-        )
+        whole = Constraint(schemas, grammar.write_lark, is_plain_json=False, pattern=pattern)
+        rest = replace(whole, write_lark=replace(grammar, has_reasoned=True).write_lark)
+        expected = replace(expected, call_format=grammar.call_format, is_enforced=True)
+        return ReplyPlan(expected, whole, suffix, after_reasoning=rest)
+
+    def closings(self, expected: Expected) -> tuple[str, str] | None:
+        """The text that closes reasoning, and the one that leaves no way back into it."""
+        if expected.call_format is HARMONY:
+            closing = harmony.END + harmony.NEXT_MESSAGE
+            to_answer = closing if expected.is_enforced else closing + harmony.ANSWER_HEADER
+            return closing if expected.tools else to_answer, to_answer
+        closer = THINK_TAGS.get(expected.think_tag or "")
+        if expected.response_template:
+            closer = reasoning_closer(expected.response_template) or closer
+        if closer == "</think>":  # these models set it off by line ends
+            closer = f"\n{closer}\n\n"
+        return (closer, closer) if closer else None
 
     def _reasoning(
         self, request: Request, prompt_text: str, skips_reasoning: bool, is_enforced: bool
@@ -135,9 +150,19 @@ class ReplyPlanner:
         return not self._template_thinks or prompt_text.rstrip().endswith(self._think_closer)
 
 
-def _skips_reasoning(request: Request, is_json_alone: bool) -> bool:
+def reasoning_budget(request: Request) -> int | None:
+    """Off is a budget of none at all, since not every model or template obeys a switch."""
+    if request.wants_reasoning is False and not _is_switched_on(request):
+        return 0
+    return request.reasoning_budget
+
+
+def _skips_reasoning(request: Request, is_answer_alone: bool) -> bool:
     """A caller who only wants JSON has set `max_tokens` for that, unless they ask for reasoning."""
-    switches = [request.chat_template_kwargs.get(name) for name in THINKING_SWITCHES]
-    if any(switches):
+    if _is_switched_on(request):
         return False
-    return request.reasoning_effort == "none" or (is_json_alone and not request.reasoning_effort)
+    return is_answer_alone if request.wants_reasoning is None else not request.wants_reasoning
+
+
+def _is_switched_on(request: Request) -> bool:
+    return any(request.chat_template_kwargs.get(name) for name in THINKING_SWITCHES)

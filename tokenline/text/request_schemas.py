@@ -5,7 +5,13 @@ from typing import Any
 
 from tokenline.errors import BadRequestError, shown
 from tokenline.request import NamedTool, Request
-from tokenline.text.constraint import Constraint, RequestSchema, Schema, plain_json_lark
+from tokenline.text.constraint import (
+    Constraint,
+    RequestSchema,
+    Schema,
+    plain_json_lark,
+    plain_pattern_lark,
+)
 
 Callables = Mapping[str, tuple[int, Mapping[str, Any]]]  # each tool's place and function, by name
 
@@ -22,10 +28,12 @@ def callable_tools(request: Request) -> Callables:
 
 
 def answer_constraint(request: Request) -> Constraint | None:
-    """For a reply that is nothing but the JSON of `response_format`."""
+    """For a reply that is nothing but an answer that fits the request's schema or pattern."""
+    if request.pattern:
+        return Constraint([], plain_pattern_lark, is_plain_json=False, pattern=request.pattern)
     if request.json_schema is None:
         return None
-    schema = RequestSchema("response_format", request.json_schema, request.strict_schema)
+    schema = RequestSchema(request.schema_param, request.json_schema, request.strict_schema)
     return Constraint([schema], plain_json_lark, is_plain_json=True)
 
 

@@ -7,6 +7,8 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 from tokenline.api.body import expecting
 from tokenline.api.chat_fields import ChatFields, Messages
 from tokenline.api.fields import PromptField, SamplingFields
+from tokenline.api.reasoning_fields import ReasoningFields
+from tokenline.api.text_fields import TextFields
 from tokenline.request import Request
 
 MAX_BLEND_NAMES = 64  # the registry has the true limit; this one spares checking them all
@@ -18,7 +20,7 @@ def _check_blend(adapter: Any) -> Any:
     return adapter
 
 
-class StreamBody(SamplingFields, ChatFields):
+class StreamBody(SamplingFields, ChatFields, TextFields):
     """The fields of `/v1/stream`, the `/bento` methods and `LLM`. An unknown one is refused."""
 
     model_config = ConfigDict(
@@ -26,6 +28,7 @@ class StreamBody(SamplingFields, ChatFields):
     )
 
     prompt: PromptField | None = None
+    suffix: str = Field("", description="The text after the gap that the reply is to fill.")
     messages: Messages | None = None
     adapter: Annotated[
         str | dict[str, float] | None,
@@ -39,15 +42,20 @@ class StreamBody(SamplingFields, ChatFields):
     def _check_input(self) -> Self:
         if (self.prompt is None) == (self.messages is None):
             raise ValueError("exactly one of prompt and messages is needed")
-        for name in ("chat_template_kwargs", "reasoning_effort"):
-            if self.messages is None and getattr(self, name):
+        if self.suffix and self.prompt is None:
+            raise ValueError("suffix goes with a prompt, not with messages")
+        for name in ("chat_template_kwargs", *ReasoningFields.model_fields):
+            is_set = getattr(self, name) != type(self).model_fields[name].default
+            if self.messages is None and is_set:
                 raise ValueError(f"{name} goes with messages, not with a prompt")
         return self
 
     def to_request(self) -> Request:
         return self.build_request(
             prompt=self.prompt,
+            suffix=self.suffix,
             adapter=self.adapter,
             logprobs=self.logprobs,
             **self.chat_fields(self.messages),
+            **self.text_fields(),
         )

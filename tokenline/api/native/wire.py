@@ -9,6 +9,7 @@ from typing import Any
 from tokenline.api.ignored import listed
 from tokenline.api.replies import dump, dump_rendered, finite, json_size
 from tokenline.api.streaming import Chunks, Framing
+from tokenline.api.text_fields import ID_BYTES
 from tokenline.errors import TokenlineError
 from tokenline.events import Completion, Delta, Event, Start, TokenLogprob, Usage
 
@@ -24,16 +25,19 @@ def framing(first_seq: int = 0) -> Framing:
     return Framing(NDJSON, '{"type":"ping"}\n', error_line)
 
 
-async def wire_lines(events: AsyncGenerator[Event, None]) -> Chunks:
+async def wire_lines(events: AsyncGenerator[Event, None], *, prompt_ids: bool = False) -> Chunks:
+    """`prompt_ids` puts them in the start event."""
     seq = 0
     async with aclosing(events):
         async for event in events:
             size = json_size([event]) if isinstance(event, Delta) else 0
-            yield await dump_rendered(size, partial(wire_event, event, seq)) + "\n"
+            if prompt_ids and isinstance(event, Start):
+                size = ID_BYTES * len(event.prompt_ids)
+            yield await dump_rendered(size, partial(wire_event, event, seq, prompt_ids)) + "\n"
             seq += 1
 
 
-def wire_event(event: Event, seq: int) -> dict[str, Any]:
+def wire_event(event: Event, seq: int, prompt_ids: bool = False) -> dict[str, Any]:
     if isinstance(event, Delta):
         return {"type": "delta", "seq": seq, "index": event.index, "offset": event.offset} | (
             _choice_fields(event)
@@ -46,22 +50,26 @@ def wire_event(event: Event, seq: int) -> dict[str, Any]:
             "model": event.model,
             "adapter": event.adapter,
             "prompt_tokens": len(event.prompt_ids),
-            **_adapter_fields(event),
+            **_start_fields(event, prompt_ids),
         } | ({"ignored": listed(event.ignored)} if event.ignored else {})
     return {"type": "done", "seq": seq, "usage": _usage(event.usage)}
 
 
-def wire_completion(completion: Completion) -> dict[str, Any]:
+def wire_completion(completion: Completion, *, prompt_ids: bool = False) -> dict[str, Any]:
     return {
         "id": completion.start.id,
         "choices": [{"index": c.index} | _choice_fields(c) for c in completion.choices],
         "usage": _usage(completion.usage),
-        **_adapter_fields(completion.start),
+        **_start_fields(completion.start, prompt_ids),
     }
 
 
-def _adapter_fields(start: Start) -> dict[str, Any]:
-    fields = {"adapter_digest": start.adapter_digest, "adapter_version": start.adapter_version}
+def _start_fields(start: Start, prompt_ids: bool) -> dict[str, Any]:
+    fields = {
+        "adapter_digest": start.adapter_digest,
+        "adapter_version": start.adapter_version,
+        "prompt_token_ids": start.prompt_ids if prompt_ids else None,
+    }
     return {name: value for name, value in fields.items() if value is not None}
 
 

@@ -10,13 +10,14 @@ from tokenline.api.dialect import (
     SSE_OR_JSON,
     TemplateFields,
     adapter_named,
-    finish_reason,
+    model_events,
     sse_reply,
 )
 from tokenline.api.exchange import CurrentExchange, ParsedRoute
 from tokenline.api.openai import envelope, logprobs
 from tokenline.api.openai.envelope import Json, OpenAIFields
 from tokenline.api.replies import json_reply, json_size
+from tokenline.api.text_fields import ID_BYTES
 from tokenline.events import Completion, Delta, ToolCallDelta, collect
 from tokenline.request import Request
 
@@ -50,6 +51,7 @@ class ChatBody(OpenAIFields, TemplateFields):
             logprobs=self.top_logprobs if self.logprobs else None,
             prompt_logprobs=self.prompt_logprobs,
             **self.chat_fields(self.messages),
+            **self.text_fields(),
         )
 
 
@@ -58,13 +60,17 @@ async def create_chat_completion(body: ChatBody, exchange: CurrentExchange) -> R
     """Write the assistant's next message."""
     adapter = adapter_named(body.model, exchange.engine)
     request = await exchange.run(lambda: body.to_request(adapter))
-    events = envelope.generate(exchange, request, body)
+    events = model_events(exchange, request, is_whole=not body.stream)
     if not body.stream:
         whole = await collect(events)
-        return await json_reply(json_size(whole.choices), lambda: _whole(whole, body))
+        size = (
+            json_size(whole.choices)
+            + ID_BYTES * len(whole.start.prompt_ids) * body.return_token_ids
+        )
+        return await json_reply(size, lambda: _whole(whole, body))
     # The SDK's stream helper needs to meet the choices in the order of their indexes.
     openers = (
-        _choice(Delta(index, 0, "", ()), delta={"role": "assistant", "content": ""})
+        _choice(Delta(index, 0, "", ()), body, delta={"role": "assistant", "content": ""})
         for index in range(body.n)
     )
     begun: set[tuple[int, int]] = set()
@@ -73,17 +79,20 @@ async def create_chat_completion(body: ChatBody, exchange: CurrentExchange) -> R
             events,
             "chat.completion.chunk",
             body.stream_options,
-            lambda delta: _streamed_choice(delta, begun),
+            lambda delta: _streamed_choice(delta, body, begun),
             openers,
+            prompt_ids=body.return_token_ids,
         )
     )
 
 
 def _whole(whole: Completion, body: ChatBody) -> Json:
     reply = envelope.head(whole.start, "chat.completion") | {
-        "choices": [_choice(choice, message=_message(choice)) for choice in whole.choices],
+        "choices": [_choice(choice, body, message=_message(choice)) for choice in whole.choices],
         "usage": envelope.usage(whole.usage),
     }
+    if body.return_token_ids:
+        reply["prompt_token_ids"] = whole.start.prompt_ids
     if body.prompt_logprobs is not None and (entries := whole.choices[0].prompt_logprobs):
         reply["prompt_logprobs"] = logprobs.for_vllm_prompt(entries, body.prompt_logprobs)
     return reply
@@ -96,7 +105,7 @@ def _message(choice: Delta) -> Json:
     return message
 
 
-def _streamed_choice(delta: Delta, begun: set[tuple[int, int]]) -> Json:
+def _streamed_choice(delta: Delta, body: ChatBody, begun: set[tuple[int, int]]) -> Json:
     """`begun` holds the calls seen so far, by choice: clients join repeated ids and names."""
     fields = _reasoning(delta)
     if delta.text:
@@ -106,15 +115,15 @@ def _streamed_choice(delta: Delta, begun: set[tuple[int, int]]) -> Json:
         part = {"function": {"arguments": call.arguments}} if key in begun else _call(call)
         fields.setdefault("tool_calls", []).append({"index": call.index} | part)
         begun.add(key)
-    return _choice(delta, delta=fields)
+    return _choice(delta, body, delta=fields)
 
 
-def _choice(source: Delta, /, **content: Json) -> Json:
+def _choice(source: Delta, body: ChatBody, /, **content: Json) -> Json:
     return {
         "index": source.index,
         **content,
         "logprobs": None if source.logprobs is None else logprobs.for_chat(source.logprobs),
-        "finish_reason": finish_reason(source),
+        **envelope.choice_ending(source, body),
     }
 
 

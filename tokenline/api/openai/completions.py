@@ -1,24 +1,25 @@
 """`POST /v1/completions`."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Self
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from tokenline.api import vllm_demo
 from tokenline.api.body import expecting
-from tokenline.api.chat_fields import ResponseFormat
-from tokenline.api.dialect import SSE_OR_JSON, adapter_named, finish_reason, sse_reply
+from tokenline.api.dialect import SSE_OR_JSON, adapter_named, model_events, sse_reply
 from tokenline.api.exchange import CurrentExchange, Exchange, ParsedRoute
 from tokenline.api.fields import TokenIds
+from tokenline.api.format_fields import FormatFields
 from tokenline.api.openai import envelope, logprobs
 from tokenline.api.openai.envelope import Json, OpenAIFields
 from tokenline.api.openai.merge import merge
 from tokenline.api.replies import check_echo, json_reply, json_size
+from tokenline.api.text_fields import ID_BYTES
 from tokenline.engine.offload import offload_unless_tiny
 from tokenline.errors import BadRequestError
 from tokenline.events import Delta, Event, Start, collect
@@ -28,7 +29,7 @@ KIND = "text_completion"
 router = APIRouter(route_class=ParsedRoute)
 
 
-class CompletionBody(OpenAIFields):
+class CompletionBody(OpenAIFields, FormatFields):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time"}]})
 
     prompt: Annotated[
@@ -41,7 +42,13 @@ class CompletionBody(OpenAIFields):
     max_tokens: int | None = Field(16, ge=0)
     echo: bool = Field(False, description="Put the prompt, and its logprobs, before the reply.")
     logprobs: int | None = Field(None, ge=0, description="How many alternatives for each token.")
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    suffix: str = Field("", description="The text after the gap that the reply is to fill.")
+
+    @model_validator(mode="after")
+    def _check_suffix(self) -> Self:
+        if self.suffix and self.echo:
+            raise BadRequestError("echo cannot go with suffix", param="echo")
+        return self
 
     def prompts(self) -> list[str | list[int]]:
         prompt = self.prompt
@@ -57,7 +64,9 @@ class CompletionBody(OpenAIFields):
             adapter=adapter,
             logprobs=self.logprobs,
             prompt_logprobs=max((top for top in wanted if top is not None), default=None),
-            **self.response_format.schema_fields(),
+            suffix=self.suffix,
+            **self.format_fields(),
+            **self.text_fields(),
         )
 
 
@@ -68,7 +77,7 @@ async def create_completion(
     """Continue a prompt, or each of a list. LlamaIndex's `VllmServer` gets its own dialect."""
     from_llamaindex = http.headers.get("user-agent") in vllm_demo.USER_AGENTS
     if from_llamaindex and body.model is None and isinstance(body.prompt, str):
-        fields = body.response_format.schema_fields()
+        fields = {"suffix": body.suffix} | body.format_fields() | body.text_fields()
         request = await exchange.run(lambda: body.build_request(prompt=body.prompt, **fields))
         return await vllm_demo.answer(exchange, request, stream=body.stream)
     choices = _Choices(body, exchange)
@@ -98,6 +107,8 @@ class _Choices:
         self._adapter = adapter_named(body.model, self._engine)
         self._needs_texts = body.echo or body.logprobs is not None
         self._texts: list[str] = []  # by prompt
+        self._ids: dict[int, Sequence[int]] = {}  # by prompt, as the model got them
+        self._begun: set[int] = set()  # the choices that have had a delta
         self._offsets: dict[int, logprobs.TextOffsets] = {}  # by choice, from its first delta
 
     async def events(self) -> AsyncGenerator[Event, None]:
@@ -107,12 +118,17 @@ class _Choices:
         if body.echo:  # prompts of ids are counted too, once they are known to be valid
             check_echo(sum(len(p) for p in self._prompts if isinstance(p, str)), body.n)
         shared = await self._exchange.run(lambda: body.to_request(self._adapter))
-        streams = [
-            envelope.generate(self._exchange, replace(shared, prompt=prompt), body)
-            for prompt in self._prompts
-        ]
+        streams = [self._run(i, replace(shared, prompt=p)) for i, p in enumerate(self._prompts)]
         events = merge(streams, body.n) if count > 1 else streams[0]
         return self._reading_prompts(events) if self._needs_texts else events
+
+    async def _run(self, place: int, request: Request) -> AsyncGenerator[Event, None]:
+        is_whole = not self._body.stream
+        async with aclosing(model_events(self._exchange, request, is_whole=is_whole)) as events:
+            async for event in events:
+                if isinstance(event, Start):
+                    self._ids[place] = event.prompt_ids
+                yield event
 
     async def _reading_prompts(
         self, events: AsyncGenerator[Event, None]
@@ -120,39 +136,48 @@ class _Choices:
         async with aclosing(events):
             async for event in events:
                 if isinstance(event, Start):  # the prompts' ids have now been checked
-                    self._codec = await self._engine.codec_for(self._adapter)
+                    self._codec = await self._engine.codec_for(self._adapter, self._exchange.caller)
                     await offload_unless_tiny(8 * len(event.prompt_ids), self._read_texts)
                 yield event
 
     def _read_texts(self) -> None:
-        for prompt in self._prompts:
+        for place, prompt in enumerate(self._prompts):
+            if self._body.truncate_prompt_tokens and not self._body.suffix:
+                prompt = list(self._ids[place])
             # A character that a prompt of ids only begins belongs to the reply.
             text = prompt if isinstance(prompt, str) else self._codec.decode(prompt, final=False)
             self._texts.append(text)
             check_echo(sum(map(len, self._texts)), self._body.n if self._body.echo else 1)
 
     def size_bytes(self, delta: Delta) -> int:
-        echoes = self._body.echo and delta.index not in self._offsets
-        return json_size([delta]) + (len(self._texts[delta.index // self._body.n]) if echoes else 0)
+        body, size = self._body, json_size([delta])
+        if delta.index not in self._begun:
+            place = delta.index // body.n
+            size += len(self._texts[place]) if body.echo else 0
+            size += ID_BYTES * len(self._ids[place]) if body.return_token_ids else 0
+        return size
 
     def render(self, delta: Delta) -> Json:
         choice = {
             "index": delta.index,
             "text": delta.text,
             "logprobs": None,
-            "finish_reason": finish_reason(delta),
+            **envelope.choice_ending(delta, self._body),
         }
+        if self._body.return_token_ids and delta.index not in self._begun:
+            choice["prompt_token_ids"] = self._ids[delta.index // self._body.n]
         if self._needs_texts:
             choice |= self._with_prompt(delta)
         if (num_top := self._body.prompt_logprobs) is not None and delta.prompt_logprobs:
             choice["prompt_logprobs"] = logprobs.for_vllm_prompt(delta.prompt_logprobs, num_top)
+        self._begun.add(delta.index)
         return choice
 
     def _with_prompt(self, delta: Delta) -> Json:
         """The echo, and logprobs, whose offsets count the prompt even where it is not echoed."""
         body = self._body
         prompt = self._texts[delta.index // body.n]
-        is_first = delta.index not in self._offsets
+        is_first = delta.index not in self._begun
         echoes = body.echo and is_first
         echoed = (echoes and delta.prompt_logprobs) or ()
         if is_first:

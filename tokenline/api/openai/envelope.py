@@ -9,13 +9,10 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from tokenline.api.body import Body
-from tokenline.api.dialect import SSE_DONE, DialectSampling, sse, sse_rendered
-from tokenline.api.exchange import Exchange
+from tokenline.api.dialect import SSE_DONE, DialectSampling, finish_reason, sse, sse_rendered
 from tokenline.api.replies import json_size
-from tokenline.engine import Engine
-from tokenline.errors import NotFoundError, shown
+from tokenline.api.text_fields import ID_BYTES, TextFields
 from tokenline.events import Delta, Event, Start, Usage
-from tokenline.request import Request
 
 Json = dict[str, Any]
 
@@ -27,7 +24,7 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = Field(False, description="Put the usage in every chunk.")
 
 
-class OpenAIFields(DialectSampling):
+class OpenAIFields(DialectSampling, TextFields):
     """The fields that both routes take."""
 
     accepted = (
@@ -55,26 +52,19 @@ class OpenAIFields(DialectSampling):
         return self
 
 
-async def generate(
-    exchange: Exchange, request: Request, body: OpenAIFields
-) -> AsyncGenerator[Event, None]:
-    """The engine's stream. It takes an unknown name for an adapter's; here it is a `model`."""
-    try:
-        async with aclosing(exchange.events(request, is_whole=not body.stream)) as events:
-            async for event in events:
-                yield event
-    except NotFoundError:
-        raise unknown_model(request.adapter, exchange.engine) from None
-
-
-def unknown_model(name: object, engine: Engine) -> NotFoundError:
-    message = f"model {shown(name)} is neither {shown(engine.model_name)} nor one of its adapters"
-    return NotFoundError(message, param="model")
-
-
 def head(start: Start, kind: str) -> Json:
     model = start.adapter or start.model
     return {"id": start.id, "object": kind, "created": int(time.time()), "model": model}
+
+
+def choice_ending(delta: Delta, body: OpenAIFields) -> Json:
+    """The fields that a choice has on both routes, after its content. Two of them are vLLM's."""
+    fields: Json = {"finish_reason": finish_reason(delta)}
+    if delta.stop_string is not None:
+        fields["stop_reason"] = delta.stop_string
+    if body.return_token_ids:
+        fields["token_ids"] = delta.token_ids
+    return fields
 
 
 def usage(counts: Usage) -> Json:
@@ -94,8 +84,13 @@ async def chunks(
     render: Callable[[Delta], Json],
     openers: Iterable[Json] = (),
     size_bytes: Callable[[Delta], int] = lambda delta: json_size([delta]),
+    *,
+    prompt_ids: bool = False,
 ) -> AsyncGenerator[str, None]:
-    """A chunk for each of `openers`, then for each delta, with one choice in it."""
+    """A chunk for each of `openers`, then for each delta, with one choice in it.
+
+    `prompt_ids` puts them in the first of the openers' chunks.
+    """
     fields: Json = {}
     prompt_tokens = completion_tokens = 0
 
@@ -117,7 +112,11 @@ async def chunks(
             elif isinstance(event, Start):
                 fields = head(event, kind) | ({"usage": None} if options.include_usage else {})
                 prompt_tokens = len(event.prompt_ids)
-                yield "".join(sse(chunk(opener)) for opener in openers)
+                opening = [chunk(opener) for opener in openers]
+                if prompt_ids:
+                    first = partial(dict, opening.pop(0), prompt_token_ids=event.prompt_ids)
+                    yield await sse_rendered(ID_BYTES * prompt_tokens, first)
+                yield "".join(map(sse, opening))
             elif options.include_usage:
                 yield sse(fields | {"choices": [], "usage": usage(event.usage)}) + SSE_DONE
             else:

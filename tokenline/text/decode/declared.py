@@ -17,6 +17,17 @@ from tokenline.text.formats.reader import without_marks
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
+def reasoning_closer(template: Mapping[str, Any]) -> str | None:
+    """The tag that ends reasoning, if the template spells one out."""
+    fields = template.get("fields", {})
+    closer = next((fields[name].get("close") for name in _REASONING_FIELDS if name in fields), None)
+    return closer[0] if isinstance(closer, list) else closer
+
+
+def _is_in_reasoning(event: Mapping[str, Any]) -> bool:
+    return event["field"] in _REASONING_FIELDS and event["type"] != "region_close"
+
+
 class DeclaredParser:
     """Has the methods of `ReplyParser`."""
 
@@ -33,11 +44,15 @@ class DeclaredParser:
         self._text = self._reasoning = ""
         self._calls: list[ToolCallDelta] = []
         self.num_calls = 0
-        self.is_reasoning = False
+        self.is_reasoning = any(map(_is_in_reasoning, self._parser.initial_events[-1:]))
 
     @property
     def is_over(self) -> bool:
         return self._expected.only_one_call and self.num_calls > 0
+
+    @property
+    def is_undecided(self) -> bool:
+        return bool(self._unsent)
 
     def feed_special(self, spelling: str) -> None:
         self._special.add(spelling)
@@ -72,7 +87,7 @@ class DeclaredParser:
         for event in events:
             kind, is_call = event["type"], event["field"] == "tool_calls"
             self._is_in_call = is_call and kind != "region_close"
-            self.is_reasoning = event["field"] in _REASONING_FIELDS and kind != "region_close"
+            self.is_reasoning = _is_in_reasoning(event)
             if kind == "region_chunk":
                 start = self._unsent.find(event["text"], self._call_length)
                 if is_call:

@@ -12,6 +12,9 @@ _Utf8 = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer(Protocol):
+    @property
+    def is_mid_character(self) -> bool: ...
+
     def push(self, token_id: int) -> str:
         """The text that this id completes."""
 
@@ -45,6 +48,10 @@ class _ByteDetokenizer:
         self._utf8 = _Utf8(errors="replace")
         self._has_begun = False
 
+    @property
+    def is_mid_character(self) -> bool:
+        return bool(self._utf8.getstate()[0])
+
     def push(self, token_id: int) -> str:
         piece = self._vocabulary.text_piece(token_id)
         if piece and not self._has_begun:
@@ -63,6 +70,10 @@ class _WindowDetokenizer:
         self._vocabulary = vocabulary
         self._sent: list[int] = []
         self._waiting: list[int] = []
+
+    @property
+    def is_mid_character(self) -> bool:
+        return bool(self._waiting)
 
     def push(self, token_id: int) -> str:
         if not self._vocabulary.text_piece(token_id):

@@ -28,7 +28,7 @@ class Expected:
     only_one_call: bool = False
     call_format: CallFormat | None = None  # the model's own
     is_enforced: bool = False  # a grammar allows only valid calls, and only in that format
-    is_json: bool = False  # and any answer is one JSON value
+    is_verbatim: bool = False  # a grammar holds the answer, so any tag in it is text
     response_template: Mapping[str, Any] | None = None  # the model's own format, if not one of ours
     prompt_text: str = ""  # tells that format where the reply starts
 
@@ -60,6 +60,11 @@ class ReplyParser:
     def num_calls(self) -> int:
         """Those that are whole."""
         return self._calls.num_whole
+
+    @property
+    def is_undecided(self) -> bool:
+        """The text so far ends with what may be the start of a tag."""
+        return self._reader.has_unread
 
     def feed(self, text: str) -> None:
         self._reader.feed(text)
@@ -97,7 +102,7 @@ class ReplyParser:
                 self._pass_text,
                 self._pass_reasoning,
                 self._set_reasoning,
-                is_json=expected.is_json,
+                is_verbatim=expected.is_verbatim,
             )
         else:
             if expected.think_tag:
@@ -136,7 +141,7 @@ class ReplyParser:
                 found = yield from fenced.read(self._calls)
             else:
                 found = yield from self._read_calls("")
-        if self._expected.is_json and not found:  # a tag in one of its strings is text
+        if self._expected.is_verbatim and not found:
             self._pass_text()
             yield from reader.take_until(passing=self._pass_text)
         yield from self._text_and_calls(self._pass_text, found=found)

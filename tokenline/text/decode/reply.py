@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 from tokenline.contract import Logprobs, Step
 from tokenline.events import Delta, FinishReason, TokenLogprob, ToolCallDelta
+from tokenline.request import Request
 from tokenline.text.decode.declared import DeclaredParser
 from tokenline.text.decode.detokenizer import Detokenizer
 from tokenline.text.decode.parser import ReplyParser
@@ -21,28 +22,39 @@ class Reply:
         self,
         vocabulary: Vocabulary,
         detokenizer: Detokenizer,
+        request: Request,
         prompt: Prompt,
         *,
         index: int,
         end_ids: Collection[int],
-        min_tokens: int,
     ) -> None:
         self._vocabulary = vocabulary
         self._detokenizer = detokenizer
         self._prompt_ids = prompt.ids
-        self._stops = StopFilter(prompt.stop_strings)
+        self._stops = StopFilter(prompt.stop_strings, include_stop=request.include_stop)
         declared = prompt.expected.response_template
         self._parser = (
             DeclaredParser(declared, prompt.expected) if declared else ReplyParser(prompt.expected)
         )
+        self._request = request
         self._index = index
         self._end_ids = end_ids
-        self._min_tokens = min_tokens
+        self._min_tokens = request.sampling.min_tokens
         self._num_tokens = 0
         self.num_reasoning_tokens = 0
+        self.is_being_closed = False  # the ids that come now are ours, and count as no reasoning
         self._offset = 0
         self._text = self._reasoning = ""  # for the next delta
         self._calls: list[ToolCallDelta] = []
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._parser.is_reasoning
+
+    @property
+    def is_at_break(self) -> bool:
+        """The ids so far end neither inside a character nor inside what may be a tag."""
+        return not (self._detokenizer.is_mid_character or self._parser.is_undecided)
 
     def push(self, step: Step) -> Delta:
         """The delta of a step. Ids after the one that ends the reply are left out."""
@@ -72,21 +84,25 @@ class Reply:
 
     def _read(self, token_id: int) -> None:
         self._num_tokens += 1
-        if token_id in self._end_ids:
+        if token_id in self._end_ids and not self._request.include_stop:
             return
-        was_reasoning = self._parser.is_reasoning
-        if token_id in self._vocabulary.special_ids:
-            self._parser.feed_special(self._vocabulary.piece(token_id).decode())
-        else:
+        was_reasoning = self.is_reasoning and not (
+            self.is_being_closed or token_id in self._end_ids
+        )
+        if token_id not in self._vocabulary.special_ids:
             self._parser.feed(self._detokenizer.push(token_id))
-        self.num_reasoning_tokens += was_reasoning and self._parser.is_reasoning
+        elif not self._request.skip_special_tokens:
+            self._parser.feed(self._detokenizer.flush() + self._vocabulary.piece(token_id).decode())
+        elif token_id not in self._end_ids:
+            self._parser.feed_special(self._vocabulary.piece(token_id).decode())
+        self.num_reasoning_tokens += was_reasoning and self.is_reasoning
         self._collect()
 
     def _collect(self) -> None:
         """Stop strings see the answer's text alone: not the reasoning, and not the calls."""
         text, reasoning, calls = self._parser.drain()
         self._text += self._stops.push(text, may_stop=self._num_tokens > self._min_tokens)
-        self._reasoning += reasoning
+        self._reasoning += reasoning if self._request.include_reasoning else ""
         self._calls += calls
 
     def _finish(self, reason: FinishReason) -> FinishReason:

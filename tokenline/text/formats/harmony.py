@@ -15,6 +15,7 @@ from tokenline.text.formats.reader import Parse
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 CONSTRAIN, CALL, RETURN = "<|constrain|>", "<|call|>", "<|return|>"
 NEXT_MESSAGE = f"{START}assistant"
+ANSWER_HEADER = f"{CHANNEL}final{MESSAGE}"
 EFFORTS = ("low", "medium", "high")  # the model knows no others, though its template takes any
 
 _RECIPIENT = " to="
@@ -36,7 +37,7 @@ class Harmony(CallFormat):
         pass_reasoning: Callable[..., None],
         set_reasoning: Callable[[bool], None],
         *,
-        is_json: bool,
+        is_verbatim: bool,
     ) -> Parse[None]:
         reader = calls.reader
         while not calls.is_full and (yield from reader.peek()):
@@ -46,7 +47,7 @@ class Harmony(CallFormat):
             passing = pass_reasoning if channel == "analysis" else pass_text
             passing()
             set_reasoning(channel == "analysis")
-            ends = () if is_json and channel == "final" else _ENDS
+            ends = () if is_verbatim and channel == "final" else _ENDS
             yield from reader.take_until(*ends, passing=passing)
             set_reasoning(False)
             if (yield from reader.accept(END, CALL, RETURN)):
@@ -56,14 +57,17 @@ class Harmony(CallFormat):
         _, recipient = yield from self._read_header(calls)
         return (yield from calls.arguments(recipient))
 
-    def reply_grammar(self, lark: Lark, allowed: AllowedCalls, answer: str | None) -> str:
+    def reply_grammar(
+        self, lark: Lark, allowed: AllowedCalls, answer: str | None, has_reasoned: bool
+    ) -> str:
         """Reasoning, and then a call or, if there may be one, the answer."""
         text = without(ANY_TEXT, *_ENDS)
         options = [self.grammar(lark, allowed, "")] if allowed.tools else []
         if answer or allowed.beside_text:
             header = f"{lark.tag(f'{CHANNEL}final')} {_header_end(lark)}"
             options.append(f"{header} {answer or lark.terminal(text)}")
-        channels = ["analysis", "commentary"] if allowed.beside_text else ["analysis"]
+        channels = [] if has_reasoned else ["analysis"]
+        channels += ["commentary"] if allowed.beside_text else []
         before = (
             f"({lark.tag(CHANNEL + channel + MESSAGE)} {lark.until(text, END + NEXT_MESSAGE)})?"
             for channel in channels

@@ -50,6 +50,10 @@ class Reader:
         self._taken: list[str] = []
         self.closed = whole_text is not None
 
+    @property
+    def has_unread(self) -> bool:
+        return self._at < len(self._text)
+
     def feed(self, text: str) -> None:
         self._text = self._text[self._at :] + text
         self._at = 0

@@ -1,9 +1,9 @@
-"""The grammar of a whole reply: reasoning, and then calls, a JSON answer or free text."""
+"""The grammar of a whole reply: reasoning, and then calls, a constrained answer or free text."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tokenline.text.constraint import Schema
+from tokenline.text.constraint import Schema, nested
 from tokenline.text.formats import THINK_TAGS
 from tokenline.text.formats.base import AllowedCalls, CallFormat, UntaggedFormat
 from tokenline.text.formats.harmony import Harmony
@@ -27,18 +27,21 @@ class ReplyGrammar:
     think_tag: str | None  # None if the model is not to reason
     is_thinking: bool  # the prompt has opened the reasoning
     tag_ids: Mapping[str, int]
+    has_reasoned: bool = False  # the grammar starts where the reasoning was closed
 
-    def write_lark(self, schemas: Sequence[Schema]) -> str:
+    def write_lark(self, schemas: Sequence[Schema], pattern: str | None = None) -> str:
         """`schemas` are those of the tools, and then that of the answer."""
         lark = Lark(self.tag_ids)
         answer = lark.json(schemas[-1]) if self.has_answer_schema else None
+        if pattern is not None:
+            answer = lark.rule(nested(pattern))
         allowed = AllowedCalls(
             dict(zip(self.tool_names, schemas, strict=False)),
             self.several_calls,
             beside_text=not (self.must_call or answer),
         )
         if isinstance(self.call_format, Harmony):
-            start = self.call_format.reply_grammar(lark, allowed, answer)
+            start = self.call_format.reply_grammar(lark, allowed, answer, self.has_reasoned)
         elif allowed.beside_text:
             start = self._with_text(lark, allowed)
         else:
@@ -52,7 +55,7 @@ class ReplyGrammar:
             calls = self.call_format.grammar(lark, allowed, opener)
             options.append(f"{lark.tag(opener)} {calls} {_AFTER_CALLS}")
         body = lark.rule(either(options))
-        if not self.think_tag:
+        if self.has_reasoned or not self.think_tag:
             return body
         if self.is_thinking:
             return f"{self._reasoning(lark)} {GAP} {body}"
@@ -75,7 +78,7 @@ class ReplyGrammar:
             calls = call_format.grammar(lark, replace(allowed, beside_text=False), tag)
             options.append(f"{lark.until(text, tag)} {calls} {_AFTER_CALLS}")
         body = lark.rule(either(options))
-        if not self.think_tag:
+        if self.has_reasoned or not self.think_tag:
             return body
         if self.is_thinking:
             return f"{self._reasoning(lark)} {body}"

@@ -9,9 +9,21 @@ from tokenline.text.decode.stops import StopStrings
 
 
 @dataclass(frozen=True)
+class ReasoningCutoff:
+    """When and how a reply's reasoning is closed, if the model has not done so."""
+
+    budget: int  # tokens of reasoning
+    closing_ids: Sequence[int]
+    last_closing_ids: Sequence[int]  # for a model that takes up its reasoning again
+    constraint: Constraint | None  # for what follows those ids
+
+
+@dataclass(frozen=True)
 class Prompt:
     ids: Sequence[int]  # never empty
     constraint: Constraint | None  # for the runner to enforce
     stop_strings: StopStrings
     expected: Expected
     ignored: Sequence[str] = ()  # fields of the request that have no effect on this model
+    cutoff: ReasoningCutoff | None = None
+    end_ids: frozenset[int] = frozenset()  # beside the model's own

@@ -24,6 +24,7 @@ _TOKENS_PER_CUT = 64  # far more than cutting a text in two can add to its token
 # Filler, such as a run of spaces, is slow to tokenize and has too few tokens for a limit to stop.
 _FILLER_CHARS_PER_TOKEN = 16
 _MAX_FILLER_CHARS = 16 * _CHUNK_CHARS
+_ANCHOR = "☺"  # no token joins it to the text after it
 
 # Digits alone, which no template filter or normalizer changes. An id follows, in seven more.
 _SECRET = str(10**29 + secrets.randbelow(10**29))
@@ -74,6 +75,9 @@ class Encoder:
             self._backend.no_padding()
             self._backend.encode_special_tokens = False
             self._twin, self._ids_of_twin = _twin_of(self._backend, vocabulary)
+        adds_space = vocabulary.piece(bare[0]).startswith(b" ")
+        self._anchor = _ANCHOR if adds_space else ""
+        self._num_anchor_ids = len(self.encode(self._anchor))
 
     def encode(self, text: str) -> list[int]:
         """Special spellings become control tokens. No token is added."""
@@ -144,6 +148,10 @@ class Encoder:
             else:
                 ids += self.encode(run)
         return ids
+
+    def encode_inner(self, text: str) -> list[int]:
+        """As `encode_hidden`, without the space that SentencePiece puts at the start of a text."""
+        return self.encode_hidden(self._anchor + text)[self._num_anchor_ids :]
 
     def _reveal(self, text: str) -> str:
         return _STAND_IN.sub(lambda match: self._spellings.get(int(match[1]), ""), text)

@@ -140,14 +140,28 @@ class ChatTemplate:
             message = f"chat_template_kwargs cannot set {shown(min(reserved))}"
             raise BadRequestError(message, param="chat_template_kwargs")
         options: dict[str, Any] = {}
-        if effort := request.reasoning_effort:
+        if (is_on := request.wants_reasoning) is not None:
             if request.chat_template_kwargs.keys().isdisjoint(THINKING_SWITCHES):
-                options = dict.fromkeys(THINKING_SWITCHES, effort != "none")
-            if nearest := self._nearest_effort(effort):
+                options = dict.fromkeys(THINKING_SWITCHES, is_on)
+            effort = (request.reasoning_effort or self._effort_for_on) if is_on else "none"
+            if effort and (nearest := self._nearest_effort(effort)):
                 options["reasoning_effort"] = nearest
         options |= request.chat_template_kwargs
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
         return options
+
+    @functools.cached_property
+    def _effort_for_on(self) -> str | None:
+        """Some templates have no switch, and think only when they are given an effort."""
+        chat = self.fit.rewrite([_QUESTION])
+        try:
+            on, off = (
+                self._apply(chat, (), dict.fromkeys(THINKING_SWITCHES, is_on))
+                for is_on in (True, False)
+            )
+        except Exception:
+            return None
+        return "medium" if on == off else None
 
     def _nearest_effort(self, effort: str) -> str | None:
         """Of those that the template takes. Thinking is never turned off in place of an effort."""
