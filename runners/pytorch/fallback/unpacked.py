@@ -33,6 +33,13 @@ class _Sequence:
     context: dict[str, Any] = field(default_factory=dict)  # the encoder's output, as an argument
     cache: Any = None
     num_cached: int = 0
+    adapter_start: int = 0
+
+    def segments(self, adapter: str | None, start: int, end: int) -> list[tuple[str | None, int]]:
+        """The adapters of these positions. An activated one leaves the first ones alone."""
+        if start < self.adapter_start < end:
+            return [(None, self.adapter_start - start), (adapter, end - self.adapter_start)]
+        return [(adapter, end - start)]
 
 
 def decoder_start(network: PreTrainedModel) -> list[int]:
@@ -110,7 +117,7 @@ class UnpackedModel(FallbackModel):
     def _begin(self, span: Span) -> _Sequence:
         ids = list(span.token_ids)
         if not self.info.is_encoder_decoder:
-            return _Sequence(ids)
+            return _Sequence(ids, adapter_start=span.adapter_start)
         prompt, output = ids[: span.prompt_length], ids[span.prompt_length :]
         with self._lora.applied([(span.adapter, len(prompt))], []):
             encoded = self._network.get_encoder()(input_ids=self._tensor(prompt), return_dict=True)
@@ -132,7 +139,8 @@ class UnpackedModel(FallbackModel):
         head_rows = end - start
         if "logits_to_keep" in self._arguments:
             inputs["logits_to_keep"] = head_rows = max(1, end - first)  # 0 would mean all
-        with self._lora.applied([(adapter, end - start)], [(adapter, head_rows)]):
+        head = sequence.segments(adapter, end - head_rows, end)
+        with self._lora.applied(sequence.segments(adapter, start, end), head):
             output = self._network(**inputs, return_dict=True)
         sequence.cache, sequence.num_cached = getattr(output, self._cache_name, None), end
         logits: Tensor = output.logits[0]
@@ -143,7 +151,8 @@ class UnpackedModel(FallbackModel):
         inputs = self._network.prepare_inputs_for_generation(
             self._tensor(sequence.ids[:end]), use_cache=False, **sequence.context
         )
-        with self._lora.applied([(adapter, end)], [(adapter, end)]):
+        segments = sequence.segments(adapter, 0, end)
+        with self._lora.applied(segments, segments):
             logits: Tensor = self._network(**inputs, return_dict=True).logits
         return logits[0, -1:]
 
