@@ -4,12 +4,14 @@ Files are copied into memory, never mapped, so nothing that happens to them late
 adapter. A folder is accepted only if its files parse whole and did not change during the read.
 """
 
+import fnmatch
 import hashlib
 import os
 import re
 import stat
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from tokenline.contract import Adapter
@@ -35,7 +37,10 @@ TOKENIZER_FILES = (
     "vocab.json",
     "vocab.txt",
 )
-NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+TEMPLATE_FOLDER = "additional_chat_templates"
+NAMED_TEMPLATES = f"{TEMPLATE_FOLDER}/*.jinja"
+# macOS's tar puts a hidden "._" file beside each real one.
+_NAMED_TEMPLATE = re.compile(rf"{TEMPLATE_FOLDER}/(?!\.)[^/\0]{{1,200}}\.jinja")
 _FILES = {CONFIG_FILE, *WEIGHT_FILES, *TOKENIZER_FILES}
 _MAX_CONFIG_BYTES = 4 << 20
 
@@ -49,6 +54,7 @@ _OTHER_KINDS = {
 
 # By file: its size, its time of writing in nanoseconds, then whatever else a write changes.
 Stamp = Mapping[str, tuple[int, ...]]
+Files = Mapping[str, bytes]  # by path in the folder
 
 
 @dataclass(frozen=True)
@@ -87,30 +93,60 @@ def stamp_folder(folder: Path) -> Stamp:
 
 def read_folder(folder: Path, max_bytes: int | None = None) -> Contents:
     """Raise `AdapterError` for what cannot be served. Its cause is an `OSError` if I/O failed."""
-    stamp = stamp_folder(folder)
-    weights = next((name for name in WEIGHT_FILES if name in stamp), None)
-    if CONFIG_FILE not in stamp:
-        kind = next((kind for file, kind in _OTHER_KINDS.items() if any(folder.glob(file))), None)
-        hint = f": it is {kind}, not an adapter that peft saved" if kind else ""
-        raise AdapterError(f"its folder has no {CONFIG_FILE}{hint}")
-    if stamp[CONFIG_FILE][0] > _MAX_CONFIG_BYTES:
-        raise AdapterError(f"its {CONFIG_FILE} is larger than {_MAX_CONFIG_BYTES} bytes")
-    config = parse_config(_read(folder, CONFIG_FILE))
-    if weights is None:
-        raise AdapterError(f"its folder has no {' or '.join(WEIGHT_FILES)}")
-    names = sorted(stamp.keys() - {CONFIG_FILE, *WEIGHT_FILES})
-    if max_bytes is not None:
-        check_size(sum(stamp[name][0] for name in (weights, *names)), max_bytes)
+    files, stamp = copy_folder(folder, max_bytes)
+    return replace(parse_files(files), stamp=stamp)
 
-    data, tokenizer_files = _read(folder, weights), {name: _read(folder, name) for name in names}
+
+def copy_folder(folder: Path, max_bytes: int | None) -> tuple[Files, Stamp]:
+    stamp = stamp_folder(folder)
+    if CONFIG_FILE not in stamp:
+        raise _no_config(path.name for path in folder.glob("*"))
+    sizes = {name: facts[0] for name, facts in stamp.items()}
+    files = read_files(sizes, partial(_read, folder), max_bytes)
     if stamp_folder(folder) != stamp:
         raise AdapterError("its files changed while they were being read")
+    return files, stamp
+
+
+def read_files(
+    sizes: Mapping[str, int], read: Callable[[str], bytes], max_bytes: int | None
+) -> Files:
+    """Of the files in a folder, a tar or a bucket, read those that make the adapter."""
+    if CONFIG_FILE not in sizes:
+        raise _no_config(sizes)
+    if sizes[CONFIG_FILE] > _MAX_CONFIG_BYTES:
+        raise AdapterError(f"its {CONFIG_FILE} is larger than {_MAX_CONFIG_BYTES} bytes")
+    config = read(CONFIG_FILE)
+    if (weights := next((name for name in WEIGHT_FILES if name in sizes), None)) is None:
+        parse_config(config)  # which may tell what the folder is instead
+        raise AdapterError(f"its folder has no {' or '.join(WEIGHT_FILES)}")
+    names = [weights, *filter(_is_tokenizer_file, sizes)]
+    if max_bytes is not None:
+        check_size(sum(sizes[name] for name in names), max_bytes)
+    return {CONFIG_FILE: config} | {name: read(name) for name in names}
+
+
+def parse_files(files: Files) -> Contents:
+    config = parse_config(files[CONFIG_FILE])
+    weights = next(name for name in WEIGHT_FILES if name in files)
+    tokenizer_files = {name: files[name] for name in sorted(files) if _is_tokenizer_file(name)}
     tokenizer_digest = check_tokenizer(tokenizer_files)
     try:
-        adapter = assemble(config, parse_tensors(weights, data), tokenizer_digest)
+        adapter = assemble(config, parse_tensors(weights, files[weights]), tokenizer_digest)
     except re.error as error:
         raise AdapterError(f"its config has a pattern that cannot be used: {error}") from None
-    return Contents(adapter, tokenizer_files, tokenizer_digest, stamp)
+    return Contents(adapter, tokenizer_files, tokenizer_digest, stamp={})
+
+
+def _is_tokenizer_file(name: str) -> bool:
+    return name in TOKENIZER_FILES or _NAMED_TEMPLATE.fullmatch(name) is not None
+
+
+def _no_config(names: Iterable[str]) -> AdapterError:
+    found = [name.rpartition("/")[2] for name in names]
+    kind = next((kind for file, kind in _OTHER_KINDS.items() if fnmatch.filter(found, file)), None)
+    hint = f": it is {kind}, not an adapter that peft saved" if kind else ""
+    return AdapterError(f"its folder has no {CONFIG_FILE}{hint}")
 
 
 def check_size(size_bytes: int, max_bytes: int) -> None:

@@ -1,292 +1,329 @@
-"""Adapters by name. A name leads to a folder, and the folder's content to a digest in the cache.
+"""Adapters by name. A name leads to a version or a watched folder, and that to a digest.
 
-A subfolder of the adapter directory is watched: each request compares its stamp with the one that
-was loaded, and new files are read once they have been still for a moment. Any other source stands
-for the content that it had when it was added. A name moves to new content only once that has
-loaded, and a request keeps what it pinned.
+A request keeps the weights that it pinned, whatever happens to the name.
 """
 
 import asyncio
 import contextlib
-import logging
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
+import re
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tokenline.contract import Runner
-from tokenline.errors import (
-    AdapterError,
-    BadRequestError,
-    NotFoundError,
-    StartupError,
-    TokenlineError,
-    shown,
-)
+from tokenline.errors import BadRequestError, NotFoundError, StartupError, TokenlineError, shown
 
-from . import blend, sources, stillness
+from . import blend, sources
+from .archive import check_upload_size
 from .cache import Cache, Held
-from .folder import Contents, Stamp, read_folder, stamp_folder
+from .loader import CheckTokenizer, Loader, blamed_on
+from .releases import Release, Terms, Traffic, Version, no_such_adapter
+from .sources import Limits
+from .store import Store, StoreError
+from .versions import Versions
+from .watched import Subfolder, WatchedDirectory
 
-MAX_WAIT_SECONDS = 10.0  # for files that are being written, when there are no old weights
-logger = logging.getLogger("tokenline")
+MayUse = Callable[[str], bool]
+_PINNED = re.compile(r"(?P<name>.+)@(?P<number>[1-9][0-9]{0,17})", re.DOTALL)
+_NO_TERMS = Terms()
+
+
+def _anything(name: str) -> bool:
+    return True
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A name in the listing, described by its main version or its folder."""
+
     name: str
-    digest: str | None  # None, like `rank`, until it is first loaded
+    digest: str | None  # None, like `rank`, until a folder is first loaded
     rank: int | None
     loaded: bool
+    version: int | None = None
+    traffic: Traffic = field(default_factory=dict)
+    etag: str | None = None
+    persistent: bool = True
+    refusal: str | None = None
 
 
-@dataclass
-class _Source:
-    folder: Path
-    is_watched: bool = False
-    digest: str | None = None  # of the last content that loaded
-    rank: int | None = None
-    stamp: Stamp | None = None  # of the last content that was judged
-    refusal: str | None = None  # why that content is not served
-    clock: stillness.Clock = field(default_factory=stillness.Clock)
+@dataclass(frozen=True)
+class Used:
+    """The weights that one request has pinned."""
+
+    name: str | None  # None for a blend
+    version: int | None  # None for a blend or a watched folder
+    digest: str
+    vocab_size: int
+    tokenizer_files: Mapping[str, bytes]
+    tokenizer_digest: str
+    invocation_ids: Sequence[int]
 
 
-class _BeingWrittenError(Exception):
-    """A watched folder changed a moment ago, and none of its old weights are in memory."""
+@dataclass(frozen=True)
+class _Found:
+    name: str
+    target: Version | Subfolder
+    is_pinned: bool = False  # the request named the version
 
 
 class AdapterRegistry:
+    """The one way to adapters, for requests and for the routes that change them."""
+
     def __init__(
         self,
         runner: Runner,
         sources: Mapping[str, str],
         directory: Path | None,
         budget_bytes: int,
-        check_tokenizer: Callable[[str, Mapping[str, bytes]], Awaitable[object]] | None = None,
+        check_tokenizer: CheckTokenizer | None = None,
+        *,
+        store: str | None = None,
+        max_upload_bytes: int = 2 << 30,
     ) -> None:
         """`check_tokenizer(digest, files)` may refuse an adapter by raising `AdapterError`."""
-        self._check_tokenizer = check_tokenizer
         self._cache = Cache(runner, budget_bytes)
         self.stats = self._cache.stats
+        self.is_persistent = bool(store)
+        self._loader = Loader(self._cache, check_tokenizer, self._is_named)
+        self._versions = Versions(Store(store) if store else None, self._loader)
+        self._ledger = self._versions.ledger
+        self._watched = WatchedDirectory(directory, self._loader)
         self._initial_sources = sources
-        self._directory = directory
-        self._added: dict[str, _Source] = {}
-        self._watched: dict[str, _Source] = {}
-        self._retired: set[str] = set()  # digests that lost a name
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._limits = Limits(budget_bytes, max_upload_bytes)
+
+    @property
+    def is_store_up(self) -> bool | None:
+        return self._ledger.is_store_up if self.is_persistent else None
+
+    @property
+    def num_refused_folders(self) -> int:
+        return sum(folder.refusal is not None for folder in self._watched.seen.values())
 
     async def start(self) -> None:
-        """Load the adapters that were named. The directory is not looked at."""
+        """Read the store, and load the adapters that were named. The directory is not looked at."""
+        await self._ledger.start()
+        terms = Terms(by="TOKENLINE_ADAPTERS")
         for name, source in self._initial_sources.items():
             try:
-                await self.put(name, source)
+                await self._push(
+                    name, sources.open_source(source, self._limits), terms, is_seed=True
+                )
             except TokenlineError as error:
+                await self.stop()
                 raise StartupError(f"TOKENLINE_ADAPTERS: {name}={source}: {error}") from None
 
+    async def stop(self) -> None:
+        await self._versions.stop()
+        await self._loader.stop()
+
     @contextlib.asynccontextmanager
-    async def use(self, choice: str | Mapping[str, float]) -> AsyncIterator[Held]:
-        """Pin an adapter or a blend. This waits if the cache is full of pinned ones."""
-        held = await (self._pin(choice) if isinstance(choice, str) else self._pin_blend(choice))
+    async def use(
+        self,
+        choice: str | Mapping[str, float],
+        user: str | None = None,
+        may_use: MayUse = _anything,
+    ) -> AsyncIterator[Used]:
+        """Pin `name`, `name@2` or a blend of those. This waits if the cache is full of pinned ones.
+
+        One `user` stays on one version. A name that `may_use` refuses does not exist.
+        """
+        name = number = None
+        if isinstance(choice, str):
+            found = await self._find(choice, user, may_use)
+            name, (number, held) = found.name, await self._pin(found)
+        else:
+            blend.check_weights(choice)
+            parts = {part: await self._find(part, user, may_use) for part in choice}
+            held = await self._pin_blend(parts, choice)
         try:
-            yield held
+            yield Used(
+                name=name,
+                version=number,
+                digest=held.digest,
+                vocab_size=held.vocab_size,
+                tokenizer_files=held.tokenizer_files,
+                tokenizer_digest=held.tokenizer_digest,
+                invocation_ids=held.invocation_ids,
+            )
         finally:
-            self._unpin(held)
+            self._loader.unpin(held)
+
+    async def has(self, choice: str, may_use: MayUse = _anything) -> bool:
+        try:
+            await self._find(choice, None, may_use)
+        except NotFoundError:
+            return False
+        return True
 
     async def entries(self) -> list[Entry]:
-        names = []
-        if self._directory:
-            names = await asyncio.to_thread(sources.list_subfolders, self._directory)
-        known = {name: self._watched.get(name) for name in names} | self._added
-        return [self._entry(name, known[name]) for name in sorted(known)]
+        found = {name: self._folder_entry(name) for name in await self._watched.names()}
+        for name, release in self._ledger.releases().items():
+            if release.traffic or name not in found:
+                found[name] = self._entry(name, release.main)
+        return [found[name] for name in sorted(found)]
 
-    async def put(self, name: str, source: str) -> Entry:
-        """Add or replace a name. If that fails, the name keeps what it had."""
+    def is_loaded(self, digest: str | None) -> bool:
+        return self._cache.get(digest) is not None
+
+    def check_upload_size(self, size_bytes: int) -> None:
+        check_upload_size(size_bytes, self._limits.upload_bytes)
+
+    async def release(self, name: str, may_use: MayUse = _anything) -> Release:
+        """The name's latest state. A watched folder has no versions."""
+        await self._ledger.refresh()
+        if may_use(name) and (self._ledger.get(name).versions or await self._watched.find(name)):
+            return self._ledger.get(name)
+        raise no_such_adapter(name)
+
+    async def put(
+        self, name: str, source: str, terms: Terms = _NO_TERMS, *, activate: bool = True
+    ) -> Entry:
+        """Add a version from a folder, a hub id or a URL. If that fails, nothing changes."""
+        return await self._push(
+            name, sources.open_source(source, self._limits), terms, activate=activate
+        )
+
+    async def upload(
+        self,
+        name: str,
+        tar: AsyncIterable[bytes],
+        terms: Terms = _NO_TERMS,
+        *,
+        activate: bool = True,
+        is_trusted: bool = True,
+    ) -> Entry:
+        """Like `put`. Only a trusted sender's weights may be a pickle."""
+        receiving = sources.receive(tar, self._limits, allow_pickle=is_trusted)
+        return await self._push(name, receiving, terms, activate=activate, param=None)
+
+    async def set_traffic(
+        self, name: str, traffic: Mapping[int, float], terms: Terms = _NO_TERMS
+    ) -> Release:
+        await self._check_has_versions(name, "it has no versions")
+        await self._versions.set_traffic(name, traffic, terms)
+        return self._ledger.get(name)
+
+    async def remove(self, name: str, terms: Terms = _NO_TERMS) -> None:
+        await self._check_has_versions(name, "delete that folder")
+        await self._versions.remove(name, terms)
+
+    async def _push(
+        self,
+        name: str,
+        fetching: contextlib.AbstractAsyncContextManager[sources.Incoming],
+        terms: Terms,
+        *,
+        activate: bool = True,
+        is_seed: bool = False,
+        param: str | None = "source",
+    ) -> Entry:
         if not sources.is_name(name):
             message = f"an adapter's name must be {sources.NAME_RULE}, not {shown(name)}"
             raise BadRequestError(message, param="name")
-        with _blamed_on(name, "source"):
-            added = _Source(await asyncio.to_thread(sources.fetch, source))
-            self._unpin(await self._in_turn(self._add(name, added)))
-        return self._entry(name, added)
+        if terms.if_match or terms.if_none_match:  # spare the transfer if they fail already
+            await self._ledger.refresh()
+            terms.check(name, self._ledger.get(name))
+        with blamed_on(name, param):
+            async with fetching as incoming:
+                version = await self._versions.push(
+                    name, incoming, terms, activate=activate, is_seed=is_seed
+                )
+        return self._entry(name, version)
 
-    async def remove(self, name: str) -> None:
-        if removed := self._added.pop(name, None):
-            self._retire(removed.digest)
-            return
-        await self._find(name)
-        raise BadRequestError(
-            f"adapter {shown(name)} is a folder in TOKENLINE_ADAPTER_DIR: delete that folder",
-            param="name",
+    async def _check_has_versions(self, name: str, advice: str) -> None:
+        if not (await self.release(name)).versions:
+            message = f"adapter {shown(name)} is a folder in TOKENLINE_ADAPTER_DIR: {advice}"
+            raise BadRequestError(message, param="name")
+
+    def _entry(self, name: str, version: Version | None) -> Entry:
+        release = self._ledger.get(name)
+        return Entry(
+            name=name,
+            digest=version.digest if version else None,
+            rank=version.rank if version else None,
+            loaded=version is not None and self.is_loaded(version.digest),
+            version=version.number if version else None,
+            traffic=release.traffic,
+            etag=release.etag,
+            persistent=self.is_persistent,
         )
 
-    def _entry(self, name: str, source: _Source | None) -> Entry:
-        digest, rank = (source.digest, source.rank) if source else (None, None)
-        return Entry(name, digest, rank, loaded=self._cache.get(digest) is not None)
+    def _folder_entry(self, name: str) -> Entry:
+        if (folder := self._watched.seen.get(name)) is None:
+            return Entry(name, None, None, loaded=False)
+        loaded = self.is_loaded(folder.digest)
+        return Entry(name, folder.digest, folder.rank, loaded, refusal=folder.refusal)
 
-    async def _find(self, name: str) -> tuple[_Source, bool]:
-        """The name's source, and whether it has new files, which are no longer being written."""
-        if name in self._added:
-            return self._added[name], False
-        if found := await asyncio.to_thread(self._look_in_directory, name):
-            source = self._watched.setdefault(name, _Source(found[0], is_watched=True))
-            return source, found[1] != source.stamp and source.clock.is_still(found[1])
-        if gone := self._watched.pop(name, None):
-            self._retire(gone.digest)
-        raise NotFoundError(f"there is no adapter named {shown(name)}", param="adapter")
+    def _is_named(self, digest: str) -> bool:
+        folders = self._watched.seen.values()
+        return self._versions.is_named(digest) or any(one.digest == digest for one in folders)
 
-    def _look_in_directory(self, name: str) -> tuple[Path, Stamp] | None:
-        folder = self._directory and sources.find_subfolder(self._directory, name)
-        with _blamed_on(name):
-            return (folder, stamp_folder(folder)) if folder else None
+    async def _find(self, choice: str, user: str | None, may_use: MayUse) -> _Found:
+        if found := await self._look_up(choice, user, may_use):
+            return found
+        await self._ledger.refresh()  # another replica may have just taken a push
+        if found := await self._look_up(choice, user, may_use):
+            return found
+        if may_use(choice) and (newest := self._ledger.get(choice).newest):
+            pinned = shown(f"{choice}@{newest.number}", 160)
+            message = f"no version of adapter {shown(choice)} has traffic yet; try {pinned}"
+            raise NotFoundError(message, param="adapter")
+        raise no_such_adapter(choice)
 
-    async def _pin(self, name: str) -> Held:
-        deadline = time.monotonic() + MAX_WAIT_SECONDS
-        while True:
-            source, has_changed = await self._find(name)
-            if not has_changed and (held := self._cache.pin(source.digest)):
-                return held
-            with _blamed_on(name):
-                try:
-                    return await self._in_turn(self._refresh(name, source))
-                except _BeingWrittenError:
-                    if time.monotonic() > deadline:
-                        raise AdapterError("its files are being written; try again") from None
-            await asyncio.sleep(stillness.STILL_SECONDS / 8)  # out of turn, so others may load
+    async def _look_up(self, choice: str, user: str | None, may_use: MayUse) -> _Found | None:
+        """A name may hold an @, so the whole text is tried as a name first."""
+        if may_use(choice):
+            if (release := self._ledger.get(choice)).traffic:
+                return _Found(choice, release.choose(choice, user))
+            if folder := await self._watched.find(choice):
+                return _Found(choice, folder)
+        if (pin := _PINNED.fullmatch(choice)) and may_use(pin["name"]):
+            version = self._ledger.get(pin["name"]).versions.get(int(pin["number"]))
+            return _Found(pin["name"], version, is_pinned=True) if version else None
+        return None
 
-    async def _pin_blend(self, weights: Mapping[str, float]) -> Held:
-        blend.check_weights(weights)
-        parts = {}
-        for name in weights:
-            parts[name], has_changed = await self._find(name)
-            if has_changed or parts[name].digest is None:
-                self._unpin(await self._pin(name))
+    async def _pin(self, found: _Found) -> tuple[int | None, Held]:
+        if isinstance(found.target, Subfolder):
+            return None, await self._watched.pin(found.name, found.target)
+        try:
+            return found.target.number, await self._versions.pin(found.name, found.target)
+        except StoreError:
+            if found.is_pinned or not (stand_in := self._versions.pin_stand_in(found.name)):
+                raise
+            return stand_in[0].number, stand_in[1]
+
+    async def _pin_blend(self, parts: Mapping[str, _Found], weights: Mapping[str, float]) -> Held:
+        for part in parts.values():
+            folder = part.target
+            if isinstance(folder, Subfolder) and (folder.has_changed or folder.digest is None):
+                self._loader.unpin(await self._watched.pin(part.name, folder))
 
         def pin() -> Held | None:
-            digests = ((str(part.digest), weights[name]) for name, part in parts.items())
+            digests = ((str(part.target.digest), weights[name]) for name, part in parts.items())
             return self._cache.pin(blend.blend_digest(digests))
 
         async def load() -> Held:
-            parts.update((name, self._added[name]) for name in weights if name in self._added)
             if held := pin():
                 return held
             # A runner keeps tensors in a form of its own, so the parts are read again.
             contents = {}
+            for name, read in readers.items():
+                with blamed_on(name):
+                    contents[name] = await asyncio.to_thread(read)
+            with blamed_on(dict(weights)):
+                blended = await asyncio.to_thread(blend.blend, contents, weights)
+                return await self._cache.load(blended)
+
+        if held := pin():
+            return held
+        async with contextlib.AsyncExitStack() as stack:
+            readers = {}
             for name, part in parts.items():
-                with _blamed_on(name):
-                    contents[name] = await self._read_again(part)
-            with _blamed_on(dict(weights)):
-                return await self._cache.load(
-                    await asyncio.to_thread(blend.blend, contents, weights)
-                )
-
-        return pin() or await self._in_turn(load())
-
-    async def _in_turn(self, work: Coroutine[Any, Any, Held]) -> Held:
-        """In a task of its own, which is cancelled just once and so can tidy up."""
-
-        async def run() -> Held:
-            async with self._cache.turn:
-                return await work
-
-        def abandon(task: asyncio.Task[Held]) -> None:
-            work.close()
-            if not task.cancelled() and not task.exception():
-                self._unpin(task.result())
-
-        task = asyncio.create_task(run())
-        try:
-            return await asyncio.shield(task)
-        except asyncio.CancelledError:
-            task.cancel()
-            task.add_done_callback(abandon)
-            raise
-
-    async def _add(self, name: str, source: _Source) -> Held:
-        old = self._added.get(name)
-        held = await self._load(source, old.digest if old else None)
-        self._added[name] = source
-        return held
-
-    async def _refresh(self, name: str, source: _Source) -> Held:
-        source = self._added.get(name, source)  # it may have been replaced during the wait
-        if not source.is_watched:
-            return self._cache.pin(source.digest) or await self._cache.load(
-                await self._read_again(source)
-            )
-        stamp = await asyncio.to_thread(stamp_folder, source.folder)
-        if stamp == source.stamp:
-            if held := self._cache.pin(source.digest):
-                return held
-            if source.refusal:
-                raise AdapterError(source.refusal)
-        elif not source.clock.is_still(stamp):
-            if held := self._cache.pin(source.digest):
-                return held
-            raise _BeingWrittenError
-        try:
-            return await self._load(source, source.digest, stamp)
-        except AdapterError as error:
-            if not isinstance(error.__cause__, OSError):  # those may pass by themselves
-                source.stamp, source.refusal = stamp, error.message
-            if held := self._cache.pin(source.digest):
-                logger.warning("Adapter %s keeps its old weights: %s", shown(name), error)
-                return held
-            raise
-
-    async def _load(
-        self, source: _Source, old_digest: str | None, stamp: Stamp | None = None
-    ) -> Held:
-        """`stamp` is of the files that were found still, in a watched folder."""
-        contents = await self._read(source)
-        if stamp not in (None, contents.stamp):
-            raise AdapterError("its files changed while they were being read")
-        if contents.tokenizer_files and self._check_tokenizer:
-            await self._check_tokenizer(contents.tokenizer_digest, contents.tokenizer_files)
-        held = await self._cache.load(contents, replacing=self._cache.get(old_digest))
-        source.digest, source.rank = held.digest, contents.adapter.rank
-        source.stamp, source.refusal = contents.stamp, None
-        if old_digest != held.digest:
-            self._retire(old_digest)
-        return held
-
-    async def _read(self, source: _Source) -> Contents:
-        return await asyncio.to_thread(read_folder, source.folder, self._cache.budget_bytes)
-
-    async def _read_again(self, source: _Source) -> Contents:
-        contents = await self._read(source)
-        if contents.adapter.digest != source.digest:
-            advice = "try again" if source.is_watched else "PUT it again to serve the new ones"
-            raise AdapterError(f"its files have changed since they were loaded; {advice}")
-        return contents
-
-    def _unpin(self, held: Held) -> None:
-        self._cache.unpin(held)
-        if not held.pins and held.digest in self._retired:
-            self._retire(held.digest)
-
-    def _retire(self, digest: str | None) -> None:
-        """Free it soon, unless it is in use or another name leads to it."""
-        if digest:
-            self._retired.add(digest)
-            task = asyncio.create_task(self._unload_retired(digest))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-
-    async def _unload_retired(self, digest: str) -> None:
-        async with self._cache.turn:
-            held = self._cache.get(digest)
-            if held and held.pins:
-                return  # its last unpin comes back here
-            self._retired.discard(digest)
-            named = (*self._added.values(), *self._watched.values())
-            if held and all(source.digest != digest for source in named):
-                await self._cache.unload(held)
-
-
-@contextlib.contextmanager
-def _blamed_on(choice: object, param: str = "adapter") -> Iterator[None]:
-    try:
-        yield
-    except AdapterError as error:
-        raise AdapterError(f"adapter {shown(choice)}: {error}", param=param) from None
+                if isinstance(part.target, Subfolder):
+                    readers[name] = partial(self._watched.read_again, part.target)
+                else:
+                    fetching = self._versions.fetch(part.name, part.target)
+                    readers[name] = await stack.enter_async_context(fetching)
+            return await self._loader.in_turn(load())

@@ -1,18 +1,45 @@
-"""From names and sources to folders on this machine. Whatever touches a disk or the hub blocks."""
+"""From names, sources and uploads to an adapter's files. What is not async here blocks."""
 
+import asyncio
 import contextlib
 import os
 import re
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 from tokenline.errors import AdapterError, hub_refusal
 
+from . import objects
+from .archive import read_tar, spool, temporary_file
 from .config import CONFIG_FILE
-from .folder import NAMED_TEMPLATES, TOKENIZER_FILES
+from .folder import (
+    NAMED_TEMPLATES,
+    TEMPLATE_FOLDER,
+    TOKENIZER_FILES,
+    Files,
+    copy_folder,
+    read_files,
+)
 from .tensors import WEIGHT_FILES
 
 NAME_RULE = "1 to 128 printable characters, with no slash and no dot at the start"
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Limits:
+    adapter_bytes: int
+    upload_bytes: int
+
+
+@dataclass(frozen=True)
+class Incoming:
+    """A push's files, which are on this machine by now. `read` blocks."""
+
+    read: Callable[[], Files]
+    folder: Path | None = None  # if they will stay there
 
 
 def is_name(name: str) -> bool:
@@ -38,6 +65,51 @@ def list_subfolders(directory: Path) -> list[str]:
     except OSError:
         return []
     return [path.name for path in folders if path and os.access(path / CONFIG_FILE, os.F_OK)]
+
+
+@contextlib.asynccontextmanager
+async def receive(
+    chunks: AsyncIterable[bytes], limits: Limits, *, allow_pickle: bool
+) -> AsyncIterator[Incoming]:
+    def read() -> Files:
+        files = read_tar(tar, limits.adapter_bytes)
+        # A pickle's size says nothing of the memory that it takes.
+        if not allow_pickle and WEIGHT_FILES[0] not in files:
+            raise AdapterError(f"this key may only upload weights as {WEIGHT_FILES[0]}")
+        return files
+
+    with temporary_file() as tar:
+        await spool(chunks, tar, limits.upload_bytes)
+        yield Incoming(read)
+
+
+@contextlib.asynccontextmanager
+async def open_source(source: str, limits: Limits) -> AsyncIterator[Incoming]:
+    scheme = objects.scheme_of(source)
+    if scheme in (None, "file"):
+        folder = await asyncio.to_thread(fetch, source.removeprefix("file://"))
+        yield Incoming(lambda: copy_folder(folder, limits.adapter_bytes)[0], folder)
+    elif scheme not in objects.SCHEMES:
+        raise AdapterError(f"its source's scheme must be one of {', '.join(objects.SCHEMES)}")
+    elif source.lower().endswith(".tar"):
+        parent, _, key = source.rpartition("/")
+        with temporary_file() as tar:
+            with objects.reading_source():
+                bucket = objects.open_url(parent)
+                await objects.download(bucket, unquote(key), tar, limits.upload_bytes)
+            yield Incoming(lambda: read_tar(tar, limits.adapter_bytes))
+    else:
+        files = await asyncio.to_thread(_read_prefix, source, limits.adapter_bytes)
+        yield Incoming(lambda: files)
+
+
+def _read_prefix(url: str, max_bytes: int) -> Files:
+    """The objects under a URL, as a folder."""
+    with objects.reading_source():
+        bucket = objects.open_url(url)
+        listings = (bucket.list_with_delimiter(prefix) for prefix in (None, TEMPLATE_FOLDER))
+        sizes = {one["path"]: one["size"] for listing in listings for one in listing["objects"]}
+        return read_files(sizes, lambda name: bytes(bucket.get(name).bytes()), max_bytes)
 
 
 def fetch(source: str) -> Path:

@@ -5,7 +5,10 @@ access_authorization: true
 secrets:
   - tokenline-keys # TOKENLINE_API_KEY and TOKENLINE_ADMIN_KEY
   - huggingface # HF_TOKEN
+  - adapter-store # AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION
 envs:
+  # Put your bucket's name here. Replicas share adapters through it.
+  - { name: TOKENLINE_ADAPTER_STORE, value: "s3://my-bucket/tokenline" }
   - { name: TOKENLINE_MAX_NUM_SEQS, value: "32" }
 services:
   tokenline:

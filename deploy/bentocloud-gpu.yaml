@@ -5,7 +5,10 @@ access_authorization: true
 secrets:
   - tokenline-keys # TOKENLINE_API_KEY and TOKENLINE_ADMIN_KEY
   - huggingface # HF_TOKEN
+  - adapter-store # AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION
 envs:
+  # Put your bucket's name here. Replicas share adapters through it.
+  - { name: TOKENLINE_ADAPTER_STORE, value: "s3://my-bucket/tokenline" }
   - { name: TOKENLINE_MAX_NUM_SEQS, value: "128" }
   # An 8B model leaves about 4 GB of an L4, and each adapter slot of rank 64 takes 0.3 GB of that.
   # The context shrinks to what the rest holds, and the log says to how many tokens.

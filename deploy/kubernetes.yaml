@@ -1,4 +1,4 @@
-# Put your image's name below, then: kubectl apply -f deploy/kubernetes.yaml
+# Put your image's and your bucket's names below, then: kubectl apply -f deploy/kubernetes.yaml
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -32,8 +32,11 @@ spec:
             - { name: http, containerPort: 3000 }
           env:
             - { name: TOKENLINE_MAX_NUM_SEQS, value: "32" }
+            # The pods share adapters through it, and a new pod finds every version there.
+            - { name: TOKENLINE_ADAPTER_STORE, value: "s3://my-bucket/tokenline" }
           envFrom:
-            - secretRef: { name: tokenline } # TOKENLINE_API_KEY, and HF_TOKEN if needed
+            # TOKENLINE_API_KEY, TOKENLINE_ADMIN_KEY, the bucket's AWS_* variables, and HF_TOKEN
+            - secretRef: { name: tokenline }
           resources:
             requests: { cpu: "4", memory: 8Gi }
             limits: { cpu: "4", memory: 8Gi } # for a GPU image, add `nvidia.com/gpu: 1`

@@ -63,6 +63,8 @@ def make_registry(
         settings.adapter_dir,
         settings.adapter_cache_bytes,
         check_tokenizer,
+        store=settings.adapter_store,
+        max_upload_bytes=settings.max_adapter_upload_bytes,
     )
     return registry
 

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import AbstractContextManager, aclosing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Self, Unpack
 
@@ -54,7 +54,7 @@ class LLM:
     ) -> Generator[Event, None, None]:
         """The work begins when the first event is asked for. Closing cancels it."""
         inbox: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
-        with self._host.running(self._request(prompt, fields), inbox.put):
+        with self._running(prompt, fields, inbox.put):
             while event := inbox.get():
                 yield event
 
@@ -71,7 +71,7 @@ class LLM:
             with suppress(RuntimeError):  # the reader's loop has been closed
                 loop.call_soon_threadsafe(inbox.put_nowait, event)
 
-        with self._host.running(self._request(prompt, fields), deliver):
+        with self._running(prompt, fields, deliver):
             while event := await inbox.get():
                 yield event
 
@@ -94,11 +94,14 @@ class LLM:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    def _request(self, prompt: Prompt, fields: Fields) -> Request:
+    def _running(
+        self, prompt: Prompt, fields: Fields, deliver: Deliver
+    ) -> AbstractContextManager[None]:
         """By way of JSON, so that it is checked exactly as one that came over HTTP."""
         content, settings = encode_body(prompt, fields), self._host.settings
         body = StreamBody.parse(parse_json(content, settings), Validation(settings))
-        return replace(body.to_request(), size_bytes=len(content))
+        request = replace(body.to_request(), size_bytes=len(content))
+        return self._host.running(request, deliver, bool(fields.get("return_token_ids")))
 
 
 class _Host:
@@ -123,13 +126,14 @@ class _Host:
             raise
 
     @contextmanager
-    def running(self, request: Request, deliver: Deliver) -> Iterator[None]:
+    def running(self, request: Request, deliver: Deliver, returns_ids: bool) -> Iterator[None]:
         """Leaving early cancels the request; leaving after the last event raises its error."""
         with self._lock:
             if self._serving is None or self._stopping.done():
                 raise UnavailableError("the LLM is closed")
             engine, loop = self._serving
-            work = asyncio.run_coroutine_threadsafe(_pump(engine, request, deliver), loop)
+            pumping = _pump(engine, request, deliver, returns_ids)
+            work = asyncio.run_coroutine_threadsafe(pumping, loop)
         work.add_done_callback(lambda _: deliver(None))
         try:
             yield
@@ -161,14 +165,26 @@ class _Host:
         await engine.stop()
 
 
-async def _pump(engine: Engine, request: Request, deliver: Deliver) -> None:
+async def _pump(engine: Engine, request: Request, deliver: Deliver, returns_ids: bool) -> None:
     async with aclosing(engine.stream(request)) as stream:
         async for event in stream:
             if isinstance(event, events.Start):
-                count, ignored = len(event.prompt_ids), tuple(listed(event.ignored))
-                deliver(Start(event.id, event.model, event.adapter, count, ignored))
+                deliver(_as_clients_see(event, with_ids=returns_ids))
             else:
                 deliver(event)
+
+
+def _as_clients_see(start: events.Start, *, with_ids: bool) -> Start:
+    return Start(
+        id=start.id,
+        model=start.model,
+        adapter=start.adapter,
+        prompt_tokens=len(start.prompt_ids),
+        ignored=tuple(listed(start.ignored)),
+        adapter_digest=start.adapter_digest,
+        adapter_version=start.adapter_version,
+        prompt_token_ids=tuple(start.prompt_ids) if with_ids else None,
+    )
 
 
 def _plain(setting: Any) -> Any:

@@ -224,12 +224,12 @@ def test_a_pickle_may_hold_only_named_tensors(tmp_path, content):
 def test_a_folder_that_changes_during_the_read_is_refused(tmp_path, monkeypatch):
     write_adapter(tmp_path)
 
-    def parse_then_write(data):
+    def write_after_the_config_is_read(*sizes):
         write_adapter(tmp_path, seed=1, lora_alpha=32)
-        return config.parse_config(data)
 
-    monkeypatch.setattr(folder, "parse_config", parse_then_write)
-    assert "changed while they were being read" in refusal(tmp_path)
+    monkeypatch.setattr(folder, "check_size", write_after_the_config_is_read)
+    with pytest.raises(AdapterError, match="changed while they were being read"):
+        folder.read_folder(tmp_path, max_bytes=1 << 20)
 
 
 def test_a_file_over_the_limit_is_refused_unread(tmp_path):

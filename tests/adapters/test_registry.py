@@ -10,8 +10,7 @@ import time
 import huggingface_hub
 import pytest
 
-from adapters import registry as registry_module
-from adapters import stillness
+from adapters import stillness, watched
 from adapters.registry import AdapterRegistry, Entry
 from tests.support.adapters import ADAPTER_BYTES, make_still, read_adapter, truncate, write_adapter
 from tokenline.contract import LoadedAdapter
@@ -67,13 +66,13 @@ def registry(runner, directory):
 @pytest.fixture
 def reads(monkeypatch):
     """The names of the folders that have been read."""
-    names, read_folder = [], registry_module.read_folder
+    names, read_folder = [], watched.read_folder
 
     def counting(folder, max_bytes):
         names.append(folder.name)
         return read_folder(folder, max_bytes)
 
-    monkeypatch.setattr(registry_module, "read_folder", counting)
+    monkeypatch.setattr(watched, "read_folder", counting)
     return names
 
 
@@ -262,7 +261,7 @@ async def test_with_no_old_weights_a_request_waits_for_the_writer_and_holds_up_n
 
 
 async def test_the_wait_for_a_writer_ends(registry, directory, monkeypatch):
-    monkeypatch.setattr(registry_module, "MAX_WAIT_SECONDS", 0)
+    monkeypatch.setattr(watched, "MAX_WAIT_SECONDS", 0)
     write_half(directory / "new", seed=9)
     with pytest.raises(AdapterError, match="being written; try again"):
         await digest_of(registry, "new")

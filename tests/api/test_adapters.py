@@ -25,7 +25,7 @@ def listed(fake):
 @pytest.mark.parametrize("name", ["formal", "客服 v1.2"])
 def test_an_adapter_is_added_listed_used_and_removed(fake, http, tmp_path, name):
     entry = http.put(name, json={"source": str(write_adapter(tmp_path))}).json()
-    assert entry == {"name": name, "digest": entry["digest"], "rank": 2, "loaded": True}
+    assert entry.items() >= {"name": name, "rank": 2, "loaded": True, "persistent": False}.items()
     assert entry in listed(fake)
     assert fake.stream(prompt="Hi", adapter=name)[0]["adapter"] == name
     assert fake.runner.jobs[0].adapter == entry["digest"]

@@ -211,7 +211,7 @@ def test_adapters_are_added_from_a_relative_folder_used_and_removed(
     monkeypatch.chdir(adapter_folder.parent)
     assert run("adapters", "add", "formal", adapter_folder.name, server=fake).exit_code == 1
     run("adapters", "add", "formal", adapter_folder.name, server=fake, env=key)
-    assert run("adapters", "list", server=fake).stdout.split()[4:7] == ["formal", "2", "yes"]
+    assert run("adapters", "list", server=fake).stdout.split()[5:8] == ["formal", "2", "yes"]
     run("query", "Hi", "--adapter", "formal", server=fake)
     assert fake.runner.jobs[0].adapter
     assert run("adapters", "remove", "formal", server=fake, env=key).exit_code == 0

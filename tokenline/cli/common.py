@@ -43,7 +43,16 @@ ApiKey = Annotated[
 ]
 # For a server that may be someone else's, and must never get the admin key.
 PlainApiKey = Annotated[str | None, Option(envvar="TOKENLINE_API_KEY", callback=_checked_key)]
-AdminKey = Annotated[str | None, Option(envvar="TOKENLINE_ADMIN_KEY", callback=_checked_key)]
+AdminKey = Annotated[
+    str | None,
+    Option(
+        "--admin-key",
+        "--api-key",
+        envvar=["TOKENLINE_ADMIN_KEY", "TOKENLINE_API_KEY"],
+        help="The admin key, or the key of a tenant that may push.",
+        callback=_checked_key,
+    ),
+]
 
 
 @contextmanager

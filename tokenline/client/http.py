@@ -4,17 +4,19 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
-from urllib.parse import quote
 
 import httpx
 from pydantic import TypeAdapter, ValidationError
 
+from tokenline.client import adapters
+from tokenline.client.adapters import AdapterEntry, AdapterList, AdapterVersions
 from tokenline.client.call import Call
 from tokenline.client.reader import BrokenStreamError, TransportError, http_error
-from tokenline.client.shapes import AdapterEntry, Event, Fields, Prompt, Reply
+from tokenline.client.shapes import Event, Fields, Prompt, Reply
+from tokenline.client.upload import FolderTar, Progress
 from tokenline.client.url import DEFAULT_ENDPOINT, base_url
 from tokenline.errors import TokenlineError, first_line, shown
 
@@ -68,15 +70,51 @@ class Client:
                     self._send(**request)
 
     def list_adapters(self) -> list[AdapterEntry]:
-        return _parsed(self._send("GET", "v1/adapters"), _Listing).data
+        return _parsed(self._send("GET", "v1/adapters"), AdapterList).data
 
-    def add_adapter(self, name: str, source: str | PathLike[str]) -> AdapterEntry:
-        """`source` is a hub id or a folder on the server. The key must be the admin key."""
-        reply = self._send("PUT", _adapter_url(name), json={"source": fspath(source)})
-        return _parsed(reply, AdapterEntry)
+    def push_adapter(
+        self,
+        name: str,
+        folder: str | PathLike[str],
+        *,
+        activate: bool = True,
+        if_match: str | None = None,
+        progress: Progress | None = None,
+    ) -> AdapterEntry:
+        """Upload a folder as the next version. `progress` gets the bytes sent and their total."""
+        tar = FolderTar(Path(folder), progress)
+        request = adapters.upload(name, tar, activate, if_match)
+        return _parsed(self._send(**request, content=tar.chunks()), AdapterEntry)
+
+    def add_adapter(
+        self,
+        name: str,
+        source: str | PathLike[str],
+        *,
+        activate: bool = True,
+        if_match: str | None = None,
+    ) -> AdapterEntry:
+        """`source` is a hub id, a URL or a folder on the server. This needs the admin key."""
+        request = adapters.add(name, fspath(source), activate, if_match)
+        return _parsed(self._send(**request), AdapterEntry)
+
+    def adapter_versions(self, name: str) -> AdapterVersions:
+        return _parsed(self._send(**adapters.versions(name)), AdapterVersions)
+
+    def set_adapter_traffic(
+        self, name: str, shares: Mapping[int, float], *, if_match: str | None = None
+    ) -> AdapterVersions:
+        """`shares` is percent by version, and adds up to 100."""
+        request = adapters.traffic(name, shares, if_match)
+        return _parsed(self._send(**request), AdapterVersions)
+
+    def rollback_adapter(self, name: str, version: int | None = None) -> AdapterVersions:
+        """Give all traffic to `version`, or else to the one that had all of it before."""
+        request = adapters.rollback(name, self.adapter_versions(name), version)
+        return _parsed(self._send(**request), AdapterVersions)
 
     def remove_adapter(self, name: str) -> None:
-        self._send("DELETE", _adapter_url(name))
+        self._send(**adapters.remove(name))
 
     def close(self) -> None:
         self._http.close()
@@ -137,15 +175,51 @@ class AsyncClient:
                     await self._send(**request)
 
     async def list_adapters(self) -> list[AdapterEntry]:
-        return _parsed(await self._send("GET", "v1/adapters"), _Listing).data
+        return _parsed(await self._send("GET", "v1/adapters"), AdapterList).data
 
-    async def add_adapter(self, name: str, source: str | PathLike[str]) -> AdapterEntry:
-        """`source` is a hub id or a folder on the server. The key must be the admin key."""
-        reply = await self._send("PUT", _adapter_url(name), json={"source": fspath(source)})
-        return _parsed(reply, AdapterEntry)
+    async def push_adapter(
+        self,
+        name: str,
+        folder: str | PathLike[str],
+        *,
+        activate: bool = True,
+        if_match: str | None = None,
+        progress: Progress | None = None,
+    ) -> AdapterEntry:
+        """Upload a folder as the next version. `progress` gets the bytes sent and their total."""
+        tar = await asyncio.to_thread(FolderTar, Path(folder), progress)
+        request = adapters.upload(name, tar, activate, if_match)
+        return _parsed(await self._send(**request, content=tar.async_chunks()), AdapterEntry)
+
+    async def add_adapter(
+        self,
+        name: str,
+        source: str | PathLike[str],
+        *,
+        activate: bool = True,
+        if_match: str | None = None,
+    ) -> AdapterEntry:
+        """`source` is a hub id, a URL or a folder on the server. This needs the admin key."""
+        request = adapters.add(name, fspath(source), activate, if_match)
+        return _parsed(await self._send(**request), AdapterEntry)
+
+    async def adapter_versions(self, name: str) -> AdapterVersions:
+        return _parsed(await self._send(**adapters.versions(name)), AdapterVersions)
+
+    async def set_adapter_traffic(
+        self, name: str, shares: Mapping[int, float], *, if_match: str | None = None
+    ) -> AdapterVersions:
+        """`shares` is percent by version, and adds up to 100."""
+        request = adapters.traffic(name, shares, if_match)
+        return _parsed(await self._send(**request), AdapterVersions)
+
+    async def rollback_adapter(self, name: str, version: int | None = None) -> AdapterVersions:
+        """Give all traffic to `version`, or else to the one that had all of it before."""
+        request = adapters.rollback(name, await self.adapter_versions(name), version)
+        return _parsed(await self._send(**request), AdapterVersions)
 
     async def remove_adapter(self, name: str) -> None:
-        await self._send("DELETE", _adapter_url(name))
+        await self._send(**adapters.remove(name))
 
     async def aclose(self) -> None:
         await self._http.aclose()
@@ -159,11 +233,6 @@ class AsyncClient:
     async def _send(self, method: str, url: str, **options: Any) -> bytes:
         with _reaching(self._http):
             return _content(await self._http.request(method, url, **options))
-
-
-@dataclass
-class _Listing:
-    data: list[AdapterEntry]
 
 
 def _options(
@@ -190,10 +259,6 @@ def _reaching(http: httpx.Client | httpx.AsyncClient) -> Iterator[None]:
             raise TransportError(f"{server} was silent for {http.timeout.read:g} s") from error
         what = "cannot reach" if isinstance(error, httpx.ConnectError) else "lost the connection to"
         raise TransportError(f"{what} {server}: {first_line(error)}") from error
-
-
-def _adapter_url(name: str) -> str:
-    return f"v1/adapters/{quote(name, safe='')}"
 
 
 def _content(reply: httpx.Response) -> bytes:

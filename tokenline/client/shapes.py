@@ -37,6 +37,17 @@ class Fields(TypedDict, total=False):
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     reasoning_effort: str | None
+    reasoning_budget: int | None
+    thinking: bool | None
+    structured_outputs: Mapping[str, Any] | None
+    suffix: str | None
+    truncate_prompt_tokens: int | None
+    truncation_side: Literal["left", "right"] | None
+    include_stop_str_in_output: bool | None
+    skip_special_tokens: bool | None
+    return_token_ids: bool | None
+    user: str | None
+    cache_salt: str | None
     resumable: bool | None
 
 
@@ -62,6 +73,9 @@ class Start:
     adapter: str | dict[str, float] | None
     prompt_tokens: int
     ignored: tuple[str, ...] = ()  # the parts of the request's schemas that are not enforced
+    adapter_digest: str | None = None  # of the weights that answer
+    adapter_version: int | None = None
+    prompt_token_ids: tuple[int, ...] | None = None  # with `return_token_ids`
 
 
 Event = Start | Delta | Done
@@ -75,6 +89,9 @@ class Reply:
     model: str
     choices: Sequence[Delta]
     usage: Usage
+    adapter_digest: str | None = None
+    adapter_version: int | None = None
+    prompt_token_ids: tuple[int, ...] | None = None
 
     @property
     def text(self) -> str:
@@ -85,12 +102,13 @@ class Reply:
     def from_events(cls, events: Iterable[Event]) -> Self:
         start, *rest = events
         assert isinstance(start, Start)
-        return cls(start.id, start.model, *join_choices(rest))
-
-
-@dataclass(frozen=True)
-class AdapterEntry:
-    name: str
-    digest: str | None  # this and the rank are unknown until the adapter has been read
-    rank: int | None
-    loaded: bool
+        choices, usage = join_choices(rest)
+        return cls(
+            start.id,
+            start.model,
+            choices,
+            usage,
+            adapter_digest=start.adapter_digest,
+            adapter_version=start.adapter_version,
+            prompt_token_ids=start.prompt_token_ids,
+        )

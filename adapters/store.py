@@ -1,0 +1,152 @@
+"""The adapter store: a folder or a bucket that replicas share. docs/releases.md has its layout.
+
+An entry of the log is only ever created, on the condition that its number is free. Of two replicas
+that race, one wins, and the other reads that entry and tries the next number. Content is written
+before the entry that names it, and each write is atomic, so a crash leaves nothing half done.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, TypeVar
+
+from obstore.exceptions import AlreadyExistsError
+from obstore.store import LocalStore
+from pydantic import TypeAdapter, ValidationError
+
+from tokenline.errors import StartupError, UnavailableError, first_line, shown
+
+from .objects import FAILURES, SCHEMES, download, open_url, scheme_of
+from .releases import Change, Release
+
+LAYOUT = 1
+REQUEST_SECONDS = 4.0  # for one small object
+
+T = TypeVar("T")
+
+
+class StoreError(UnavailableError):
+    """The store failed. `detail` may hold addresses and paths, so it is only for the log."""
+
+    code = "store_unavailable"
+
+    def __init__(self, detail: str) -> None:
+        super().__init__("the adapter store cannot be used now; the server's log has the cause")
+        self.detail = detail
+
+
+@dataclass
+class Snapshot:
+    """What the first `num_changes` entries of the log add up to."""
+
+    num_changes: int = 0
+    releases: dict[str, Release] = field(default_factory=dict)
+
+
+@dataclass
+class _Marker:
+    layout: int
+
+
+_MARKER, _CHANGE, _SNAPSHOT = TypeAdapter(_Marker), TypeAdapter(Change), TypeAdapter(Snapshot)
+
+
+class Store:
+    """Reads and writes the store's objects. Whatever goes wrong is raised as `StoreError`."""
+
+    def __init__(self, place: str) -> None:
+        scheme = scheme_of(place)
+        if scheme not in (None, "file", *SCHEMES):
+            message = f"{shown(scheme)} is not a folder or one of {', '.join(SCHEMES)}"
+            raise StartupError(f"TOKENLINE_ADAPTER_STORE: {message}")
+        self._place = place
+        self._has_tested_conditions = False
+
+    async def open(self) -> Snapshot:
+        """Make the store if it is new, and return where to begin reading its log."""
+        with _failures():
+            if scheme_of(self._place) in SCHEMES:
+                self._objects = open_url(self._place)
+            else:
+                folder = Path(self._place.removeprefix("file://")).expanduser().absolute()
+                self._objects = LocalStore(folder, mkdir=True)
+        if (marker := await self._read("layout.json", _MARKER)) is None:
+            await self._write_marker()
+        elif marker.layout != LAYOUT:
+            raise StoreError(f"it has layout {marker.layout}, and this release reads {LAYOUT}")
+        return await self._read("snapshot.json", _SNAPSHOT, seconds=60) or Snapshot()
+
+    async def read_change(self, number: int) -> Change | None:
+        return await self._read(_change_key(number), _CHANGE)
+
+    async def append(self, number: int, change: Change) -> bool:
+        """False if another change has that number."""
+        if not self._has_tested_conditions:
+            if await self._write_marker():
+                raise StoreError("it ignores conditional writes, or has been emptied")
+            self._has_tested_conditions = True
+        # In a store that was emptied or unmounted, no replica would ever find the new entry.
+        if number > 1 and await self.read_change(number - 1) is None:
+            raise StoreError(f"{_change_key(number - 1)} is gone")
+        if await self._create(_change_key(number), _CHANGE.dump_json(change)):
+            return True
+        # If the answer to a write is lost, the library's retry collides with that very write.
+        if (found := await self.read_change(number)) is None:
+            raise StoreError(f"{_change_key(number)} can be neither written nor read")
+        return found.id == change.id
+
+    async def write_snapshot(self, snapshot: Snapshot) -> None:
+        """Any snapshot is true, so it does no harm if a slow replica's replaces a newer one."""
+        with _failures():
+            await self._objects.put_async("snapshot.json", _SNAPSHOT.dump_json(snapshot))
+
+    async def write_content(self, digest: str, tar: IO[bytes]) -> None:
+        with _failures():
+            await self._objects.put_async(_content_key(digest), tar, max_concurrency=4)
+
+    async def read_content(self, digest: str, tar: IO[bytes]) -> None:
+        with _failures():
+            await download(self._objects, _content_key(digest), tar, max_bytes=None)
+
+    async def _write_marker(self) -> bool:
+        return await self._create("layout.json", _MARKER.dump_json(_Marker(LAYOUT)))
+
+    async def _create(self, key: str, data: bytes) -> bool:
+        with _failures():
+            try:
+                async with asyncio.timeout(REQUEST_SECONDS):
+                    await self._objects.put_async(key, data + b"\n", mode="create")
+            except AlreadyExistsError:
+                return False
+        return True
+
+    async def _read(
+        self, key: str, shape: TypeAdapter[T], seconds: float = REQUEST_SECONDS
+    ) -> T | None:
+        with _failures():
+            try:
+                async with asyncio.timeout(seconds):
+                    data = await (await self._objects.get_async(key)).bytes_async()
+                return shape.validate_json(bytes(data))
+            except FileNotFoundError:
+                return None
+            except ValidationError:
+                raise StoreError(f"{key} is damaged") from None
+
+
+def _change_key(number: int) -> str:
+    return f"changes/{number:012}.json"
+
+
+def _content_key(digest: str) -> str:
+    return f"content/{digest}.tar"
+
+
+@contextmanager
+def _failures() -> Iterator[None]:
+    try:
+        yield
+    except FAILURES as error:
+        raise StoreError(first_line(error)) from error
