@@ -11,6 +11,7 @@ from typing import Any
 import bentoml
 
 from tokenline.api.app import create_app
+from tokenline.callers import CURRENT_CALLER
 from tokenline.engine import Engine
 from tokenline.hosting import bento, methods, supervisor, worker
 from tokenline.hosting.asgi import GuardedService
@@ -75,4 +76,4 @@ class Tokenline:
         return self.engine.status().alive
 
     async def __metrics__(self, from_bentoml: str) -> str:
-        return from_bentoml + self.engine.metrics.render(self.engine.status(), self.engine.adapters)
+        return from_bentoml + self.engine.render_metrics(CURRENT_CALLER.get())

@@ -1,6 +1,7 @@
 """Who sent a request, and what they may do."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -20,7 +21,7 @@ class Caller:
     tokens_per_minute: int | None = None
 
     def may_use(self, adapter_name: str) -> bool:
-        """The name may carry a version, as in `name@2`."""
+        """For a whole name. The registry takes the version off `name@2` before it asks."""
         return _matches(adapter_name, self.usable_adapters)
 
     def may_change(self, adapter_name: str) -> bool:
@@ -40,8 +41,11 @@ class Caller:
 ANYONE = Caller(id="anyone")
 API_KEY_HOLDER = Caller(id="api-key")
 ADMIN = Caller(id="admin-key", own_adapters=("*",))
+STRANGER = Caller(id="stranger", usable_adapters=())  # has no key, at an open route, with tenants
+
+# For what has no request at hand: the log, and BentoML's hook for metrics.
+CURRENT_CALLER = ContextVar("caller", default=ANYONE)
 
 
 def _matches(adapter_name: str, patterns: Sequence[str]) -> bool:
-    name = adapter_name.partition("@")[0]
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+    return any(fnmatchcase(adapter_name, pattern) for pattern in patterns)

@@ -1,17 +1,20 @@
-"""Prometheus metrics. Labels come from fixed sets of words, never from a request.
+"""Prometheus metrics. Labels are fixed words, or the names of adapters that are in use.
 
 Counts are plain numbers, rendered on each scrape: under BentoML, prometheus_client's own counters
 write to shared files on every token, and belong to the process rather than to one engine.
 """
 
+import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING, get_args
 
 from tokenline.contract import RunnerStatus
 from tokenline.events import FinishReason
+from tokenline.keys import KeysFile
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -22,6 +25,8 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0,
 
 
 class Histogram:
+    """Counts of durations, by Prometheus' buckets."""
+
     def __init__(self, bounds: Sequence[float] = _SECONDS) -> None:
         self._bounds = bounds
         self._counts = [0] * (len(bounds) + 1)
@@ -35,20 +40,42 @@ class Histogram:
         return list(zip([*map(str, self._bounds), "+Inf"], accumulate(self._counts), strict=True))
 
 
+@dataclass(frozen=True)
+class AdapterActivity:
+    """The adapters that open requests use, by name."""
+
+    running: Collection[str]
+    waiting: Collection[str]
+    max_per_batch: int
+
+
 class Metrics:
+    """One engine's counts."""
+
     def __init__(self) -> None:
         self.tokens = Counter(prompt=0, cached=0, completion=0)
         self.finish_reasons: Counter[str] = Counter(dict.fromkeys(get_args(FinishReason), 0))
         self.errors: Counter[str] = Counter()
+        self.num_stopped = 0
         self.time_to_first_token = Histogram()
         self.time_between_tokens = Histogram()
 
-    def render(self, status: RunnerStatus, adapters: "AdapterRegistry") -> str:
+    def render(
+        self,
+        status: RunnerStatus,
+        adapters: "AdapterRegistry",
+        activity: AdapterActivity,
+        keys: KeysFile | None,
+    ) -> str:
         # BentoML must be the first to import prometheus_client.
         from prometheus_client import CollectorRegistry, generate_latest
         from prometheus_client.registry import Collector
 
-        families = list(self._families(status, adapters))
+        families = [
+            *self._families(status, adapters),
+            *_health(adapters, keys),
+            *_for_routers(status, activity),
+        ]
 
         class Snapshot(Collector):
             def collect(self) -> list["Metric"]:
@@ -73,6 +100,7 @@ class Metrics:
             ("prompt_tokens", "Prompt tokens read.", self.tokens["prompt"]),
             ("cached_tokens", "Prompt tokens found in the prefix cache.", self.tokens["cached"]),
             ("completion_tokens", "Tokens written.", self.tokens["completion"]),
+            ("sequences_stopped", "Places given up to other callers.", self.num_stopped),
             ("adapter_loads", "Adapters loaded.", cache.loads),
             ("adapter_hits", "Requests whose adapter was loaded already.", cache.hits),
             ("adapter_evictions", "Adapters unloaded to make room.", cache.evictions),
@@ -94,3 +122,45 @@ class Metrics:
             yield core.HistogramMetricFamily(
                 f"tokenline_{name}_seconds", meaning, histogram.buckets(), histogram.total
             )
+
+
+def _health(adapters: "AdapterRegistry", keys: KeysFile | None) -> Iterator["Metric"]:
+    from prometheus_client import core
+
+    for name, meaning, value in (
+        (
+            "adapter_folders_refused",
+            "Folders whose new files were refused.",
+            adapters.num_refused_folders,
+        ),
+        ("adapter_store_up", "1 while the adapter store answers.", adapters.is_store_up),
+        (
+            "keys_file_refused",
+            "1 while the keys file has a bad edit.",
+            keys.is_refused if keys else None,
+        ),
+    ):
+        if value is not None:
+            yield core.GaugeMetricFamily(f"tokenline_{name}", meaning, int(value))
+
+
+def _for_routers(status: RunnerStatus, activity: AdapterActivity) -> Iterator["Metric"]:
+    """The Kubernetes inference gateway routes by these, under vLLM's names."""
+    from prometheus_client import core
+
+    for name, same_as, value in (
+        ("num_requests_running", "requests_running", status.running),
+        ("num_requests_waiting", "requests_waiting", status.waiting),
+        ("kv_cache_usage_perc", "kv_cache_usage", status.kv_usage),
+        ("gpu_cache_usage_perc", "kv_cache_usage", status.kv_usage),  # for its older releases
+    ):
+        yield core.GaugeMetricFamily(f"vllm:{name}", f"The same as tokenline_{same_as}.", value)
+    labels = {
+        "max_lora": str(activity.max_per_batch),
+        "running_lora_adapters": ",".join(sorted(activity.running)),
+        "waiting_lora_adapters": ",".join(sorted(activity.waiting)),
+    }
+    meaning = "The adapters in use. The value is the time, as routers take the newest series."
+    family = core.GaugeMetricFamily("vllm:lora_requests_info", meaning, labels=list(labels))
+    family.add_metric(list(labels.values()), time.time())
+    yield family

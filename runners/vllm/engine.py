@@ -118,10 +118,9 @@ class Engine:
         finally:
             result.cancel()
 
-    async def generate(self, ids: list[int], params: Any, lora: Any) -> AsyncGenerator[Any, None]:
+    async def generate(self, prompt: Any, params: Any, lora: Any) -> AsyncGenerator[Any, None]:
         if not self.is_up:
             raise UnavailableError(ENDED)
-        prompt = {"type": "token", "prompt_token_ids": ids}
         outputs = self.llm.generate(prompt, params, next(self._request_ids), lora_request=lora)
         try:
             async with contextlib.aclosing(outputs):  # closing it aborts the request

@@ -22,6 +22,7 @@ LOWEST_TEMPERATURE = 0.01  # vLLM raises any lower one to this
 # Past these two, a GPU worker raises in the middle of a step, which kills the engine.
 MAX_BIASES = 1024
 MAX_END_IDS = 128
+_CONSTRAINTS = "a JSON schema, choices, a regular expression, a grammar or a forced tool call"
 
 # For other backends than guidance, whose checks compile the schema and must not hold up tokenizing.
 _schema_checks = ThreadPoolExecutor(1, "schema-check")
@@ -58,7 +59,7 @@ class Submission:
     @classmethod
     def _build(cls, job: Job, llm: Any, matcher: Matcher | None) -> Self:
         _refuse_what_vllm_lacks(job, llm)
-        prompt_ids = list(job.prompt_ids)
+        prompt_ids = [*job.prompt_ids, *job.output_ids]  # vLLM cannot be given an output so far
         options: dict[str, Any] = {"temperature": 0, "max_tokens": 1}  # only to read the prompt
         if job.max_tokens:
             options = _sampling_options(job)
@@ -94,6 +95,11 @@ class Submission:
         if matcher and params.structured_outputs:
             params.structured_outputs.grammar = lark_with_end_ids(job, _eos_id(llm))
         return cls(job, prompt_ids, params, _eos_id(llm), matcher)
+
+    @property
+    def prompt(self) -> dict[str, Any]:
+        salt = {"cache_salt": self.job.cache_salt} if self.job.cache_salt else {}
+        return {"type": "token", "prompt_token_ids": self.prompt_ids, **salt}
 
     async def step(self, output: Any) -> Step:
         sampling, choice = self.job.sampling, output.outputs[0]
@@ -143,23 +149,23 @@ def _refuse_what_vllm_lacks(job: Job, llm: Any) -> None:
         return
     if job.sampling.logprobs is not None:
         raise UnsupportedError(
-            "On vLLM, logprobs cannot go with a JSON schema or a forced tool call: "
+            f"On vLLM, logprobs cannot go with {_CONSTRAINTS}: "
             "it reports them only after the grammar has changed them.",
             param="logprobs",
         )
     # Its grammars end with this id alone, and what followed it would be free text.
     if llm.renderer.tokenizer and llm.renderer.tokenizer.eos_token_id not in job.end_ids:
         raise UnsupportedError(
-            "On vLLM, ignore_eos cannot go with a JSON schema or a forced tool call.",
+            f"On vLLM, ignore_eos cannot go with {_CONSTRAINTS}.",
             param="ignore_eos",
         )
 
 
 def _sampling_options(job: Job) -> dict[str, Any]:
-    sampling = job.sampling
+    sampling, num_written = job.sampling, len(job.output_ids)
     return {
-        "max_tokens": job.max_tokens,
-        "min_tokens": min(sampling.min_tokens, job.max_tokens),
+        "max_tokens": job.max_tokens - num_written,
+        "min_tokens": max(min(sampling.min_tokens, job.max_tokens) - num_written, 0),
         "stop_token_ids": list(job.end_ids),
         "temperature": _temperature(sampling),
         "top_p": sampling.top_p,
@@ -169,9 +175,17 @@ def _sampling_options(job: Job) -> dict[str, Any]:
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
         "logit_bias": dict(sampling.logit_bias) or None,
-        "seed": 2**63 - 1 if sampling.seed == -1 else sampling.seed,  # to vLLM, -1 is no seed
+        "seed": _seed(job),
         "logprobs": sampling.logprobs,
     }
+
+
+def _seed(job: Job) -> int | None:
+    """A job that goes on gets another seed, or it would repeat the draws of its start."""
+    if job.sampling.seed is None:
+        return None
+    seed = (job.sampling.seed + (len(job.output_ids) << 32) + 2**63) % 2**64 - 2**63
+    return 2**63 - 1 if seed == -1 else seed  # to vLLM, -1 is no seed
 
 
 def runs_lark(llm: Any) -> bool:
@@ -193,8 +207,9 @@ def _structured_outputs(grammar: Grammar, llm: Any) -> Any:
         return StructuredOutputsParams(grammar='start: "a"')
     if grammar.json_schema is None:
         raise UnsupportedError(
-            "On vLLM, an enforced tool call, or a JSON reply that is more than one JSON value, "
-            "needs the guidance backend for structured outputs, and this server runs another.",
+            "On vLLM, an enforced tool call, choices, a regular expression, a grammar, or a JSON "
+            "reply that is more than one JSON value, needs the guidance backend for structured "
+            "outputs, and this server runs another.",
             param=grammar.param,
         )
     return StructuredOutputsParams(json=grammar.json_schema)

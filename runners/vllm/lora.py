@@ -26,8 +26,12 @@ from .arguments import Plan
 from .engine import Engine
 from .worker import tensor_name
 
+_SWITCH = "(TOKENLINE_BACKEND=pytorch)"
+
 
 class LoraStore:
+    """The adapters that vLLM has taken, by digest."""
+
     def __init__(self, folder: Path, plan: Plan) -> None:
         self._folder = folder
         self._plan = plan
@@ -75,23 +79,26 @@ class LoraStore:
         await asyncio.to_thread(shutil.rmtree, request.lora_path, ignore_errors=True)
 
     def _check(self, adapter: Adapter) -> None:
-        if self._plan.why_no_lora:
-            raise AdapterError(self._plan.why_no_lora)
-        if adapter.has_stacks:
+        plan = self._plan
+        if plan.why_no_lora:
             raise AdapterError(
-                "it has LoRA on experts (target_parameters), which only the pytorch backend applies"
+                f"{plan.why_no_lora}; the pytorch backend has no such limit {_SWITCH}"
             )
+        if adapter.has_stacks:
+            raise _only_on_pytorch("LoRA on experts (target_parameters)")
         if adapter.extras:
-            raise AdapterError(f"it has {adapter.extras}, which only the pytorch backend applies")
+            raise _only_on_pytorch(adapter.extras)
         if not adapter.loras:
             raise AdapterError("it changes only layers for images or sound, which are not served")
-        adapter.check_fit(self._plan.linear_shapes)
+        adapter.check_fit(plan.linear_shapes)
         if skipped := sorted(adapter.loras.keys() - self._usable_layers):
-            raise AdapterError(f"vLLM would skip its LoRA on {skipped[0]}")
-        if adapter.rank > self._plan.max_lora_rank:
             raise AdapterError(
-                f"its rank is {adapter.rank}, and TOKENLINE_MAX_LORA_RANK is "
-                f"{self._plan.max_lora_rank}"
+                f"vLLM would skip its LoRA on {skipped[0]}, which the pytorch backend applies {_SWITCH}"
+            )
+        if adapter.rank > plan.max_lora_rank:
+            raise AdapterError(
+                f"its rank is {adapter.rank}, and TOKENLINE_MAX_LORA_RANK is {plan.max_lora_rank}; "
+                f"the pytorch backend takes any rank {_SWITCH}"
             )
 
     async def _load(self, adapter: Adapter, engine: Engine) -> Any:
@@ -109,6 +116,10 @@ class LoraStore:
             reason = first_line(error).replace(str(folder), "the adapter")
             raise AdapterError(f"vLLM could not load it: {reason}") from error
         return request
+
+
+def _only_on_pytorch(feature: str) -> AdapterError:
+    return AdapterError(f"it has {feature}, which only the pytorch backend applies {_SWITCH}")
 
 
 def _dtype(engine: Engine) -> torch.dtype:

@@ -102,7 +102,7 @@ class VllmRunner:
         engine = self._supervisor.engine
         submission = await Submission.checked(job, engine.llm, self._matchers)
         outputs = engine.generate(
-            submission.prompt_ids, submission.params, self._loras.request(job.adapter)
+            submission.prompt, submission.params, self._loras.request(job.adapter)
         )
         async with self._grammar_budget.share(job.grammar), aclosing(outputs):
             async for output in outputs:

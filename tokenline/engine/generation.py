@@ -10,112 +10,144 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from tokenline.contract import Job, Runner, Step
-from tokenline.engine.admission import Admission
+from tokenline.contract import Step
+from tokenline.engine.accounts import Accounts, Totals
+from tokenline.engine.choice import Choice
 from tokenline.engine.offload import LOGPROB_BYTES, offload
+from tokenline.engine.places import Places
+from tokenline.engine.shares import Ticket, Turn
 from tokenline.errors import BadRequestError, TokenlineError
-from tokenline.events import Delta, Event, TokenLogprob, Usage
+from tokenline.events import Delta, Event, Start, TokenLogprob, Usage
 from tokenline.metrics import Metrics
 from tokenline.request import Request
 from tokenline.text.decode.reply import Reply
 
 MAX_UNREAD_EVENTS = 16384
-# Each choice prefills the end of the prompt. Other requests wait behind only this many of them.
-MAX_PREFILLING_CHOICES = 8
 
 
 class Generation:
     """Runs one request's choices, counts their tokens, and queues their deltas for a reader."""
 
+    _ticket: Ticket
+    _totals: Totals
+
     def __init__(
-        self, request: Request, runner: Runner, admission: Admission, metrics: Metrics
+        self, request: Request, places: Places, metrics: Metrics, accounts: Accounts
     ) -> None:
         self.id = request.id
         self.caller = request.caller
         self.outbox: asyncio.Queue[Event | TokenlineError] = asyncio.Queue()
         self.began = time.monotonic()
+        self.start: Start | None = None
+        self.adapter_name: str | None = None  # without a version; None for a blend too
+        self.num_running = 0
         self.finish_reasons: dict[int, str] = {}
-        self._runner = runner
-        self._admission = admission
+        self._places = places
         self._metrics = metrics
+        self._accounts = accounts
+        self._allowance = accounts.allowance(request.caller)
         self._scores: list[TokenLogprob] | None = None
         self._scored = asyncio.Event()
-        self._prefilling = asyncio.Semaphore(MAX_PREFILLING_CHOICES)
         self._choices: list[asyncio.Task[None]] = []
+        self._replies: Sequence[Reply] = ()
+        self._is_prompt_counted = False
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
     @property
     def usage(self) -> Usage:
-        return Usage(self._prompt_tokens, self._cached_tokens, self._completion_tokens)
+        reasoning = sum(reply.num_reasoning_tokens for reply in self._replies)
+        return Usage(self._prompt_tokens, self._cached_tokens, self._completion_tokens, reasoning)
 
     async def run(
-        self, jobs: Sequence[Job], replies: Sequence[Reply], deadline: asyncio.Timeout
+        self, start: Start, adapter_name: str | None, ticket: Ticket, choices: Sequence[Choice]
     ) -> None:
         """Return once each choice has had a finish reason. If one choice fails, all do."""
-        self._prompt_tokens = len(jobs[0].prompt_ids)
-        if jobs[0].sampling.prompt_logprobs is None:
+        self.start, self.adapter_name = start, adapter_name
+        self.outbox.put_nowait(start)
+        self._totals = self._accounts.totals_for(self.caller, adapter_name or start.adapter)
+        self._ticket, self._replies = ticket, [choice.reply for choice in choices]
+        self._prompt_tokens = len(choices[0].job.prompt_ids)
+        if choices[0].job.sampling.prompt_logprobs is None:
             self._scored.set()
+        self._allowance.spend(self._prompt_tokens)
+        self._totals.requests += 1
         try:
             async with asyncio.TaskGroup() as group:
-                self._choices = [
-                    group.create_task(self._run_choice(i, job, reply, deadline))
-                    for i, (job, reply) in enumerate(zip(jobs, replies, strict=True))
-                ]
+                self._choices = [group.create_task(self._run_choice(each)) for each in choices]
         except BaseExceptionGroup as failures:
             raise failures.exceptions[0] from None
         finally:
             self._choices = []
-        for index, reply in enumerate(replies):
-            if index not in self.finish_reasons:
-                self._send(reply.cancel())
+            if not ticket.has_begun:
+                self._allowance.spend(-self._prompt_tokens)
+        for choice in choices:
+            if choice.index not in self.finish_reasons:
+                self._send(choice.reply.cancel())
 
     def cancel(self) -> None:
         """End the open choices with `cancelled`; the stream itself ends as usual."""
         for choice in self._choices:
             choice.cancel()
 
-    async def _run_choice(
-        self, index: int, job: Job, reply: Reply, deadline: asyncio.Timeout
-    ) -> None:
-        with self._admission.counted_as_waiting():
-            await self._prefilling.acquire()  # if this choice ends before its first step, all do
-        last_step = None
-        async with self._admission.turn(deadline), aclosing(self._runner.generate(job)) as steps:
+    async def _run_choice(self, choice: Choice) -> None:
+        """A choice that loses its place to another caller waits again, and then goes on."""
+        was_stopped = False
+        while choice.index not in self.finish_reasons:
+            turn = Turn(self._ticket, choice.num_uncached_tokens, choice.can_go_on)
+            async with self._places.hold(turn, was_stopped=was_stopped):
+                self.num_running += 1
+                try:
+                    await self._take_turn(choice, turn)
+                finally:
+                    self.num_running -= 1
+            was_stopped = True
+            self._metrics.num_stopped += choice.index not in self.finish_reasons
+
+    async def _take_turn(self, choice: Choice, turn: Turn) -> None:
+        async with aclosing(choice.steps()) as steps:
             async for step in steps:
                 now = time.monotonic()
-                if last_step is None:
-                    self._prefilling.release()
-                    delta = await self._first_delta(index, step, reply)
+                if choice.last_step_at is None:
+                    await self._read_prompt(choice, step)
+                    delta = replace(choice.reply.push(step), prompt_logprobs=self._scores)
                 else:
-                    self._metrics.time_between_tokens.observe(now - last_step)
-                    delta = reply.push(step)
-                last_step = now
+                    self._metrics.time_between_tokens.observe(now - choice.last_step_at)
+                    delta = choice.reply.push(step)
+                self._places.end_prefill(turn)
+                choice.last_step_at = now
+                choice.output_ids += step.token_ids
                 self._send(delta)
                 if delta.finish_reason:
                     return
         raise TokenlineError("the runner ended a reply with no finish reason")
 
-    async def _first_delta(self, index: int, step: Step, reply: Reply) -> Delta:
+    async def _read_prompt(self, choice: Choice, step: Step) -> None:
         """The first choice counts and scores the prompt for all. The others find it cached."""
-        if index == 0:
+        if choice.index == 0 and not self._is_prompt_counted:
+            self._is_prompt_counted = True
             self._metrics.time_to_first_token.observe(time.monotonic() - self.began)
             self._cached_tokens = step.cached_tokens
             self._metrics.tokens.update(prompt=self._prompt_tokens, cached=step.cached_tokens)
-            if step.prompt_logprobs is not None:
-                scores, last = step.prompt_logprobs, step.prompt_logprobs[-1]
-                size = LOGPROB_BYTES * len(scores) * (1 + (len(last.top) if last else 0))
-                self._scores = await offload(size, lambda: reply.prompt_entries(scores))
-                self._scored.set()
+            self._totals.prompt_tokens += self._prompt_tokens
+            self._totals.cached_tokens += step.cached_tokens
+        if step.prompt_logprobs is not None:
+            scores, last = step.prompt_logprobs, step.prompt_logprobs[-1]
+            size = LOGPROB_BYTES * len(scores) * (1 + (len(last.top) if last else 0))
+            self._scores = await offload(size, lambda: choice.reply.prompt_entries(scores))
+            self._scored.set()
         await self._scored.wait()
-        return replace(reply.push(step), prompt_logprobs=self._scores)
 
     def _send(self, delta: Delta) -> None:
         if self.outbox.qsize() >= MAX_UNREAD_EVENTS:
             raise BadRequestError(
                 f"the client fell {MAX_UNREAD_EVENTS} events behind", code="slow_reader"
             )
-        self._completion_tokens += len(delta.token_ids)
-        self._metrics.tokens["completion"] += len(delta.token_ids)
+        num_tokens = len(delta.token_ids)
+        self._completion_tokens += num_tokens
+        self._metrics.tokens["completion"] += num_tokens
+        self._totals.completion_tokens += num_tokens
+        self._allowance.spend(num_tokens)
+        self._places.charge(self._ticket.share, num_tokens)
         if delta.finish_reason:
             self.finish_reasons[delta.index] = delta.finish_reason
             self._metrics.finish_reasons[delta.finish_reason] += 1

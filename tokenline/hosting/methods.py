@@ -29,8 +29,12 @@ NativeFields = create_model("NativeFields", __base__=bentoml.IODescriptor, **_UN
 
 async def whole_reply(ctx: bentoml.Context) -> Any:
     try:
-        whole = await collect(await _events(ctx, is_whole=True))
-        return await json_reply(json_size(whole.choices), lambda: wire_completion(whole))
+        body, events = await _start(ctx, is_whole=True)
+        whole = await collect(events)
+        return await json_reply(
+            json_size(whole.choices),
+            lambda: wire_completion(whole, prompt_ids=body.return_token_ids),
+        )
     except TokenlineError as error:
         ctx.response.status_code = error.status  # BentoML writes this over the response's own
         return error_response(ctx.request.scope, error)
@@ -43,7 +47,8 @@ async def reply_lines(ctx: bentoml.Context) -> Chunks:
 
     async def chunks() -> Chunks:
         yield ""  # from here on there are pings, and an error is an event
-        async with aclosing(wire_lines(await _events(ctx, is_whole=False))) as made:
+        body, events = await _start(ctx, is_whole=False)
+        async with aclosing(wire_lines(events, prompt_ids=body.return_token_ids)) as made:
             async for line in made:
                 yield line
 
@@ -63,12 +68,14 @@ async def reply_lines(ctx: bentoml.Context) -> Chunks:
         producing.cancel()
 
 
-async def _events(ctx: bentoml.Context, *, is_whole: bool) -> AsyncGenerator[Event, None]:
+async def _start(
+    ctx: bentoml.Context, *, is_whole: bool
+) -> tuple[StreamBody, AsyncGenerator[Event, None]]:
     exchange: Exchange = ctx.request.scope[EXCHANGE]
     body = await exchange.validate(StreamBody)
     if body.resumable:
         raise UnsupportedError("resumable works on /v1/stream only", param="resumable")
-    return exchange.events(await exchange.run(body.to_request), is_whole=is_whole)
+    return body, exchange.events(await exchange.run(body.to_request), is_whole=is_whole)
 
 
 def _in_ascii(line: str) -> str:

@@ -36,7 +36,7 @@ def prepare(settings: Settings) -> None:
     _drop_stalled_readers(listener)
     _refuse_connections_while_draining(listener)
     address = ipaddress.ip_address(listener.getsockname()[0])
-    if settings.api_key is None and not address.is_loopback:
+    if not (settings.api_key or settings.keys_file or address.is_loopback):
         logger.warning(
             "Listening on %s with no TOKENLINE_API_KEY: anyone who reaches it can use it.", address
         )

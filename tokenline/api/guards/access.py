@@ -8,11 +8,12 @@ from pydantic import SecretStr
 from starlette.datastructures import Headers
 
 from tokenline.api import playground
-from tokenline.callers import ADMIN, ANYONE, API_KEY_HOLDER, Caller
+from tokenline.callers import ADMIN, ANYONE, API_KEY_HOLDER, STRANGER, Caller
 from tokenline.errors import ForbiddenError, UnauthorizedError, shown
+from tokenline.keys import KeysFile
 from tokenline.settings import Settings
 
-_PROBES = {"/readyz", "/livez", "/health", "/healthz", "/metrics"}
+PROBES = {"/readyz", "/livez", "/health", "/healthz"}
 _DOCS = {"/docs", "/docs.json", "/openapi.json", "/schema.json"}
 _VLLM_ADAPTER_ROUTES = {"/v1/load_lora_adapter", "/v1/unload_lora_adapter"}
 
@@ -38,25 +39,36 @@ def check_origin(headers: Headers, settings: Settings) -> None:
 
 
 def is_open(path: str) -> bool:
-    return path in _PROBES or path in _DOCS or path in playground.PATHS
+    return path in PROBES or path == "/metrics" or path in _DOCS or path in playground.PATHS
 
 
-def check_key(method: str, path: str, headers: Headers, settings: Settings) -> Caller:
+def check_key(
+    method: str, path: str, headers: Headers, settings: Settings, keys: KeysFile | None
+) -> Caller:
+    """Who calls. Which adapters a tenant may change is left to the routes, which know the name."""
+    caller = _identify(headers, settings, keys)
     if is_open(path):
-        return ANYONE
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-    if _matches(settings.admin_key, offered):
-        return ADMIN
-    is_user = _matches(settings.api_key, offered)
-    if settings.api_key and not is_user:
+        return caller or (STRANGER if keys else ANYONE)
+    if caller is None and (settings.api_key or keys):
         raise UnauthorizedError("a valid key is needed, as `Authorization: Bearer` or `X-API-Key`")
-    if _changes_adapters(method, path):
+    if _changes_adapters(method, path) and caller in (None, API_KEY_HOLDER):
         if settings.admin_key is None:
             raise ForbiddenError("adapters cannot be changed: TOKENLINE_ADMIN_KEY is not set")
-        refusal = ForbiddenError if is_user else UnauthorizedError
+        refusal = ForbiddenError if caller else UnauthorizedError
         raise refusal("changing adapters needs the admin key")
-    return API_KEY_HOLDER if is_user else ANYONE
+    return caller or ANYONE
+
+
+def _identify(headers: Headers, settings: Settings, keys: KeysFile | None) -> Caller | None:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    texts = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    offered = [text.encode("latin-1") for text in texts]
+    if _matches(settings.admin_key, offered):
+        return ADMIN
+    for key in offered:
+        if keys and (tenant := keys.find(key)):
+            return tenant
+    return API_KEY_HOLDER if _matches(settings.api_key, offered) else None
 
 
 def _changes_adapters(method: str, path: str) -> bool:
@@ -64,12 +76,12 @@ def _changes_adapters(method: str, path: str) -> bool:
     return is_adapter_route and method not in ("GET", "HEAD", "OPTIONS")
 
 
-def _matches(key: SecretStr | None, offered: list[str]) -> bool:
+def _matches(key: SecretStr | None, offered: list[bytes]) -> bool:
     if key is None:
         return False
     # Digests have one length, so the time taken does not tell the key's.
     expected = hashlib.sha256(key.get_secret_value().encode()).digest()
-    digests = [hashlib.sha256(text.encode("latin-1")).digest() for text in offered]
+    digests = [hashlib.sha256(each).digest() for each in offered]
     return sum(hmac.compare_digest(expected, digest) for digest in digests) > 0
 
 

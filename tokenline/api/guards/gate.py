@@ -15,15 +15,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenline.api import ignored
 from tokenline.api.errors import METRICS, error_response
 from tokenline.api.exchange import EXCHANGE, Exchange
-from tokenline.api.guards.access import check_key, check_origin, is_listed_origin, is_open
+from tokenline.api.guards.access import PROBES, check_key, check_origin, is_listed_origin, is_open
 from tokenline.api.guards.body import BodyReader, Inbox, Upload
 from tokenline.api.guards.parsing import parse_json
-from tokenline.callers import Caller
+from tokenline.callers import CURRENT_CALLER, Caller
 from tokenline.engine import Engine
 from tokenline.engine.offload import MEDIUM_BYTES, offload_unless_tiny
 from tokenline.errors import TokenlineError
 
 ARCHIVE = "application/x-tar"
+DIGEST_HEADER = "X-Adapter-Digest"
 _REPLACED_HEADERS = (b"content-type", b"content-length", b"transfer-encoding")
 
 
@@ -45,7 +46,7 @@ class Guards:
             allow_origin_regex=".*",
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", ignored.HEADER],
+            expose_headers=["Retry-After", "ETag", DIGEST_HEADER, ignored.HEADER],
         )
         self._json_routes = _routes_with_body(api, takes_archive=False)
         self._archive_routes = _routes_with_body(api, takes_archive=True)
@@ -77,7 +78,7 @@ class Guards:
         with self._bodies.upload() as upload:
             try:
                 check_origin(request.headers, self._engine.settings)
-                caller = check_key(request.method, path, request.headers, self._engine.settings)
+                caller = await self._check_key(request)
                 if (takes_json or takes_either) and not inbox.is_archive:
                     await self._bodies.read(request, upload)
             except ClientDisconnect:
@@ -89,6 +90,12 @@ class Guards:
             await (
                 run(send) if is_open(path) else self._run_until_hangup(run, inbox, receive, send)
             )
+
+    async def _check_key(self, request: Request) -> Caller:
+        engine, path = self._engine, request.scope["path"]
+        if engine.keys and path not in PROBES:  # which must not wait for a disk
+            await engine.keys.refresh()
+        return check_key(request.method, path, request.headers, engine.settings, engine.keys)
 
     async def _run_until_hangup(
         self, run: Callable[[Send], Awaitable[None]], inbox: Inbox, receive: Receive, send: Send
@@ -126,18 +133,36 @@ class Guards:
             await error_response(scope, error)(scope, inbox.receive, send)
             return
 
-        async def send_with_header(message: Message) -> None:
-            if message["type"] == "http.response.start" and exchange.ignored:
-                self._ignored_log.note(exchange.ignored)
-                header = ignored.HEADER.lower().encode(), ", ".join(exchange.ignored).encode()
-                message = {**message, "headers": [*message.get("headers", ()), header]}
+        held_back: list[Message] = []
+
+        async def send_with_headers(message: Message) -> None:
+            """BentoML starts a stream's reply before it has asked for the first event."""
+            if message["type"] == "http.response.start":
+                held_back.append(message)
+                return
+            if held_back:
+                start = held_back.pop()
+                await send(
+                    {**start, "headers": [*start.get("headers", ()), *self._headers(exchange)]}
+                )
             await send(message)
 
         scope[EXCHANGE] = exchange
+        token = CURRENT_CALLER.set(caller)
         try:
-            await self._app(scope, inbox.receive, send_with_header)
+            await self._app(scope, inbox.receive, send_with_headers)
         finally:
+            CURRENT_CALLER.reset(token)
             exchange.close()
+
+    def _headers(self, exchange: Exchange) -> list[tuple[bytes, bytes]]:
+        self._ignored_log.note(exchange.ignored)
+        lists = {ignored.HEADER: exchange.ignored, DIGEST_HEADER: exchange.adapter_digests}
+        return [
+            (name.lower().encode(), ", ".join(items).encode())
+            for name, items in lists.items()
+            if items
+        ]
 
     async def _parse(self, upload: Upload) -> dict[str, Any]:
         def parse() -> dict[str, Any]:

@@ -1,0 +1,74 @@
+"""What each tenant has used, by adapter, and its limit on tokens per minute."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tokenline.callers import Caller
+from tokenline.errors import OverloadedError
+
+MAX_ROWS = 10_000  # for one tenant, which can make up any number of blends
+OTHER_ADAPTERS = "(other)"
+
+
+@dataclass
+class Totals:
+    """What one tenant has used of one adapter."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Allowance:
+    """A token bucket that holds a minute's tokens. No reply is cut, so it can be overdrawn."""
+
+    def __init__(self) -> None:
+        self.tokens_per_minute: int | None = None
+        self._spent = 0.0  # what the bucket lacks
+        self._updated = time.monotonic()
+
+    def check(self, num_tokens: int) -> None:
+        """Refuse unless that many are left. A prompt over the limit needs a full bucket."""
+        if (limit := self.tokens_per_minute) is None:
+            return
+        self.spend(0)
+        if (num_lacking := self._spent + min(num_tokens, limit) - limit) > 0:
+            seconds = math.ceil(num_lacking * 60 / limit)
+            error = OverloadedError(
+                f"this key may use {limit} tokens a minute (tokens_per_minute); "
+                f"try again in {seconds} s",
+                code="token_limit",
+            )
+            error.retry_after_seconds = seconds
+            raise error
+
+    def spend(self, num_tokens: int) -> None:
+        if (limit := self.tokens_per_minute) is not None:
+            now = time.monotonic()
+            refilled = (now - self._updated) * limit / 60
+            self._spent = max(max(self._spent - refilled, 0) + num_tokens, 0)
+            self._updated = now
+
+
+class Accounts:
+    """Counts since this process started. An edit of the keys file leaves them as they are."""
+
+    def __init__(self) -> None:
+        self.since = int(time.time())
+        self.totals: dict[str | None, dict[str | None, Totals]] = {}  # by tenant, then by adapter
+        self._allowances: dict[str, Allowance] = {}
+
+    def allowance(self, caller: Caller) -> Allowance:
+        allowance = self._allowances.setdefault(caller.id, Allowance())
+        allowance.tokens_per_minute = caller.tokens_per_minute
+        return allowance
+
+    def totals_for(self, caller: Caller, adapter: str | Mapping[str, float] | None) -> Totals:
+        name = "+".join(sorted(adapter)) if isinstance(adapter, Mapping) else adapter
+        rows = self.totals.setdefault(caller.tenant, {})
+        if name not in rows and len(rows) >= MAX_ROWS:
+            name = OTHER_ADAPTERS
+        return rows.setdefault(name, Totals())

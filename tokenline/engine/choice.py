@@ -1,0 +1,49 @@
+"""One choice of a request, which may be stopped and go on later."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field, replace
+
+from tokenline.contract import Job, ModelInfo, Runner, Step
+from tokenline.engine.reasoning_limit import ReasoningLimit
+from tokenline.text.decode.reply import Reply
+
+UNCACHED_TOKENS = 32  # the prefix cache holds whole pages, so it lacks the end of a prompt
+
+
+@dataclass(eq=False)
+class Choice:
+    """A job, the reply that decodes its steps, and what it has written so far."""
+
+    index: int
+    job: Job
+    reply: Reply
+    runner: Runner
+    reasoning_limit: ReasoningLimit | None
+    can_go_on: bool
+    output_ids: list[int] = field(default_factory=list)
+    last_step_at: float | None = None
+
+    @property
+    def num_uncached_tokens(self) -> int:
+        """An estimate. The first choice reads the prompt for all; a stop may cost it everything."""
+        num_tokens = len(self.job.prompt_ids) + len(self.output_ids)
+        return (
+            min(num_tokens, UNCACHED_TOKENS) if self.index and not self.output_ids else num_tokens
+        )
+
+    def steps(self) -> AsyncGenerator[Step, None]:
+        job = self.job
+        if self.output_ids:
+            sampling = replace(job.sampling, prompt_logprobs=None)
+            job = replace(job, sampling=sampling, output_ids=tuple(self.output_ids))
+        if self.reasoning_limit:
+            return self.reasoning_limit.generate(self.runner, job, self.reply)
+        return self.runner.generate(job)
+
+
+def can_go_on(job: Job, info: ModelInfo) -> bool:
+    """Whether the job would write the same text if it were stopped midway."""
+    sampling = job.sampling
+    is_seeded = sampling.seed is not None and sampling.temperature > 0
+    has_state = is_seeded or sampling.presence_penalty or sampling.frequency_penalty or job.grammar
+    return not has_state

@@ -1,0 +1,71 @@
+"""What each caller holds and waits for, and the rules that compare two callers."""
+
+import asyncio
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+
+_arrivals = itertools.count()
+
+
+@dataclass(eq=False)
+class Share:
+    """One tenant's part of the service; without tenants, one request's."""
+
+    id: str
+    weight: float = 1.0
+    arrival: int = field(default_factory=lambda: next(_arrivals))
+    tickets: dict["Ticket", None] = field(default_factory=dict)  # oldest first
+    num_admitted: int = 0  # the sequences of those tickets
+    waiting: deque["Turn"] = field(default_factory=deque)
+    running: dict["Turn", None] = field(default_factory=dict)  # oldest first
+    prefilling_tokens: int = 0  # of the running turns that have had no step yet
+    has_run: bool = False  # since it last had no tickets
+
+    def level(self, num_places: int) -> float:
+        """Shares are even when their levels are."""
+        return num_places / self.weight
+
+
+@dataclass(eq=False)
+class Ticket:
+    """An admitted request's places in the queue, one for each choice."""
+
+    request_id: str  # the prompts of one list have a ticket each, and the same id
+    share: Share
+    count: int
+    deadline: asyncio.Timeout
+    num_prefilling: int = 0
+    has_begun: bool = False
+    is_turned_away: bool = False
+
+
+@dataclass(eq=False)
+class Turn:
+    """One choice's wait for a place in the runner, and then its stay there."""
+
+    ticket: Ticket
+    num_tokens: int  # that the runner has to read before its first step
+    can_go_on: bool  # if stopped after a step, it would go on with the same text
+    granted: asyncio.Event = field(default_factory=asyncio.Event)
+    granted_at: float = 0.0
+    is_prefilling: bool = False
+    scope: asyncio.Timeout | None = None  # set while it is in the runner; expires to stop it
+    successor: "Turn | None" = None  # gets its place once it has left the runner
+
+    @property
+    def can_stop(self) -> bool:
+        return self.scope is not None and (self.can_go_on or self.is_prefilling)
+
+
+def may_take_place(claimant: Share, holder: Share, *, has_used_less: bool) -> bool:
+    """Whether a sequence of `holder` is to stop for one of `claimant`, when no place is free.
+
+    The holder is left with no less than the claimant, so it cannot take the place back.
+    """
+    num_held = len(holder.running)
+    if not claimant.has_run and num_held > 1:
+        return True
+    # One that has used more still gets its places at once, if it asks for less than its share.
+    num_wanted = len(claimant.running) + (1 if has_used_less else len(claimant.waiting))
+    return claimant.level(num_wanted) <= holder.level(num_held - 1)
