@@ -56,6 +56,11 @@ class Ledger:
     def releases(self) -> dict[str, Release]:
         return {name: found for name, found in self._state.releases.items() if found.versions}
 
+    def check_store_is_up(self) -> None:
+        """Refuse at once what would only wait for a timeout. The cause is in the log already."""
+        if not self.is_store_up:
+            raise StoreError
+
     async def refresh(self) -> None:
         """Learn what other replicas have acknowledged, if the store answers soon."""
         if self._following and self.is_store_up:

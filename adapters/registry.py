@@ -20,7 +20,7 @@ from .cache import Cache, Held
 from .loader import CheckTokenizer, Loader, blamed_on
 from .releases import Release, Terms, Traffic, Version, no_such_adapter
 from .sources import Limits
-from .store import Store, StoreError
+from .store import Store, StoreError, logging_store_errors
 from .versions import Versions
 from .watched import Subfolder, WatchedDirectory
 
@@ -319,6 +319,7 @@ class AdapterRegistry:
         if held := pin():
             return held
         async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(logging_store_errors())
             readers = {}
             for name, part in parts.items():
                 if isinstance(part.target, Subfolder):

@@ -6,6 +6,7 @@ before the entry that names it, and each write is atomic, so a crash leaves noth
 """
 
 import asyncio
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -32,7 +33,7 @@ class StoreError(UnavailableError):
 
     code = "store_unavailable"
 
-    def __init__(self, detail: str) -> None:
+    def __init__(self, detail: str = "") -> None:
         super().__init__("the adapter store cannot be used now; the server's log has the cause")
         self.detail = detail
 
@@ -134,6 +135,16 @@ class Store:
                 return None
             except ValidationError:
                 raise StoreError(f"{key} is damaged") from None
+
+
+@contextmanager
+def logging_store_errors() -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        if error.detail:
+            logging.getLogger("tokenline").warning("The adapter store failed: %s", error.detail)
+        raise
 
 
 def _change_key(number: int) -> str:

@@ -6,8 +6,8 @@ A push is loaded before anything is written, so the store holds only what fits t
 import asyncio
 import logging
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import IO
 
 from tokenline.errors import TokenlineError, shown
@@ -20,7 +20,7 @@ from .loader import Loader, blamed_on
 from .releases import Change, Release, Terms, Version, no_such_adapter
 from .shelf import Shelf
 from .sources import Incoming
-from .store import Store, StoreError
+from .store import Store, StoreError, logging_store_errors
 
 logger = logging.getLogger("tokenline")
 
@@ -70,7 +70,8 @@ class Versions:
                 return None
             return Change(name, "traffic", traffic=traffic, by=terms.by)
 
-        with temporary_file() as tar, _logging_store_errors():
+        self.ledger.check_store_is_up()
+        with temporary_file() as tar, logging_store_errors():
             held = await self._loader.in_turn(load(tar))
             try:
                 if not (is_seed and known(self.ledger.get(name))):
@@ -98,7 +99,7 @@ class Versions:
         decide(release := self.ledger.get(name))
         for version in [release.versions[number] for number in traffic if traffic[number]]:
             self._loader.unpin(await self.pin(name, version))
-        with _logging_store_errors():
+        with logging_store_errors():
             await self.ledger.commit(name, decide)
 
     async def remove(self, name: str, terms: Terms) -> None:
@@ -109,7 +110,7 @@ class Versions:
             return Change(name, "remove", by=terms.by)
 
         versions = list(self.ledger.get(name).versions.values())
-        with _logging_store_errors():
+        with logging_store_errors():
             await self.ledger.commit(name, decide)
         self._shelf.forget(name)
         for version in versions:
@@ -126,10 +127,10 @@ class Versions:
             )
 
         # Requests share one download, and it runs out of turn, so that other adapters may load.
-        async with self._fetching.setdefault(version.digest, asyncio.Lock()):
+        async with self._fetching_alone(version.digest):
             if held := self._cache.pin(version.digest):
                 return held
-            with blamed_on(name), _logging_store_errors():
+            with blamed_on(name), logging_store_errors():
                 async with self.fetch(name, version) as read:
                     return await self._loader.in_turn(load(read))
 
@@ -144,14 +145,28 @@ class Versions:
     def fetch(
         self, name: str, version: Version
     ) -> AbstractAsyncContextManager[Callable[[], Contents]]:
-        if not self.ledger.is_store_up:
-            raise StoreError("")  # the ledger has logged why
+        self.ledger.check_store_is_up()
         return self._shelf.fetch(name, version.digest)
 
     def is_named(self, digest: str) -> bool:
         live = (release.live for release in self.ledger.releases().values())
         groups = (*live, *self._outgoing.values())
         return any(version.digest == digest for group in groups for version in group)
+
+    @asynccontextmanager
+    async def _fetching_alone(self, digest: str) -> AsyncIterator[None]:
+        """Those that wait give up once the store is down, as a download may hang for long."""
+        lock = self._fetching.setdefault(digest, asyncio.Lock())
+        while True:
+            self.ledger.check_store_is_up()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await lock.acquire()
+                break
+        try:
+            yield
+        finally:
+            lock.release()
 
     def _follow_change(self, name: str, before: list[Version]) -> None:
         """A name that is in use here gets its new weights ahead of the requests for them."""
@@ -177,13 +192,3 @@ class Versions:
                 for version in self._outgoing.pop(name, ()):
                     self._loader.retire(version.digest)
             return
-
-
-@contextmanager
-def _logging_store_errors() -> Iterator[None]:
-    try:
-        yield
-    except StoreError as error:
-        if error.detail:
-            logger.warning("The adapter store failed: %s", error.detail)
-        raise

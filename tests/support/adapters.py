@@ -1,7 +1,9 @@
 """Small adapter folders in peft's format, written without a model, for tests that run none."""
 
+import io
 import json
 import os
+import tarfile
 import time
 from pathlib import Path
 
@@ -49,3 +51,10 @@ def make_still(folder):
 def truncate(path):
     path.write_bytes(path.read_bytes()[:-20])
     make_still(path.parent)
+
+
+def tar_of(folder):
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w") as tar:
+        tar.add(folder, ".")
+    return data.getvalue()

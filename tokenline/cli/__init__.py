@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tokenline.cli import adapters, bench, build, check, serve, talk
+from tokenline.cli import adapters, bench, build, check, keys, serve, talk
 from tokenline.layout import PROJECT
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 for command in (serve.serve, build.build, talk.query, talk.chat, bench.bench, check.check):
     app.command()(command)
 app.add_typer(adapters.app, name="adapters")
+app.add_typer(keys.app, name="keys")
 
 
 def _print_version(is_asked: bool) -> None:
