@@ -20,7 +20,7 @@ router = APIRouter(tags=["native"], route_class=ParsedRoute)
 async def stream(body: StreamBody, exchange: CurrentExchange, http: HttpRequest) -> Response:
     """Generate, and send each step as one line of JSON."""
     request = await exchange.run(body.to_request)
-    lines = wire_lines(exchange.events(request, is_whole=False))
+    lines = wire_lines(exchange.events(request, is_whole=False), prompt_ids=body.return_token_ids)
     if body.resumable:
         streams: ResumableStreams = http.app.state.streams
         lines = streams.open(lines, exchange.caller, exchange.engine.settings)
