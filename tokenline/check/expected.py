@@ -33,6 +33,14 @@ def expected_logprobs(
         yield known[key]
 
 
+def is_widened(settings: Settings, folder: Path) -> bool:
+    """Whether transformers gets the weights from tokenline, as it cannot read their format."""
+    trust = settings.trust_remote_code
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    widened = import_part("runners.pytorch.checkpoints.widened")
+    return widened.quantized_checkpoint(folder, config) is not None
+
+
 def _load(settings: Settings, folder: Path, subject: Subject, dtype: str) -> tuple[Any, Any]:
     networks = import_part("runners.networks")
     trust = {"trust_remote_code": settings.trust_remote_code}
@@ -42,9 +50,14 @@ def _load(settings: Settings, folder: Path, subject: Subject, dtype: str) -> tup
         adapter = str(import_part("adapters.sources").fetch(settings.adapters[subject.adapter]))
         names = peft.load_peft_weights(adapter, device="cpu")
         is_nested = any(re.match(rf"base_model\.model\.{_NESTED}", name) for name in names)
-    network = networks.auto_class(config, whole=is_nested).from_pretrained(
-        folder, dtype=dtype, device_map=_device_map(settings), weights_only=True, **trust
-    )
+    auto_class = networks.auto_class(config, whole=is_nested)
+    widened = import_part("runners.pytorch.checkpoints.widened")
+    if checkpoint := widened.quantized_checkpoint(folder, config):
+        network = widened.widened_network(auto_class, config, checkpoint, getattr(torch, dtype))
+    else:
+        network = auto_class.from_pretrained(
+            folder, dtype=dtype, device_map=_device_map(settings), weights_only=True, **trust
+        )
     if adapter:
         if subject.vocab_size > network.get_input_embeddings().num_embeddings:
             network.resize_token_embeddings(subject.vocab_size, mean_resizing=False)
@@ -75,7 +88,8 @@ def _add_adapter(network: Any, folder: str, decoder: str | None) -> None:
         folder, "default", key_mapping=renames, strict_adapter_check="ignore"
     )
     # Tensors for a vision tower do not matter to text.
-    if lost := [name for name in result.unexpected_keys if not decoder or f".{decoder}." in name]:
+    for_text = rf"\.{decoder}\.(layers|embed_tokens|norm)" if decoder else ""
+    if lost := [name for name in result.unexpected_keys if re.search(for_text, name)]:
         raise ValueError(f"peft has no place for {lost[0]}")
 
 

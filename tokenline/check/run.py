@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from tokenline.check.compare import Agreement, compare, pick_tolerance
-from tokenline.check.expected import expected_logprobs
+from tokenline.check.expected import expected_logprobs, is_widened
 from tokenline.check.served import Served, Subject, run_prompts
 from tokenline.errors import TokenlineError, first_line
 from tokenline.hub import model_folder
@@ -28,12 +28,18 @@ def run_check(
     folder = model_folder(settings.model)
     quantization = settings.runner_config(folder).quantization
     served = asyncio.run(run_prompts(settings, folder, long_prompt_tokens))
+    reference = f"transformers {transformers.__version__} in {reference_dtype}"
+    if is_widened(settings, folder):
+        reference += ", on the file's weights as tokenline reads them"
+        # Both sides have the same weights, but the kernels round the activations to 8 bits.
+        if served.path.startswith("compiled model"):
+            quantization = quantization or "int8"
     tolerance = pick_tolerance(served.path, settings.dtype, quantization, reference_dtype)
     width = max(len(_name(subject)) for subject in served.subjects)
     say(f"model      {settings.model}")
     say(f"path       {served.path}")
     say(f"batch      {_batch_speed(served)}")
-    say(f"reference  transformers {transformers.__version__} in {reference_dtype}")
+    say(f"reference  {reference}")
     say("tolerance  for {}: mean KL {:g}, largest gap {:g}".format(*tolerance))
     say("\n" + _COLUMNS.format(*_HEADINGS, width=width).rstrip())
 

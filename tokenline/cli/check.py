@@ -24,7 +24,7 @@ class Dtype(enum.StrEnum):
 
 
 def check(
-    model: Annotated[str | None, Argument(help="Hub id or folder.")] = None,
+    model: Annotated[str | None, Argument(help="Hub id, folder or GGUF file.")] = None,
     adapter: Annotated[
         list[str] | None,
         Option(metavar="[NAME=]SOURCE", help="A folder or hub id; repeat for more."),

@@ -34,7 +34,7 @@ class Tokenizer:
         self._ids: dict[str, int] = {}
         self._added: dict[str, bool] = {}  # whether each is special
         for token_id, (token, kind) in enumerate(zip(self._tokens, types, strict=True)):
-            is_padding = kind == TokenType.UNUSED and token.startswith("[PAD")
+            is_padding = token == f"[PAD{token_id}]"  # the converter's name for a spare row
             if token and not is_padding and self._ids.setdefault(token, token_id) == token_id:
                 if kind in (TokenType.CONTROL, TokenType.UNKNOWN):
                     self._added[token] = True

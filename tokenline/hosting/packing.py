@@ -17,12 +17,15 @@ from tokenline.errors import AdapterError, StartupError, shown
 from tokenline.hosting.bento import Arguments
 from tokenline.hub import model_files, model_folder
 from tokenline.layout import PROJECT, import_part
+from tokenline.repository import GGUF_INDEX
 
 
 def build_bento(model: str, adapters: Mapping[str, str], arguments: Arguments, name: str) -> str:
     """Return the bento's tag. Nothing is stored until every source has been read."""
     folder = model_folder(model)
     files = model_files(folder)
+    if arguments.backend == "vllm" and GGUF_INDEX in files:
+        raise StartupError("--backend vllm cannot serve a GGUF; the pytorch one can")
     adapter_files = {name: _adapter_files(name, source) for name, source in adapters.items()}
     model_tag = _store(model.partition("@")[0], folder, files)
     adapter_tags = {name: _store(name, *found) for name, found in adapter_files.items()}

@@ -1,12 +1,15 @@
 """A graph's tensors. Back ends trust the graph's sizes, so each tensor must have its shape."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..graph import Graph
 from ..ops import Experts
+from .affine import affine_reader
 from .experts import Reader, expert_readers
 from .files import GGUF_INDEX, Files, Weight, as_tensor, is_same
 from .safetensors import Safetensors
@@ -23,6 +26,7 @@ class Checkpoint:
     def __init__(self, folder: Path, graph: Graph) -> None:
         files = self._files = _open(folder)
         self.stored_names = frozenset(files)  # also those that the graph does not read
+        self.is_quantized = type(files) is not Safetensors  # or a GGUF, of whatever type
         self._shapes = graph.tensors
         self._experts: dict[str, Reader] = {}
         for op in graph.all(Experts):
@@ -70,4 +74,10 @@ def _open(folder: Path) -> Files:
         from .gguf import GgufFiles  # other models run without the gguf package
 
         return GgufFiles(folder)
-    return Safetensors(folder)
+    return (affine_reader(_quantization(folder / "config.json")) or Safetensors)(folder)
+
+
+def _quantization(path: Path) -> dict[str, Any]:
+    config = json.loads(path.read_bytes()) if path.is_file() else {}
+    parts = (part.get("quantization_config") for part in (config, config.get("text_config") or {}))
+    return next((part for part in parts if isinstance(part, dict)), {})

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..ops import NotCoveredError
-from .files import DTYPES, Files, map_bytes
+from .files import DTYPES, Files, Weight, map_bytes
 
 # Where a checkpoint may keep what the text-only model has under `model.`.
 _DECODERS = ("model.language_model.", "language_model.model.", "model.text_model.")
@@ -35,7 +35,11 @@ class Safetensors(Files):
             raise NotCoveredError("it has no readable safetensors weights") from None
         self.headers = {name: (x.dtype, x.shape) for name, x in self._entries.items()}
 
-    def __getitem__(self, name: str) -> Tensor:
+    def __getitem__(self, name: str) -> Weight:
+        return self.raw(name)
+
+    def raw(self, name: str) -> Tensor:
+        """A tensor just as its file has it."""
         entry = self._entries[name]
         data = map_bytes(entry.file, entry.start, entry.end - entry.start)
         dtype = DTYPES[entry.dtype]
@@ -53,7 +57,7 @@ def _read_header(file: Path) -> dict[str, _Entry]:
     entries = {}
     for key, fields in header.items():
         start, end = (base + offset for offset in fields["data_offsets"])
-        entries[_text_name(key)] = _Entry(file, start, end, fields["dtype"], tuple(fields["shape"]))
+        entries[text_name(key)] = _Entry(file, start, end, fields["dtype"], tuple(fields["shape"]))
     return entries
 
 
@@ -64,7 +68,8 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(index["weight_map"].values()))]
 
 
-def _text_name(key: str) -> str:
+def text_name(key: str) -> str:
+    """A tensor's name in the text-only model."""
     while prefix := next(filter(key.startswith, _DECODERS), None):
         key = "model." + key.removeprefix(prefix)
     for old, new in _RENAMED.items():

@@ -5,6 +5,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,11 +18,16 @@ from tokenline.errors import StartupError
 
 from ...networks import auto_class, is_bare, why_no_text
 from ..architecture import load_error
+from ..checkpoints import is_gguf
 from .quantized import set_dtype
 
 
 def load_network(config: RunnerConfig, architecture: PreTrainedConfig) -> PreTrainedModel:
     """`config.device` is a real device by now, not "auto"."""
+    if is_gguf(Path(config.model)):
+        raise StartupError(
+            "transformers' modules cannot run a GGUF; the lines above say why it needs them"
+        )
     device_map = config.device_map or {"": config.device}
     dtype = "float32" if (config.dtype, config.device) == ("auto", "cpu") else config.dtype
     options: dict[str, Any] = {

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from transformers import PreTrainedConfig
 
+from ..checkpoints.affine import affine_reader
 from ..graph import Graph
 from ..ops import Head, NotCoveredError
 from .gemma3 import gemma3
@@ -93,9 +94,10 @@ def _refuse_what_no_family_runs(config: Config) -> None:
     if is_foreign or any(name.startswith("AutoModelFor") for name in own_classes):
         raise NotCoveredError("it brings its own code")
     if quantization := getattr(config, "quantization_config", None):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        if (config.model_type, method) != ("gpt_oss", "mxfp4"):  # which `Checkpoint` widens
-            raise NotCoveredError("its weights are already quantized")
+        fields = quantization if isinstance(quantization, dict) else {}
+        is_mxfp4 = (config.model_type, fields.get("quant_method")) == ("gpt_oss", "mxfp4")
+        if not (is_mxfp4 or affine_reader(fields)):  # which `Checkpoint` reads
+            raise NotCoveredError("its weights are quantized in a form that has no kernels")
     is_bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
     if is_bidirectional or not getattr(config, "is_causal", True):
         raise NotCoveredError("its attention is not causal")

@@ -19,8 +19,8 @@ HALF_ROPE = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0, "partial_r
     ("name", "changes", "reason"),
     [
         ("llama", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "its own code"),
-        ("llama", {"quantization_config": {"quant_method": "mxfp4"}}, "already quantized"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "awq"}}, "already quantized"),
+        ("llama", {"quantization_config": {"quant_method": "mxfp4"}}, "quantized in a form"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "hqq"}}, "quantized in a form"),
         ("llama", {"is_causal": False}, "not causal"),
         ("gemma3", {"use_bidirectional_attention": True}, "not causal"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "not causal"),
