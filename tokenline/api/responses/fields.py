@@ -7,6 +7,8 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from tokenline.api.body import Body, Validation, invalid_field
 from tokenline.api.dialect import DialectSampling
+from tokenline.api.format_fields import StructuredFields
+from tokenline.api.reasoning_fields import Reasoning, ReasoningFields
 from tokenline.api.responses.input_items import Input, Json
 from tokenline.api.responses.tools import Tool, Toolbox, ToolChoice
 from tokenline.api.responses.unions import without_tags
@@ -39,15 +41,14 @@ class TextOptions(Body):
     verbosity: Literal["low", "medium", "high"] = "medium"
 
 
-class ReasoningOptions(Body):
+class ReasoningOptions(Reasoning):
     accepted = ("context",)
 
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     summary: Literal["none", "auto", "concise", "detailed"] | None = None
 
 
-class ResponseBody(DialectSampling):
-    """OpenAI's fields, and beside them the sampling fields of the other routes."""
+class ResponseBody(DialectSampling, ReasoningFields, StructuredFields):
+    """OpenAI's fields, and beside them those of the other routes for sampling and reasoning."""
 
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"input": "Hello!", "max_output_tokens": 32}]}
@@ -71,7 +72,6 @@ class ResponseBody(DialectSampling):
     max_tool_calls: int | None = Field(None, ge=0, description="Counts only hosted tools.")
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    thinking_token_budget: int | None = Field(None, ge=-1)
     chat_template_kwargs: dict[str, Any] = {}
     max_output_tokens: int | None = Field(None, ge=0, description="Is cut to fit the context.")
     n: Literal[1] = 1
@@ -105,8 +105,6 @@ class ResponseBody(DialectSampling):
     ) -> Request:
         if not messages:
             raise BadRequestError("input is needed", param="input", code="missing_field")
-        answer = self.text.format
-        budget = self.thinking_token_budget
         return self.build_request(
             id=response_id,
             adapter=adapter,
@@ -116,14 +114,11 @@ class ResponseBody(DialectSampling):
             max_tokens=self._max_tokens,
             fit_max_tokens=True,
             logprobs=self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None,
-            reasoning_effort=self.reasoning.effort,
-            reasoning_budget=None if budget == -1 else budget,
-            json_schema={"type": "object"} if answer.type == "json_object" else answer.schema_,
-            strict_schema=answer.strict,
-            schema_param="text.format",
             tools=toolbox.functions,
             parallel_tool_calls=self.parallel_tool_calls,
             **toolbox.choice_fields(self.tool_choice),
+            **self.reasoning_fields(),
+            **self._format_fields(),
         )
 
     def ignored(self) -> Iterator[str]:
@@ -156,6 +151,14 @@ class ResponseBody(DialectSampling):
             "truncation": "disabled",
             "service_tier": "default",
         }
+
+    def _format_fields(self) -> Json:
+        answer, param = self.text.format, "text.format"
+        if answer.type == "text":
+            return self.structured_fields()
+        self.structured_fields(param)  # refuses a second constraint
+        schema = {"type": "object"} if answer.schema_ is None else answer.schema_
+        return {"json_schema": schema, "strict_schema": answer.strict, "schema_param": param}
 
     @property
     def _max_tokens(self) -> int | None:
