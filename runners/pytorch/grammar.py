@@ -9,6 +9,15 @@ from .loop.task import Task
 
 MASK_SECONDS_PER_STEP = 0.2
 HEAD_START_SECONDS = 0.02
+SLOW_MASK_SECONDS = 0.005
+
+
+def prepare_mask(task: Task) -> float:
+    """Compute the task's next mask, if it needs one, and return the seconds that it took."""
+    seconds = task.sampler.matcher.prepare() if task.sampler.matcher else 0.0
+    if seconds:
+        task.has_slow_mask = seconds > SLOW_MASK_SECONDS
+    return seconds
 
 
 def with_masks_ready(tasks: list[Task], budget_seconds: float) -> list[Task]:
@@ -23,8 +32,7 @@ def with_masks_ready(tasks: list[Task], budget_seconds: float) -> list[Task]:
                 other.mask_seconds = max(other.mask_seconds - floor, 0.0)
             left_out = set(queue[index:])
             return [task for task in tasks if task not in left_out]
-        assert task.sampler.matcher
-        seconds = task.sampler.matcher.prepare()
+        seconds = prepare_mask(task)
         task.mask_seconds += seconds
         spent += seconds
     for task in queue:

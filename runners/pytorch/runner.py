@@ -7,7 +7,6 @@ up its pages, and leaves at most `max_tokens` steps in its queue.
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 import logging
 import queue
@@ -36,9 +35,12 @@ from tokenline.errors import (
 )
 from tokenline.grammars.matcher import Matchers
 
+from .draft import draft_config, load_draft
 from .loop.batcher import Batcher, Outcome, is_last
+from .loop.draft_model import DraftModel
 from .loop.memory import make_cache
-from .loop.scheduler import Policy
+from .loop.overlap import make_batcher
+from .loop.policy import make_policy
 from .loop.task import Task
 from .model import Model
 from .sampling import Sampler
@@ -150,10 +152,10 @@ class PyTorchRunner:
         if self._batcher is None or self._vocab_sizes.pop(digest, None) is None:
             return
         del self._invocations[digest]
-        model, loop = self._batcher.model, asyncio.get_running_loop()
+        batcher, loop = self._batcher, asyncio.get_running_loop()
         done = self._unloading[digest] = asyncio.Event()
         # Between steps: a job that was just cancelled may still be in the one that is running.
-        self._orders.put(lambda: model.unload_adapter(digest))
+        self._orders.put(lambda: batcher.unload_adapter(digest))
         self._orders.put(lambda: loop.call_soon_threadsafe(self._unloaded, digest))
         await done.wait()
 
@@ -171,11 +173,14 @@ class PyTorchRunner:
         matcher = None
         if job.grammar:
             matcher = await self._matchers.make(job.grammar)
-        scheduler = self._ready().scheduler
+        self._ready()
         if job.adapter not in self._vocab_sizes:
             raise TokenlineError("The request's adapter is not loaded.")
-        sampler = Sampler(job, self._vocab_sizes[job.adapter], matcher)
-        task = Task(job, sampler, self._invocations[job.adapter])
+        invocation_ids = self._invocations[job.adapter]
+        make_sampler = functools.partial(Sampler, job, self._vocab_sizes[job.adapter], matcher)
+        # Earlier output is gone through token by token, which may take long.
+        sampler = await asyncio.to_thread(make_sampler) if job.output_ids else make_sampler()
+        task, scheduler = Task(job, sampler, invocation_ids), self._ready().scheduler
         outcomes = self._open[task] = asyncio.Queue()
         self._orders.put(lambda: scheduler.add(task))
         try:
@@ -242,17 +247,13 @@ class PyTorchRunner:
     ) -> None:
         with contextlib.ExitStack() as stack:
             try:
-                model = stack.enter_context(contextlib.closing(self._load(self._config)))
-                memory, caches, info = make_cache(model, self._config)
-                batcher = Batcher(model, memory, caches, _policy(model, self._config))
+                batcher, info = self._build(stack)
             except BaseException as error:
                 if not isinstance(error, StartupError):
                     logger.debug("The model did not load.", exc_info=True)
                     error = StartupError(f"The model did not load: {first_line(error)}")
                 started.set_exception(error)
                 return
-            capacity = caches.num_tokens
-            logger.info("PyTorch runner: %s; KV cache of %d tokens.", model.description, capacity)
             started.set_result((batcher, info))
             try:
                 with torch.inference_mode():
@@ -261,6 +262,23 @@ class PyTorchRunner:
                 if not loop.is_closed():
                     logger.exception("The model thread died.")
                     loop.call_soon_threadsafe(self._shut)
+
+    def _build(self, stack: contextlib.ExitStack) -> tuple[Batcher, ModelInfo]:
+        """Load the models, which `stack` will close, and give them their caches."""
+        config, draft = self._config, None
+        for_draft = draft_config(config) if config.draft_model else None  # refuses before loading
+        model = stack.enter_context(contextlib.closing(self._load(config)))
+        if for_draft:
+            draft = stack.enter_context(
+                contextlib.closing(load_draft(model, for_draft, self._load))
+            )
+            logger.info("Draft model: %s.", draft.description)
+        memory, caches, info = make_cache(model, config, draft)
+        capacity = caches.num_tokens
+        logger.info("PyTorch runner: %s; KV cache of %d tokens.", model.description, capacity)
+        policy = make_policy(model, config)
+        drafts = DraftModel(draft, policy) if draft else None
+        return make_batcher(model, memory, caches, policy, drafts), info
 
     def _serve(self, batcher: Batcher, loop: asyncio.AbstractEventLoop) -> None:
         outcomes: list[Outcome] = []
@@ -272,24 +290,11 @@ class PyTorchRunner:
             # Only now, so that the loop's work on them overlaps the step and does not delay it.
             if outcomes:
                 loop.call_soon_threadsafe(self._deliver, outcomes)
-            outcomes = batcher.run(plan) if plan else []
+            has_work = bool(plan) or batcher.is_busy
+            outcomes = batcher.run(plan) if has_work else []
             self._watchdog.end()
-            if not plan and not self._stopped:
+            if not has_work and not self._stopped:
                 self._orders.get()()
-
-
-def _policy(model: Model, config: RunnerConfig) -> Policy:
-    if config.speculative_tokens and (model.cache.state_bytes or not model.paged):
-        logger.warning("TOKENLINE_SPECULATIVE_TOKENS is off: this model cannot take a token back.")
-    policy = Policy(
-        max_running=config.max_num_seqs,
-        paged=model.paged,
-        whole_prompts=model.info.is_encoder_decoder,
-        speculative_tokens=config.speculative_tokens,
-    )
-    if model.device.type == "cuda":  # where a step of few rows costs as much as one of many
-        return dataclasses.replace(policy, work_beside_streams=1024, work_alone=2048, cheap_rows=64)
-    return policy
 
 
 def _refuse_vllm_settings(config: RunnerConfig) -> None:

@@ -1,10 +1,12 @@
 """Picks each job's tokens from its own rows of logits, with its own random numbers.
 
 It works in numpy, one row at a time: no row can affect another, and PyTorch's threads, which spin
-when woken, stay asleep. Only a pick that is kept uses random numbers, so a seed gives one
-sample however the job was batched, preempted or guessed ahead.
+when woken, stay asleep. A token's random numbers follow from the seed and its place in the output,
+so a seed gives one sample however the job was batched, preempted, continued or drafted.
 """
 
+import copy
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -15,18 +17,19 @@ from numpy.typing import NDArray
 from tokenline.contract import Job, Logprobs, Sampling
 from tokenline.errors import AdapterError, BadRequestError, TokenlineError
 
+from .model import NONE_ALLOWED, NOT_NUMBERS, Draw, Pick
+
 if TYPE_CHECKING:
     from torch import Tensor
 
     from tokenline.grammars.matcher import Matcher
 
 Floats = NDArray[np.float32]  # [vocab]
-Row = Floats | int  # a row of logits, or just its best id
+Row = Floats | Pick  # a row of logits, or what the device made of it
 
 LARGEST = 1e37  # scores are kept inside float32, with room to add and subtract them
 LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 GROUP_TOKENS = 256
-NO_BEST = -1
 
 
 class Sampler:
@@ -34,7 +37,8 @@ class Sampler:
 
     def __init__(self, job: Job, vocab_size: int, matcher: "Matcher | None" = None) -> None:
         self._options = options = job.sampling
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
+        self._prompt_length = len(job.prompt_ids)
         self._adapter = job.adapter
         self.matcher = matcher
         self._num_picked = 0
@@ -42,7 +46,8 @@ class Sampler:
         self._end_index = np.array([i for i in job.end_ids if i < vocab_size], dtype=np.intp)
         special_ids = matcher.special_ids if matcher else ()
         self._special_end_ids = [i for i in job.end_ids if i < vocab_size and i in special_ids]
-        self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
+        entropy = np.random.SeedSequence(None if options.seed is None else options.seed % 2**64)
+        self._seed = int(entropy.generate_state(1, np.uint64)[0]) >> 1
         self._bias_index = np.array(list(options.logit_bias), dtype=np.intp)
         self._bias = np.array(list(options.logit_bias.values())).clip(-LARGEST, LARGEST)
         self._seen: NDArray[np.bool_] | None = None  # [vocab], prompt and output
@@ -53,9 +58,11 @@ class Sampler:
         self._penalties: Floats | None = None
         if options.presence_penalty or options.frequency_penalty:
             self._penalties = np.zeros(vocab_size, dtype=np.float32)
-        self._always_adjusts = bool(
-            matcher or options.logit_bias or self._seen is not None or self._penalties is not None
-        )
+        # Whether a token's scores depend on which tokens were picked before it.
+        self.has_history = bool(matcher) or self._seen is not None or self._penalties is not None
+        self._always_adjusts = self.has_history or bool(options.logit_bias)
+        for token in job.output_ids:
+            self._note(token)
 
     @property
     def needs_only_best(self) -> bool:
@@ -63,23 +70,45 @@ class Sampler:
         reports = options.logprobs is not None or options.prompt_logprobs is not None
         return not (options.temperature or reports or self._always_adjusts or options.min_tokens)
 
+    def fork(self, *, is_greedy: bool = False) -> "Sampler":
+        """A copy for drafting. With the same random numbers, like logits give it like picks."""
+        twin = copy.copy(self)
+        twin.matcher, twin._seen = copy.copy(self.matcher), copy.copy(self._seen)
+        twin._counts, twin._penalties = dict(self._counts), copy.copy(self._penalties)
+        if is_greedy:
+            twin._options = dataclasses.replace(self._options, temperature=0)
+        return twin
+
     def pick(self, row: Row) -> int:
-        if isinstance(row, int):
-            if row == NO_BEST:
-                raise _not_numbers(self._adapter)
-            return row
-        scores = self.adjust(row)
-        token = int(scores.argmax())  # a NaN wins
-        best = float(scores[token])
-        if best == -math.inf:
-            raise BadRequestError("The request's options leave no token that may come next.")
-        if not math.isfinite(best):
-            raise _not_numbers(self._adapter)
-        if self._options.temperature:
-            weights = weigh(scores, best, self._options)
-            token = _draw_within(self._options.top_p, weights, self._random)
-        self._note(token)
-        return token
+        if isinstance(row, Pick):
+            self._note(self._checked(row.token))
+            return row.token
+        return self._pick_from(self.adjust(row))
+
+    def pick_with_confidence(self, logits: Floats) -> tuple[int, float]:
+        """Also the pick's probability among the tokens that were allowed, at temperature 1."""
+        scores = self.adjust(logits)
+        token = self._pick_from(scores)
+        weights = np.exp(scores - scores.max())
+        return token, float(weights[token] / weights.sum())
+
+    def draw(self, sequence_id: int, token_ids: Sequence[int], ahead: int = 0) -> Draw:
+        """Ask a device for the next pick, or for the one after `ahead` drafted tokens."""
+        assert not (ahead and self.has_history)
+        index = self._num_picked + ahead
+        too_early = index < self._options.min_tokens
+        return Draw(
+            sequence_id=sequence_id,
+            options=self._options,
+            vocab_size=self.vocab_size,
+            seed=self._seed,
+            index=index,
+            token_ids=token_ids,
+            prompt_length=self._prompt_length,
+            allowed=self._allowed(self.matcher) if self.matcher else None,
+            banned=self._end_index.tolist() if too_early and not self.matcher else (),
+            num_top=self._options.logprobs,
+        )
 
     def ends_with(self, token: int) -> bool:
         """Whether the token just picked is the last. With no end ids, a grammar's end serves."""
@@ -88,8 +117,11 @@ class Sampler:
         return token in self._end_ids
 
     def logprobs(self, row: Row, token: int, num_top: int) -> Logprobs:
-        assert not isinstance(row, int)
-        logits = row[: self._vocab_size]
+        if isinstance(row, Pick):
+            self._checked(row.token)
+            assert row.logprobs
+            return row.logprobs
+        logits = row[: self.vocab_size]
         best = float(logits.max())
         if not math.isfinite(best):
             raise _not_numbers(self._adapter)
@@ -99,7 +131,7 @@ class Sampler:
 
     def adjust(self, logits: Floats) -> Floats:
         """The scores after bias, penalties and masks. `logits` is left as it is."""
-        scores = logits[: self._vocab_size]
+        scores = logits[: self.vocab_size]
         too_early = self._num_picked < self._options.min_tokens
         if not (self._always_adjusts or too_early):
             return scores
@@ -114,17 +146,38 @@ class Sampler:
         if self._penalties is not None:
             scores -= self._penalties
         if self.matcher:
-            allowed = self.matcher.allowed(len(scores))
-            # A grammar can name a special end id. Any other would end the reply as part of a text.
-            ends = [i for i in self._special_end_ids if allowed[i]]
-            allowed[self._end_index] = False
-            # `min_tokens` gives way where the grammar has nothing more to say.
-            if not (too_early and allowed.any()):
-                allowed[self._end_index if self.matcher.is_complete() else ends] = True
-            scores[~allowed] = -np.inf
+            scores[~self._allowed(self.matcher)] = -np.inf
         elif too_early:
             scores[self._end_index] = -np.inf
         return scores
+
+    def _allowed(self, matcher: "Matcher") -> NDArray[np.bool_]:
+        allowed = matcher.allowed(self.vocab_size)
+        # A grammar can name a special end id. Any other would end the reply as part of a text.
+        ends = [i for i in self._special_end_ids if allowed[i]]
+        allowed[self._end_index] = False
+        # `min_tokens` gives way where the grammar has nothing more to say.
+        if not (self._num_picked < self._options.min_tokens and allowed.any()):
+            allowed[self._end_index if matcher.is_complete() else ends] = True
+        return allowed
+
+    def _pick_from(self, scores: Floats) -> int:
+        token = int(scores.argmax())  # a NaN wins
+        best = float(scores[token])
+        if not math.isfinite(best):
+            self._checked(NONE_ALLOWED if best == -math.inf else NOT_NUMBERS)
+        if self._options.temperature:
+            random = np.random.default_rng([self._num_picked, self._seed])
+            token = _draw_within(self._options.top_p, weigh(scores, best, self._options), random)
+        self._note(token)
+        return token
+
+    def _checked(self, token: int) -> int:
+        if token == NONE_ALLOWED:
+            raise BadRequestError("The request's options leave no token that may come next.")
+        if token == NOT_NUMBERS:
+            raise _not_numbers(self._adapter)
+        return token
 
     def _note(self, token: int) -> None:
         self._num_picked += 1
@@ -196,7 +249,8 @@ def fetch_rows(logits: "Tensor", needs_only_best: Sequence[bool]) -> list[Row]:
     """Bring a step's logits from an accelerator, whole only for the rows that need it."""
     whole = [index for index, only_best in enumerate(needs_only_best) if not only_best]
     best = logits.max(dim=-1)
-    rows: list[Row] = best.indices.where(best.values.isfinite(), NO_BEST).tolist()
+    ids = best.indices.where(best.values.isfinite(), NOT_NUMBERS).tolist()
+    rows: list[Row] = [Pick(token) for token in ids]
     if whole:
         for index, row in zip(whole, logits[whole].cpu().numpy(), strict=True):
             rows[index] = row

@@ -5,6 +5,7 @@ are a function of all that it reads back. So a wrong, stale or unwritten page ch
 It may also have window pages, and a state that is a checksum of the tokens so far.
 """
 
+import dataclasses
 import zlib
 from collections import Counter, defaultdict
 from types import SimpleNamespace
@@ -12,17 +13,26 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from runners.pytorch.loop.batcher import Batcher
 from runners.pytorch.loop.caches import MIN_SNAPSHOT_TOKENS, Caches
+from runners.pytorch.loop.draft_model import DraftModel
 from runners.pytorch.loop.memory import make_cache
+from runners.pytorch.loop.overlap import make_batcher
 from runners.pytorch.loop.pages import PagePool
-from runners.pytorch.loop.scheduler import Policy
+from runners.pytorch.loop.policy import Policy
 from runners.pytorch.loop.task import Task
-from runners.pytorch.model import NO_PAGE, PAGE_TOKENS, CacheMemory, CacheSpec
+from runners.pytorch.model import (
+    NO_PAGE,
+    NOT_NUMBERS,
+    PAGE_TOKENS,
+    CacheMemory,
+    CacheSpec,
+    Pick,
+    SamplingModel,
+)
 from runners.pytorch.sampling import Sampler
 from runners.pytorch.selfcheck import attach_scratch
 from tests.support.stepping import random_ids
-from tokenline.contract import LoadedAdapter, ModelInfo
+from tokenline.contract import Job, LoadedAdapter, ModelInfo
 from tokenline.grammars.matcher import Matchers
 
 VOCAB = 300
@@ -67,12 +77,16 @@ def toy_cache(*, has_pages=True, window=0, has_state=False, rope_switch=None):
     )
 
 
-def _salt(span):
-    return hash((span.adapter, span.is_long)) % 2**31
+def _salts(span, positions):
+    """What each position's keys depend on, besides the tokens. Earlier ones lack the adapter."""
+    before, after = (hash((adapter, span.is_long)) % 2**31 for adapter in (None, span.adapter))
+    first = min(span.adapter_start, span.start)
+    return np.where(np.asarray(positions) < first, before, after)
 
 
-def _fold(token_ids, state):
-    return zlib.crc32(np.array(token_ids).tobytes(), state % 2**32)
+def _fold(span, token_ids, start, state):
+    salts = _salts(span, range(start, start + len(token_ids)))
+    return zlib.crc32((np.array(token_ids) ^ salts).tobytes(), state % 2**32)
 
 
 class ToyModel:
@@ -120,13 +134,14 @@ class ToyModel:
             assert len(self.caches[span.sequence_id]) == span.start
             self.caches[span.sequence_id] += span.token_ids
             return
+        salt = int(_salts(span, span.start))
         for position, token in enumerate(span.token_ids, span.start):
             page, offset = divmod(position, PAGE_TOKENS)
             if self.cache.page_bytes:
-                self.slots[span.pages[page], offset] = token, _salt(span)
+                self.slots[span.pages[page], offset] = token, salt
             if self.cache.window:
                 assert span.window_pages[page] != NO_PAGE
-                self.window_slots[span.window_pages[page], offset] = token, _salt(span) ^ position
+                self.window_slots[span.window_pages[page], offset] = token, salt ^ position
 
     def _read(self, span):
         """The sequence's tokens. If a window or a state disagrees with them, they are spoiled."""
@@ -135,7 +150,7 @@ class ToyModel:
         end = span.start + len(span.token_ids)
         if self.cache.page_bytes:
             slots = self.slots[list(span.pages)].reshape(-1, 2)[:end]
-            assert (slots[:, 1] == _salt(span)).all()
+            assert (slots[:, 1] == _salts(span, range(end))).all()
             history = slots[:, 0].tolist()
         else:
             history = self.tokens_of(span.sequence_id)[: span.start] + list(span.token_ids)
@@ -145,11 +160,11 @@ class ToyModel:
             pages = np.array(span.window_pages)[positions // PAGE_TOKENS]
             tokens, salts = self.window_slots[pages, positions % PAGE_TOKENS].T
             is_sound &= NO_PAGE not in pages and tokens.tolist() == history[positions[0] :]
-            is_sound &= (salts == _salt(span) ^ positions).all()
+            is_sound &= (salts == _salts(span, positions) ^ positions).all()
         if self.cache.state_bytes:
-            before = int(self.states[span.state, 0]) if span.start else _salt(span)
-            self.states[span.state] = after = _fold(span.token_ids, before)
-            is_sound &= after == _fold(history, _salt(span))
+            before = int(self.states[span.state, 0]) if span.start else 0
+            self.states[span.state] = after = _fold(span, span.token_ids, span.start, before)
+            is_sound &= after == _fold(span, history, 0, 0)
         return history if is_sound else [token ^ 1 for token in history]
 
     def load_adapter(self, adapter):
@@ -170,6 +185,50 @@ class ToyModel:
         return sum(len(span.token_ids) for spans in self.steps for span in spans)
 
 
+class ToyDevice(ToyModel):
+    """The toy as a `SamplingModel`. It picks as the host would, from nothing but the draws."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.calls = []
+        self.before_collect = lambda: None
+
+    def launch(self, spans, last_ids):
+        def filled(span):
+            return dataclasses.replace(span, token_ids=[int(last_ids[span.last_row])])
+
+        self.calls.append("launch")
+        return self.forward([span if span.last_row is None else filled(span) for span in spans])
+
+    def sample(self, logits, draws):
+        def collect():
+            self.calls.append("collect")
+            self.before_collect()
+            return picks
+
+        picks = [_pick(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
+        return SimpleNamespace(ids=[max(pick.token, 0) for pick in picks], collect=collect)
+
+
+def _pick(logits, draw):
+    if np.isnan(logits).any():
+        return Pick(NOT_NUMBERS)
+    job = Job(
+        prompt_ids=draw.token_ids[: draw.prompt_length],
+        output_ids=draw.token_ids[draw.prompt_length :],
+        max_tokens=0,
+        sampling=draw.options,
+    )
+    sampler = Sampler(job, draw.vocab_size)
+    sampler._seed, sampler._num_picked = draw.seed, draw.index
+    scores = np.where(True if draw.allowed is None else draw.allowed, logits, -np.inf)
+    scores[list(draw.banned)] = -np.inf
+    token = sampler.pick(scores) if draw.given is None else draw.given
+    return Pick(
+        token, None if draw.num_top is None else sampler.logprobs(logits, token, draw.num_top)
+    )
+
+
 class Rig:
     """Steps any model by hand, with no thread, and checks the pools after every step.
 
@@ -186,22 +245,30 @@ class Rig:
         num_states=16,
         min_snapshot_tokens=MIN_SNAPSHOT_TOKENS,
         config=None,
+        draft=None,
         **policy,
     ):
         self.model = model = model or ToyModel()
         if config:
-            memory, self.caches, _ = make_cache(model, config)
+            memory, self.caches, _ = make_cache(model, config, draft)
         else:
             counts = num_pages, num_window_pages or num_pages, num_states
             memory = CacheMemory(*[torch.empty(0)] * 3)
             if model.paged:
                 memory = attach_scratch(model, max(counts[:2]), num_states)
+            if draft:
+                attach_scratch(draft, num_pages, 0)
             pools = (PagePool(count, idle_limit) for count in counts)
             self.caches = Caches(model.cache, *pools, min_snapshot_tokens)
         self.pool = self.caches.pages
-        kind = {"paged": model.paged, "whole_prompts": model.info.is_encoder_decoder}
+        kind = {
+            "paged": model.paged,
+            "whole_prompts": model.info.is_encoder_decoder,
+            "samples_on_device": isinstance(model, SamplingModel),
+        }
         policy = Policy(**{"max_running": 256, **kind, **policy})
-        self.batcher = Batcher(model, memory, self.caches, policy)
+        drafts = draft and DraftModel(draft, policy)
+        self.batcher = make_batcher(model, memory, self.caches, policy, drafts)
         self.scheduler = self.batcher.scheduler
         if isinstance(model, ToyModel):
             model.tokens_of = lambda id_: next(
@@ -210,9 +277,9 @@ class Rig:
         self.outcomes = defaultdict(list)
         self.num_preemptions = 0
 
-    def add(self, job):
+    def add(self, job, invocation_ids=()):
         matcher = job.grammar and MATCHERS.make_now(job.grammar)
-        task = Task(job, Sampler(job, self.model.info.vocab_size, matcher))
+        task = Task(job, Sampler(job, self.model.info.vocab_size, matcher), invocation_ids)
         self.scheduler.add(task)
         return task
 
@@ -221,7 +288,7 @@ class Rig:
         plan = self.scheduler.schedule()
         self.num_preemptions += sum(task.pages is not pages for task, pages in held.items())
         with torch.inference_mode():
-            for task, outcome in self.batcher.run(plan) if plan else []:
+            for task, outcome in self.batcher.run(plan) if plan or self.batcher.is_busy else []:
                 self.outcomes[task].append(outcome)
         self.check_pools()
         return plan
@@ -229,7 +296,7 @@ class Rig:
     def run(self, *jobs):
         """Run these jobs, and any that were added before, to their ends."""
         tasks = [self.add(job) for job in jobs]
-        while self.step():
+        while self.step() or self.scheduler.running or self.scheduler.waiting:
             pass
         assert not (self.pool.holders or self.scheduler.waiting or self.scheduler.running)
         return tasks

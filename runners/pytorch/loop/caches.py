@@ -89,6 +89,12 @@ class Caches:
             while pool.promised:
                 pool.discard(pool.promised.pop())
 
+    def forget_all(self) -> None:
+        """Empty the prefix cache."""
+        for pool in self._pools:
+            for key in list(pool.cached):
+                pool.discard(key)
+
     def find(self, task: Task) -> Hit:
         pages = self.pages.find(task.page_keys(0, task.first_logit // PAGE_TOKENS))
         num_matched = len(pages) * PAGE_TOKENS
@@ -100,15 +106,29 @@ class Caches:
             counts = [count for count in counts if keys[count - 1] in self.states.pool.cached]
         return Hit(pages[: max(counts, default=0)], num_matched)
 
-    def must_wait(self, task: Task, hit: Hit, running: Sequence[Task], headroom: int) -> bool:
-        """Whether windows or states lack room for the task, or a snapshot for it is on its way."""
-        if self.windows and not self.windows.has_room(task, hit.start, running, headroom):
-            return True
-        if not self.states:
+    def has_room(self, task: Task, hit: Hit, running: Sequence[Task], headroom: int) -> bool:
+        """Whether all could write `headroom` more tokens, if the task joined them."""
+        reserved = sum(max(0, each.pages_wanted(headroom) - len(each.pages)) for each in running)
+        needed = task.pages_wanted(headroom) - sum(page in self.pages.holders for page in hit.pages)
+        if running and reserved + needed > self.pages.num_available:
             return False
-        return not self.states.pool.num_available or any(
+        if self.windows and not self.windows.has_room(task, hit.start, running, headroom):
+            return False
+        return not self.states or self.states.pool.num_available > 0
+
+    def is_on_its_way(self, task: Task, hit: Hit, running: Iterable[Task]) -> bool:
+        """Whether a running task is about to compute more of this one's prompt for it."""
+        prefilling = [other for other in running if not other.is_decoding]
+        end = hit.num_matched + PAGE_TOKENS
+        if end <= task.first_logit and any(
+            other.num_offered_pages * PAGE_TOKENS < end <= len(other.token_ids)
+            and task.key_at(end) == other.key_at(end)
+            for other in prefilling
+        ):
+            return True
+        return self.states is not None and any(
             task.key_at(point) == other.key_at(point)
-            for other in running
+            for other in prefilling
             for point in other.resume_points
             if point > other.num_computed
             and hit.start + self.states.min_tokens <= point <= task.first_logit
@@ -130,6 +150,7 @@ class Caches:
             self.windows.start(task)
         if self.states:
             self.states.start(task)
+        self.grow(task, hit.start + 1)  # before another's chunk takes the last window page
 
     def room(self, task: Task) -> int:
         """The length up to which the task can be given pages."""
@@ -168,7 +189,7 @@ class Caches:
 
     def offer(self, task: Task, length: int) -> None:
         """Put the full pages among the task's first tokens in the prefix cache."""
-        first, last = task.num_offered_pages, length // PAGE_TOKENS
+        first, last = task.num_offered_pages, min(length, len(task.token_ids)) // PAGE_TOKENS
         if first >= last:
             return
         # What was computed again for want of a window or a state takes the old page's place.

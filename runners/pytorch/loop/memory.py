@@ -49,8 +49,11 @@ class _Kind(NamedTuple):
     idle_per_held: int
 
 
-def make_cache(model: Model, config: RunnerConfig) -> Cache:
-    """The pools always hold one sequence of the context that is returned."""
+def make_cache(model: Model, config: RunnerConfig, draft: Model | None = None) -> Cache:
+    """The pools always hold one sequence of the context that is returned.
+
+    A draft model gets a twin of every page, out of the same budget.
+    """
     if config.gpu_memory_utilization is not None and model.device.type != "cuda":
         raise StartupError(
             f"TOKENLINE_GPU_MEMORY_UTILIZATION needs a CUDA device, and the model is on "
@@ -58,8 +61,10 @@ def make_cache(model: Model, config: RunnerConfig) -> Cache:
         )
     sides = 2 if model.info.is_encoder_decoder else 1
     budget = config.kv_cache_bytes or _default_budget(model.device, config)
-    context = _fit_context(model, config, budget, sides)
-    kinds = _kinds(model.cache, pages_for(sides * context))
+    twin_bytes = draft.cache.page_bytes + draft.cache.window_page_bytes if draft else 0
+    spec = dataclasses.replace(model.cache, page_bytes=model.cache.page_bytes + twin_bytes)
+    context = _fit_context(spec, model.info.context_length, config, budget, sides)
+    kinds = _kinds(spec, pages_for(sides * context))
     limits_idle = config.kv_cache_bytes is None and model.device.type != "cuda"
     idle_bytes = IDLE_BYTES // max(1, sum(kind.item_bytes > 0 for kind in kinds))
 
@@ -75,23 +80,32 @@ def make_cache(model: Model, config: RunnerConfig) -> Cache:
             count = min(count, most_held * (1 + kind.idle_per_held) + idle_limit)
         pools.append(PagePool(count, idle_limit, kind.idle_per_held))
 
+    pages, window_pages, states = pools
+    try:
+        memory = _attach(model, [pool.num_pages for pool in pools])
+        if draft:
+            _attach(draft, [pages.num_pages, pages.num_pages, 0])
+    except MemoryError as error:
+        raise StartupError(
+            f"TOKENLINE_KV_CACHE_BYTES: cannot reserve {budget:,} bytes: {error}"
+        ) from None
+    caches = Caches(spec, pages, window_pages, states)
+    return Cache(memory, caches, dataclasses.replace(model.info, context_length=context))
+
+
+def _attach(model: Model, counts: Sequence[int]) -> CacheMemory:
+    """Give the model pools of that many pages, window pages and states."""
+    sizes = model.cache.page_bytes, model.cache.window_page_bytes, model.cache.state_bytes
+    shapes = [(count * model.paged, size) for count, size in zip(counts, sizes, strict=True)]
     try:
         # Left unwritten: the system backs a page with RAM only when it is first used.
-        shapes = [
-            (pool.num_pages if model.paged else 0, kind.item_bytes)
-            for pool, kind in zip(pools, kinds, strict=True)
-        ]
         tensors = [torch.empty(shape, dtype=torch.uint8, device=model.device) for shape in shapes]
     except RuntimeError as error:
-        raise StartupError(
-            f"TOKENLINE_KV_CACHE_BYTES: cannot reserve {budget:,} bytes: {first_line(error)}"
-        ) from None
+        raise MemoryError(first_line(error)) from None
     memory = CacheMemory(*tensors)
     if model.paged:
         model.attach(memory)
-    pages, window_pages, states = pools
-    caches = Caches(model.cache, pages, window_pages, states)
-    return Cache(memory, caches, dataclasses.replace(model.info, context_length=context))
+    return memory
 
 
 def _kinds(spec: CacheSpec, num_pages: int) -> list[_Kind]:
@@ -106,17 +120,18 @@ def _kinds(spec: CacheSpec, num_pages: int) -> list[_Kind]:
     ]
 
 
-def _fit_context(model: Model, config: RunnerConfig, budget: int, sides: int) -> int:
+def _fit_context(
+    spec: CacheSpec, wanted: int, config: RunnerConfig, budget: int, sides: int
+) -> int:
     """The model's context, or as much of it as the budget holds."""
-    wanted = model.info.context_length
-    weights = [kind.item_bytes * kind.typical for kind in _kinds(model.cache, pages_for(wanted))]
+    weights = [kind.item_bytes * kind.typical for kind in _kinds(spec, pages_for(wanted))]
     # A context that nobody asked for must not leave a hybrid model one state, and so no batch.
     kept_share = 0.0
     if config.max_model_len is None:
         kept_share = min(KEPT_SHARE, sum(weights[1:]) / max(1, sum(weights)))
 
     def bytes_for(context: int) -> int:
-        kinds = _kinds(model.cache, pages_for(sides * context))
+        kinds = _kinds(spec, pages_for(sides * context))
         sizes = [kind.item_bytes * kind.needed for kind in kinds]
         return max(sum(sizes), math.ceil(sizes[0] / (1 - kept_share)))
 

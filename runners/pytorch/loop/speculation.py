@@ -5,10 +5,19 @@ rows after a wrong draft are dropped, so the output cannot change. Work per toke
 """
 
 import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 MATCH_LENGTHS = (4, 2)  # tokens that must match, best first
 FIRST_DRAFT_TOKENS = 2
 LONGEST_REST_STEPS = 16
+
+
+class Draft(NamedTuple):
+    """Tokens that may come next, and whom to tell how many were drafted and accepted."""
+
+    token_ids: Sequence[int]
+    report: Callable[[int, int], None]
 
 
 class PromptLookup:
@@ -24,7 +33,7 @@ class PromptLookup:
         self._rest_steps = 0
         self._next_rest_steps = 0
 
-    def propose(self, limit: int) -> list[int]:
+    def propose(self, limit: int, *, long_match_only: bool = False) -> list[int]:
         """Up to `limit` tokens. If there are any, `report` must be told how they fared."""
         if self._rest_steps:
             self._rest_steps -= 1
@@ -32,7 +41,7 @@ class PromptLookup:
         tokens = self._token_ids
         if not (self._on_track and tokens[self._source - 1] == tokens[-1]):
             self._on_track = False
-            self._source = self._search()
+            self._source = self._search(MATCH_LENGTHS[:1] if long_match_only else MATCH_LENGTHS)
         self._length = min(self._length, limit)
         return tokens[self._source : self._source + self._length]
 
@@ -47,13 +56,13 @@ class PromptLookup:
             self._rest_steps = self._next_rest_steps
             self._next_rest_steps = min(2 * self._next_rest_steps + 1, LONGEST_REST_STEPS)
 
-    def _search(self) -> int:
+    def _search(self, lengths: Sequence[int]) -> int:
         """The position after the latest earlier match, or the end if there is none."""
         tokens = self._token_ids
-        for length in MATCH_LENGTHS:
+        for length in lengths:
             first = max(self._num_indexed, length)
             columns = [tokens[first - length + offset : -1] for offset in range(length)]
             self._follower.update(zip(zip(*columns, strict=False), itertools.count(first)))
         self._num_indexed = len(tokens)
-        matches = (self._follower.get(tuple(tokens[-length:])) for length in MATCH_LENGTHS)
+        matches = (self._follower.get(tuple(tokens[-length:])) for length in lengths)
         return next(filter(None, matches), len(tokens))

@@ -9,7 +9,7 @@ from tokenline.contract import Job, Logprobs
 from ..model import PAGE_TOKENS
 from ..sampling import Sampler
 from .pages import adapter_key, page_key, pages_for, root_key
-from .speculation import PromptLookup
+from .speculation import Draft, PromptLookup
 
 # The next turn may differ in this many last tokens of a prompt or a reply: chat templates drop an
 # opening `<think>`, and a reply runs a little past its stop string.
@@ -26,13 +26,16 @@ class Task:
         self.job = job
         self.sampler = sampler
         self.state: Literal["waiting", "running", "ended"] = "waiting"
-        self.token_ids = list(job.prompt_ids)  # the prompt, then the output
-        self.prompt_length = len(self.token_ids)
+        self.token_ids = [*job.prompt_ids, *job.output_ids]
+        self.prompt_length = len(job.prompt_ids)
         # The adapter applies from `adapter_start` on. An activated one that is not invoked, never.
-        start = _last_match(self.token_ids, invocation_ids)
+        start = _last_match(job.prompt_ids, invocation_ids)
         self.adapter = None if start is None else job.adapter
         self.adapter_start = start or 0
         self.lookup = PromptLookup(self.token_ids)
+        self.draft: Draft | None = None  # at the end of its latest span
+        self.last_row: int | None = None  # its next token is on the device, among the last picks
+        self.has_slow_mask = False  # its grammar's last mask took too long to run ahead of
         self.mask_seconds = 0.0  # what its grammar has lately used beyond the other tasks'
         self.cached_tokens: int | None = None  # set when it first runs
         self.prompt_logprobs: list[Logprobs | None] | None = (
@@ -55,6 +58,11 @@ class Task:
         return len(self.token_ids) - self.num_computed
 
     @property
+    def is_decoding(self) -> bool:
+        """Only its last token is still to run, though that one may not have come back yet."""
+        return self.num_pending <= 1
+
+    @property
     def tokens_left(self) -> int:
         return self.prompt_length + self.job.max_tokens - len(self.token_ids)
 
@@ -62,6 +70,10 @@ class Task:
     def is_scoring(self) -> bool:
         """Some of the prompt's logprobs are still to come."""
         return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length
+
+    @property
+    def unscored_ids(self) -> list[int]:
+        return self.token_ids[len(self.prompt_logprobs or ()) : self.prompt_length]
 
     @property
     def first_logit(self) -> int:

@@ -171,7 +171,7 @@ def test_plain_greedy_rows_leave_an_accelerator_as_ids(device):
     pickers = [sampler(temperature=0), sampler(seed=1), sampler(temperature=0, logprobs=0)]
     only_best = [picker.needs_only_best for picker in pickers]
     best, *whole, broken = fetch_rows(torch.tensor(rows, device=device), [*only_best, True])
-    assert pickers[0].pick(best) == best == rows[0].argmax()
+    assert pickers[0].pick(best) == rows[0].argmax()
     np.testing.assert_array_equal(whole, rows[1:3])
     with pytest.raises(TokenlineError, match="not finite"):
         pickers[0].pick(broken)

@@ -1,0 +1,92 @@
+"""What a drafted token costs and how likely it is to be accepted, both learned while serving."""
+
+from collections.abc import Sequence
+
+COST_MEMORY_STEPS = 64
+OUTLIER = 2.0  # a step counts as at most this many times slower or faster than expected
+PRIOR_VARIANCE = 0.5  # in rows squared: how far steps must differ before their times set the slope
+
+# A pick of confidence c is accepted about LEAST_CHANCE + CHANCE_PER_CONFIDENCE * c of the time.
+# That is the fit for SmolLM2-135M drafting for SmolLM2-1.7B, on prose and code.
+LEAST_CHANCE = 0.24
+CHANCE_PER_CONFIDENCE = 0.76
+FIRST_CONFIDENCE = 0.7
+CONFIDENCE_MEMORY_TOKENS = 12
+PRIOR_TOKENS = 4.0  # that rule counts as much as this many tokens of a task's own record
+FADE_PER_STEP = 0.97
+
+
+class StepCost:
+    """The seconds that a model's step takes: a line through its recent steps, by their rows."""
+
+    def __init__(self, free_rows: float) -> None:
+        """Until steps of several sizes are seen, `free_rows` cost as much as a step of none."""
+        self._free_rows = free_rows
+        self.num_steps = 0
+        self._rows = self._seconds = self._variance = self._covariance = 0.0
+
+    @property
+    def per_row(self) -> float:
+        prior = self._seconds / (self._rows + self._free_rows)
+        slope = (self._covariance + PRIOR_VARIANCE * prior) / (self._variance + PRIOR_VARIANCE)
+        return min(max(slope, prior / 4), self._seconds / max(self._rows, 1))
+
+    def seconds(self, rows: int) -> float:
+        return self._seconds + self.per_row * (rows - self._rows)
+
+    def fade(self) -> None:
+        """Expect a little less, and give the next observation more weight."""
+        self._seconds *= FADE_PER_STEP
+        self.num_steps //= 2
+
+    def observe(self, rows: int, seconds: float) -> None:
+        if self.num_steps:
+            expected = self.seconds(rows)
+            seconds = min(max(seconds, expected / OUTLIER), expected * OUTLIER)
+        self.num_steps += 1
+        weight = 1 / min(self.num_steps, COST_MEMORY_STEPS)
+        more_rows, more_seconds = rows - self._rows, seconds - self._seconds
+        self._rows += weight * more_rows
+        self._seconds += weight * more_seconds
+        self._variance = (1 - weight) * (self._variance + weight * more_rows**2)
+        self._covariance = (1 - weight) * (self._covariance + weight * more_rows * more_seconds)
+
+
+class Acceptance:
+    """One task's record: how its drafts have fared against what their confidence promised.
+
+    An adapter, or a subject that the draft model does not know, lowers it. The record fades, so a
+    task that has stopped drafting tries again.
+    """
+
+    def __init__(self) -> None:
+        self._accepted = self._promised = 0.0
+        self._usual_confidence = FIRST_CONFIDENCE
+
+    @property
+    def usual_chance(self) -> float:
+        """That a pick which is not made yet is accepted, if all before it are."""
+        return self._chance(self._usual_confidence)
+
+    def expect(self, confidence: float) -> float:
+        """Take note of a pick, and return its chance."""
+        self._usual_confidence += (confidence - self._usual_confidence) / CONFIDENCE_MEMORY_TOKENS
+        return self._chance(confidence)
+
+    def fade(self) -> None:
+        self._accepted *= FADE_PER_STEP
+        self._promised *= FADE_PER_STEP
+        self._usual_confidence += (FIRST_CONFIDENCE - self._usual_confidence) * (1 - FADE_PER_STEP)
+
+    def record(self, confidences: Sequence[float], num_accepted: int) -> None:
+        """Picks after the first wrong one say nothing."""
+        self._accepted += num_accepted
+        self._promised += sum(map(_promise, confidences[: num_accepted + 1]))
+
+    def _chance(self, confidence: float) -> float:
+        trust = (self._accepted + PRIOR_TOKENS) / (self._promised + PRIOR_TOKENS)
+        return min(trust * _promise(confidence), 1.0)
+
+
+def _promise(confidence: float) -> float:
+    return LEAST_CHANCE + CHANCE_PER_CONFIDENCE * confidence
