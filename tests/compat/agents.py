@@ -12,6 +12,8 @@ import socket
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import takewhile
+from operator import eq
 
 from runners.pytorch.model import PAGE_TOKENS
 from tests.compat.venvs import FOLDER
@@ -119,5 +121,5 @@ def jobs_with(server, text):
 def cached_share(first, second):
     """The part of the first job's prompt that a prefix cache of whole pages gives the second."""
     assert (first.adapter, first.cache_salt) == (second.adapter, second.cache_salt)
-    shared = len(os.path.commonprefix([list(first.prompt_ids), list(second.prompt_ids)]))
+    shared = sum(takewhile(bool, map(eq, first.prompt_ids, second.prompt_ids)))
     return shared // PAGE_TOKENS * PAGE_TOKENS / len(first.prompt_ids)

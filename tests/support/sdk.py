@@ -1,5 +1,6 @@
-"""The OpenAI SDK, set to check every reply against its generated types."""
+"""The OpenAI and Anthropic SDKs, set to check every reply against their generated types."""
 
+import anthropic
 import openai
 
 
@@ -10,4 +11,10 @@ def sdk(server, *, strict=True):
         api_key="none",
         max_retries=0,
         _strict_response_validation=strict,
+    )
+
+
+def anthropic_sdk(server, *, api_key="none"):
+    return anthropic.Anthropic(
+        base_url=server.url, api_key=api_key, max_retries=0, _strict_response_validation=True
     )

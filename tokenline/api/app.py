@@ -2,12 +2,14 @@
 
 from fastapi import FastAPI, Response
 
-from tokenline.api import adapters, openai, openllm, playground, tokenize, vllm_demo
+from tokenline.api import adapters, openai, openllm, playground, tokenize, usage, vllm_demo
 from tokenline.api.anthropic import routes as anthropic
 from tokenline.api.errors import ErrorReply, add_error_handlers
 from tokenline.api.native import routes as native
 from tokenline.api.native.resume import ResumableStreams
 from tokenline.api.replies import CurrentEngine
+from tokenline.api.responses import routes as responses
+from tokenline.api.responses.store import ResponseStore
 from tokenline.errors import UnavailableError
 
 
@@ -21,8 +23,10 @@ def create_app() -> FastAPI:
         responses={"4XX": {"model": ErrorReply, "description": "The error names the cause."}},
     )
     app.state.streams = ResumableStreams()
+    app.state.responses = ResponseStore()
     add_error_handlers(app)
-    for routes in (native, adapters, openai, anthropic, tokenize, openllm, vllm_demo, playground):
+    dialects = native, openai, responses, anthropic, openllm, vllm_demo
+    for routes in (*dialects, adapters, tokenize, usage, playground):
         app.include_router(routes.router)
     app.add_api_route("/health", health, tags=["probes"])
     return app

@@ -25,13 +25,8 @@ async def list_models(
 ) -> dict[str, Any]:
     """The names that `model` may take."""
     engine = exchange.engine
-    adapters = [entry.name for entry in await engine.adapters.entries()]
-    names = dict.fromkeys(
-        [
-            *engine.settings.model_names,
-            *filter(exchange.caller.may_use, adapters),
-        ]
-    )
+    adapters = [entry.name for entry in await engine.adapter_entries(exchange.caller)]
+    names = dict.fromkeys([*engine.settings.model_names, *adapters])
     models = [_entry(name, engine, http) for name in names]
     if speaks_anthropic(http.scope):
         return page(models, paging)
