@@ -233,6 +233,9 @@ class ModelInfo:
     is_encoder_decoder: bool = False
     runs_blends: bool = True
     runs_lark: bool = True  # if not, a grammar needs its `json_schema`
+    # If not, a job with `output_ids` starts its seed, penalties and grammar afresh.
+    continues_exactly: bool = True
+    adapters_per_batch: int | None = None  # None is any number
 
 
 @dataclass(frozen=True, kw_only=True)
