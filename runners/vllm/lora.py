@@ -93,7 +93,8 @@ class LoraStore:
         adapter.check_fit(plan.linear_shapes)
         if skipped := sorted(adapter.loras.keys() - self._usable_layers):
             raise AdapterError(
-                f"vLLM would skip its LoRA on {skipped[0]}, which the pytorch backend applies {_SWITCH}"
+                f"vLLM would skip its LoRA on {skipped[0]}, "
+                f"which the pytorch backend applies {_SWITCH}"
             )
         if adapter.rank > plan.max_lora_rank:
             raise AdapterError(

@@ -1,9 +1,9 @@
 """What each tenant has used, by adapter, and its limit on tokens per minute."""
 
 import math
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from time import monotonic, time
 
 from tokenline.callers import Caller
 from tokenline.errors import OverloadedError
@@ -28,7 +28,7 @@ class Allowance:
     def __init__(self) -> None:
         self.tokens_per_minute: int | None = None
         self._spent = 0.0  # what the bucket lacks
-        self._updated = time.monotonic()
+        self._updated = monotonic()
 
     def check(self, num_tokens: int) -> None:
         """Refuse unless that many are left. A prompt over the limit needs a full bucket."""
@@ -47,7 +47,7 @@ class Allowance:
 
     def spend(self, num_tokens: int) -> None:
         if (limit := self.tokens_per_minute) is not None:
-            now = time.monotonic()
+            now = monotonic()
             refilled = (now - self._updated) * limit / 60
             self._spent = max(max(self._spent - refilled, 0) + num_tokens, 0)
             self._updated = now
@@ -57,7 +57,7 @@ class Accounts:
     """Counts since this process started. An edit of the keys file leaves them as they are."""
 
     def __init__(self) -> None:
-        self.since = int(time.time())
+        self.since = int(time())
         self.totals: dict[str | None, dict[str | None, Totals]] = {}  # by tenant, then by adapter
         self._allowances: dict[str, Allowance] = {}
 

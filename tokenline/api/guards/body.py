@@ -31,19 +31,11 @@ class Inbox:
     def __init__(self, *, is_archive: bool) -> None:
         self.is_archive = is_archive
         self._messages: asyncio.Queue[Message] = asyncio.Queue(1)
-        self._has_more = is_archive
         if not is_archive:
             self._messages.put_nowait({"type": "http.request", "body": b"{}"})
 
     async def receive(self) -> Message:
-        try:
-            async with asyncio.timeout(READ_SECONDS if self._has_more else None):
-                message = await self._messages.get()
-        except TimeoutError:
-            reason = f"no more of the body arrived for {READ_SECONDS:g} s"
-            raise BadRequestError(reason, code="body_timeout") from None
-        self._has_more = message.get("more_body", False)
-        return message
+        return await self._messages.get()
 
     async def fill_until_hangup(self, receive: Receive) -> None:
         """An archive is read only as fast as the route takes it."""
