@@ -95,12 +95,12 @@ class CudaModel:
                     self.info.vocab_size,
                     self.device,
                 )
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
             if not self._has_captured:
                 raise
-            # The self-check has passed, and the caches have since taken the memory.
+            # The kernels have passed the self-check. Most likely the caches took all the memory.
             logger.warning(
-                "There is no room for CUDA graphs, so decoding is slower; lower "
+                "Decoding runs without CUDA graphs, and is slower. If memory ran out, lower "
                 "TOKENLINE_KV_CACHE_BYTES or TOKENLINE_GPU_MEMORY_UTILIZATION. %s",
                 first_line(error),
             )

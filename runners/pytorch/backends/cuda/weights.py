@@ -46,6 +46,7 @@ class FusedWeights(HeldWeights):
             self._move(f"{op.name}.weight", weight[start:end])
             if op.bias and bias is not None:
                 self._move(f"{op.name}.bias", bias[start:end])
+        torch.cuda.empty_cache()  # or later matrices would leave gaps in what the old ones held
         return Projection(layers, bounds, weight, bias)
 
     def _move(self, name: str, place: Tensor) -> None:
