@@ -19,7 +19,7 @@ from tokenline.contract import (
 from tokenline.errors import StartupError
 from tokenline.grammars.matcher import Matchers
 
-from .arguments import Plan, engine_config, make_plan, startup_error
+from .arguments import ADAPTERS_PER_BATCH, Plan, engine_config, make_plan, startup_error
 from .engine import Engine
 from .grammars import GrammarBudget
 from .jobs import Submission, runs_lark
@@ -61,6 +61,8 @@ class VllmRunner:
             vocab_size=llm.model_config.get_vocab_size(),
             runs_blends=False,
             runs_lark=runs_lark(llm),
+            continues_exactly=False,
+            adapters_per_batch=ADAPTERS_PER_BATCH,
         )
 
     async def _launch(self) -> Engine:

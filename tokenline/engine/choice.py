@@ -46,4 +46,4 @@ def can_go_on(job: Job, info: ModelInfo) -> bool:
     sampling = job.sampling
     is_seeded = sampling.seed is not None and sampling.temperature > 0
     has_state = is_seeded or sampling.presence_penalty or sampling.frequency_penalty or job.grammar
-    return not has_state
+    return info.continues_exactly or not has_state

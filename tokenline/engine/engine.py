@@ -40,7 +40,8 @@ from tokenline.settings import Settings
 from tokenline.text.codec import Codec
 
 if TYPE_CHECKING:
-    from adapters.registry import AdapterRegistry, Entry, Used
+    from adapters.registry import AdapterRegistry, Entry
+    from adapters.resolver import Used
 
 MAX_ADAPTER_CODECS = 8
 logger = logging.getLogger("tokenline")
@@ -117,7 +118,9 @@ class Engine:
         for generation in self._open:
             if (name := generation.adapter_name) and caller.may_use(name):
                 (running if generation.num_running else waiting).add(name)
-        activity = AdapterActivity(running, waiting, self.settings.max_num_seqs)
+        activity = AdapterActivity(
+            running, waiting, self.info.adapters_per_batch or self.settings.max_num_seqs
+        )
         return self.metrics.render(self.status(), self.adapters, activity, self.keys)
 
     async def adapter_entries(self, caller: Caller) -> list["Entry"]:
