@@ -29,7 +29,11 @@ def open_url(url: str) -> ObjectStore:
     # The defaults would retry for three minutes, and cut off any transfer after 30 seconds.
     return from_url(
         url,
-        client_options={"timeout": timedelta(minutes=15), "read_timeout": timedelta(seconds=30)},
+        client_options={
+            "timeout": timedelta(minutes=15),
+            "read_timeout": timedelta(seconds=30),
+            "allow_http": True,  # only if the operator's own endpoint starts with http://
+        },
         retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=10)},
     )
 

@@ -12,7 +12,14 @@ import pytest
 
 from adapters import stillness, watched
 from adapters.registry import AdapterRegistry, Entry
-from tests.support.adapters import ADAPTER_BYTES, make_still, read_adapter, truncate, write_adapter
+from tests.support.adapters import (
+    ADAPTER_BYTES,
+    make_still,
+    read_adapter,
+    tar_of,
+    truncate,
+    write_adapter,
+)
 from tokenline.contract import LoadedAdapter
 from tokenline.errors import AdapterError, BadRequestError, NotFoundError, StartupError
 
@@ -439,3 +446,30 @@ async def test_a_blend_that_cannot_be_made_is_refused(registry, directory, weigh
     with pytest.raises(BadRequestError, match=cause) as caught:
         await digest_of(registry, weights)
     assert caught.value.param == "adapter"
+
+
+async def test_a_folder_whose_new_files_were_refused_says_so_until_it_is_mended(
+    registry, directory
+):
+    async def refusals():
+        await digest_of(registry, "a")
+        return [entry.refusal for entry in await registry.entries() if entry.refusal]
+
+    assert await refusals() == []
+    truncate(write_adapter(directory / "a", seed=9) / "adapter_model.safetensors")
+    [refusal] = await refusals()
+    assert "truncated" in refusal and registry.num_refused_folders == 1
+    write_adapter(directory / "a", seed=9)
+    assert (await refusals(), registry.num_refused_folders) == ([], 0)
+
+
+async def test_with_no_store_an_upload_outlasts_its_eviction(registry, tmp_path):
+    async def chunks():
+        yield tar_of(write_adapter(tmp_path / "x", seed=7))
+
+    entry = await registry.upload("x", chunks())
+    for name in "ab":
+        await digest_of(registry, name)
+    assert not registry.is_loaded(entry.digest)
+    assert await digest_of(registry, "x") == entry.digest
+    await registry.stop()

@@ -11,7 +11,9 @@ import pytest
 from adapters.releases import Change, Release, Version
 from tests.conftest import ADMIN_KEY
 from tests.support.adapters import read_adapter, tar_of, write_adapter
+from tests.support.fake import serve_fake
 from tokenline.api.adapters import routes
+from tokenline.keys import key_digest
 
 ADMIN = {"Authorization": f"Bearer {ADMIN_KEY}"}
 TAR = {"Content-Type": "application/x-tar"}
@@ -206,3 +208,46 @@ def test_vllms_routes_load_replace_and_unload(fake, http, name, tmp_path):
         body = {"lora_name": name, "lora_path": path}
         assert fake.post(f"/v1/{verb}_lora_adapter", body).status_code == 401
     assert [call("unload", lora_int_id=1).status_code for _ in range(2)] == [200, 404]
+
+
+def test_a_tenant_uploads_its_own_adapters_and_learns_nothing_of_others(tmp_path):
+    (tmp_path / "keys.toml").write_text(
+        f'[tenants.acme]\nkey_sha256 = "{key_digest(b"acme-key")}"\n'
+        'adapters = ["acme-*", "shared"]\nmay_push = ["acme-*"]\n'
+    )
+    folder = write_adapter(tmp_path / "weights")
+    upload = {"content": tar_of(folder), "headers": TAR}
+    with (
+        serve_fake(admin_key=ADMIN_KEY, keys_file=tmp_path / "keys.toml") as server,
+        httpx.Client(base_url=f"{server.url}/v1", headers={"X-API-Key": "acme-key"}) as http,
+    ):
+
+        def attempts(name):
+            body = {"lora_name": name, "lora_path": str(folder)}
+            replies = [
+                http.get(f"adapters/{name}/versions"),
+                http.post("stream", json={"prompt": "Hi", "adapter": f"{name}@1"}),
+                http.put(f"adapters/{name}", **upload),
+                http.put(f"adapters/{name}/traffic", json={"1": 100}),
+                http.put(f"adapters/{name}", json={"source": str(folder)}),
+                http.post("load_lora_adapter", json=body),
+                http.post("unload_lora_adapter", json=body),
+                http.delete(f"adapters/{name}"),
+            ]
+            return [(reply.status_code, reply.text) for reply in replies]
+
+        absent = attempts("rival")
+        for name in ("rival", "shared", "shared@rival", "acme-bot"):
+            url = f"{server.url}/v1/adapters/{name}"
+            httpx.put(url, json={"source": str(folder)}, headers=ADMIN).raise_for_status()
+        assert attempts("rival") == absent and {status for status, _ in absent} == {404}
+        assert {status for status, _ in attempts("shared@rival")} == {404}
+        assert [one["name"] for one in http.get("adapters").json()["data"]] == [
+            "acme-bot",
+            "shared",
+        ]
+        assert [status for status, _ in attempts("shared")] == [200, 200, *[403] * 6]
+        assert [status for status, _ in attempts("acme-bot")] == [*[200] * 4, 403, 403, 200, 404]
+        (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
+        reply = http.put("adapters/acme-bot", content=tar_of(folder), headers=TAR)
+        assert "only upload weights as adapter_model.safetensors" in reply.text

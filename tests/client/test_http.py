@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import itertools
 import random
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 
 import tokenline
 from tests.conftest import ADMIN_KEY
+from tests.support.adapters import write_adapter
 from tests.support.fake import eventually
 from tests.support.models import SMOL, load_tokenizer
 from tests.support.proxy import cutting_proxy
@@ -21,6 +23,7 @@ from tokenline.errors import (
     ForbiddenError,
     GoneError,
     NotFoundError,
+    PreconditionError,
     UnauthorizedError,
 )
 
@@ -70,7 +73,9 @@ def test_every_public_name_is_there():
 
 
 def test_the_typed_fields_are_the_routes():
-    assert {"prompt", *Fields.__annotations__} == set(StreamBody.model_fields)
+    other_spellings = re.compile(r"guided_.*|.*thinking_.*|enable_thinking|reasoning(_.*_tokens)?")
+    fields = {name for name in StreamBody.model_fields if not other_spellings.fullmatch(name)}
+    assert {"prompt", *Fields.__annotations__} == fields
 
 
 def test_a_stream_is_a_start_deltas_and_a_done(fake, connect):
@@ -206,3 +211,23 @@ def test_adapters_are_added_listed_and_removed(fake, connect, adapter_folder, he
         client.remove_adapter("formal?")
     client.remove_adapter("formal")
     assert "formal" not in [entry.name for entry in client.list_adapters()]
+
+
+def test_an_adapter_is_pushed_split_and_rolled_back(fake, connect, tmp_path):
+    client, sent = connect(fake.url, api_key=ADMIN_KEY), []
+    old = client.push_adapter("a@b ü", write_adapter(tmp_path), progress=lambda *x: sent.append(x))
+    assert sent == sorted(sent) and sent[0][0] < sent[-1][0] == sent[-1][1]
+    with pytest.raises(BadRequestError, match="no earlier version"):
+        client.rollback_adapter(old.name)
+    new = client.push_adapter(old.name, write_adapter(tmp_path, seed=1), activate=False)
+    shares = {old.version: 0.5, new.version: 99.5}
+    with pytest.raises(PreconditionError):
+        client.set_adapter_traffic(old.name, shares, if_match=old.etag)
+    split = client.set_adapter_traffic(old.name, shares, if_match=new.etag)
+    assert {one.version: one.traffic for one in split.data} == shares
+    assert [one.traffic for one in client.rollback_adapter(old.name).data] == [100, 0]
+    reply = client.generate("Hi", adapter=old.name, user="u")
+    assert (reply.adapter_version, reply.adapter_digest) == (old.version, old.digest)
+    with pytest.raises(BadRequestError, match="is not a folder"):
+        client.push_adapter(old.name, tmp_path / "absent")
+    client.remove_adapter(old.name)

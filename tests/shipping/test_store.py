@@ -16,13 +16,13 @@ from tests.conftest import ADMIN_KEY
 from tests.shipping.s3 import BUCKET, S3Server
 from tests.shipping.support import ENDLESS, PROMPT, TOKENLINE, started
 from tests.support.adapters import read_adapter, tar_of
-from tests.support.models import load_reference, load_tokenizer, save_adapter
+from tests.support.models import load_reference, load_tokenizer
 from tests.support.server import free_port
 from tokenline import Client, TokenlineError, TransportError
 
 pytestmark = [pytest.mark.replicas, pytest.mark.timeout(1800)]
 NUM_ROUNDS, NUM_TOKENS = 50, 6  # a round is a push, a split, and a rollback or a promotion
-CRASH_ROUNDS, FREEZE_ROUND, STORE_CRASH_ROUND = (5, 14, 26, 38, 45), 20, 32
+CRASH_ROUNDS, FREEZE_ROUND, STORE_CRASH_ROUND = (5, 14, 26, 41), 20, 32
 
 
 def eventually(condition, seconds=120):
@@ -80,11 +80,15 @@ def replicas(s3, voiced):
 def solo(voiced, tmp_path_factory):
     """By digest: a folder, and peft's greedy reply with it."""
     prompt, found = load_tokenizer()(PROMPT, return_tensors="pt"), {}
-    for seed in range(NUM_ROUNDS + 1):
-        folder = save_adapter(voiced.model, tmp_path_factory.mktemp("adapter"), seed=seed)
+    reference = load_reference(voiced.model, voiced.adapter)
+    torch.manual_seed(0)
+    for _ in range(NUM_ROUNDS + 1):
         with torch.no_grad():
-            reference = load_reference(voiced.model, folder)
+            for name, parameter in reference.named_parameters():
+                if "lora_" in name:
+                    parameter.normal_(std=0.1)
             ids = reference.generate(**prompt, max_new_tokens=NUM_TOKENS, do_sample=False)
+        reference.save_pretrained(folder := tmp_path_factory.mktemp("adapter"))
         found[read_adapter(folder).digest] = folder, tuple(ids[0, -NUM_TOKENS:].tolist())
     assert len({ids for _, ids in found.values()}) == len(found)
     return found

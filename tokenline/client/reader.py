@@ -22,11 +22,13 @@ _SHAPES: dict[str, TypeAdapter[Any]] = {
     "delta": TypeAdapter(Delta),
     "done": TypeAdapter(Done),
 }
-# A class comes before its subclasses.
+# A class comes before its subclasses. One that needs more than the reply holds is left out.
 _ERRORS = [
     kind
     for kind in vars(errors).values()
-    if isinstance(kind, type) and issubclass(kind, TokenlineError)
+    if isinstance(kind, type)
+    and issubclass(kind, TokenlineError)
+    and kind.__init__ is TokenlineError.__init__
 ]
 
 

@@ -38,6 +38,7 @@ class Fields(TypedDict, total=False):
     parallel_tool_calls: bool | None
     reasoning_effort: str | None
     reasoning_budget: int | None
+    include_reasoning: bool | None
     thinking: bool | None
     structured_outputs: Mapping[str, Any] | None
     suffix: str | None
