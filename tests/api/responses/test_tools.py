@@ -100,14 +100,25 @@ def test_a_custom_tool_takes_plain_text(fake, stream):
     respond(fake, input=[result], previous_response_id=first["id"], tools=[PATCH])
     assert json.dumps(text, ensure_ascii=False) in last_prompt(fake)
     assert "It applied." in last_prompt(fake)
-    assert (
-        len(
-            sdk(fake)
-            .responses.input_items.list(respond(fake, input=[*first["output"], result])["id"])
-            .data
-        )
-        == 2
+
+
+def test_tools_in_an_item_stay_on_offer_in_the_chat(fake):
+    offer = {"type": "additional_tools", "role": "developer", "tools": [PATCH, WEATHER]}
+    fake.says(call("patch", input="a"))
+    first = respond(fake, input=[offer, offer, QUESTION])
+    second = respond(
+        fake, previous_response_id=first["id"], tools=[WEATHER | {"description": "New."}]
     )
+
+    assert written(first) == written(second) == [("custom_tool_call", "a")]
+    assert "New." in last_prompt(fake) and FUNCTION["description"] not in last_prompt(fake)
+    listed = sdk(fake).responses.input_items.list(second["id"], order="asc").data
+    assert [item.type for item in listed] == [
+        *["additional_tools"] * 2,
+        "message",
+        "custom_tool_call",
+        "message",
+    ]
 
 
 def test_a_custom_tools_grammar_is_shown_and_named_as_not_enforced(fake):

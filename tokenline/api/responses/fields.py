@@ -8,9 +8,10 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 from tokenline.api.body import Body, Validation, invalid_field
 from tokenline.api.dialect import DialectSampling
 from tokenline.api.format_fields import StructuredFields
+from tokenline.api.openai.envelope import Json
 from tokenline.api.reasoning_fields import Reasoning, ReasoningFields
-from tokenline.api.responses.input_items import Input, Json
-from tokenline.api.responses.tools import Tool, Toolbox, ToolChoice
+from tokenline.api.responses.input_items import Input
+from tokenline.api.responses.tools import Tool, Toolbox, ToolChoice, echoed, passed_over
 from tokenline.api.responses.unions import without_tags
 from tokenline.contract import Sampling
 from tokenline.errors import BadRequestError
@@ -37,7 +38,7 @@ class TextFormat(Body):
 
 
 class TextOptions(Body):
-    format: TextFormat = TextFormat(type="text")
+    format: TextFormat = TextFormat(type="text", schema=None)
     verbosity: Literal["low", "medium", "high"] = "medium"
 
 
@@ -122,7 +123,8 @@ class ResponseBody(DialectSampling, ReasoningFields, StructuredFields):
         )
 
     def ignored(self) -> Iterator[str]:
-        """Wishes that agents send as a matter of course, and that no open model has a way for."""
+        """What agents send as a matter of course, so that a refusal would lock them out."""
+        yield from passed_over(self.tools, "tools")
         if self.text.verbosity != "medium":
             yield "text.verbosity"
         if self.reasoning.summary in ("concise", "detailed"):
@@ -130,14 +132,14 @@ class ResponseBody(DialectSampling, ReasoningFields, StructuredFields):
         if self.truncation == "auto":
             yield "truncation"
 
-    def echoed(self, sampling: Sampling, toolbox: Toolbox) -> Json:
+    def echoed(self, sampling: Sampling) -> Json:
         """`sampling` has the model's defaults filled in."""
         repeated = {"instructions", "previous_response_id", "parallel_tool_calls", "max_tool_calls"}
         repeated |= {"top_logprobs", "store", "background", "metadata"}
         repeated |= {"user", "prompt_cache_key", "safety_identifier"}
         choice = self.tool_choice
         return self.model_dump(include=repeated) | {
-            "tools": toolbox.echoed,
+            "tools": echoed(self.tools),
             "tool_choice": choice
             if isinstance(choice, str)
             else choice.model_dump(exclude_none=True),

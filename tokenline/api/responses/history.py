@@ -6,17 +6,18 @@ from pydantic_core import from_json
 
 from tokenline.api.body import Validation
 from tokenline.api.chat_fields import CalledFunction
+from tokenline.api.openai.envelope import Json
 from tokenline.api.replies import dump
 from tokenline.api.responses import ids
 from tokenline.api.responses.input_items import (
+    AdditionalTools,
     HostedItem,
     Input,
     ItemReference,
-    Json,
     MessageItem,
 )
 from tokenline.api.responses.store import ResponseStore, StoredResponse
-from tokenline.api.responses.tools import CUSTOM_INPUT, flat_name
+from tokenline.api.responses.tools import CUSTOM_INPUT, Tool, flat_name, passed_over
 from tokenline.callers import Caller
 from tokenline.errors import NotFoundError, shown
 from tokenline.settings import Settings
@@ -50,11 +51,20 @@ class History:
                 self._add(item.id, from_json(referred))
             else:
                 self._add(item.id, item.stored() | {"status": "completed"})
+            if isinstance(item, AdditionalTools):
+                self.ignored += passed_over(item.tools, f"input[{i}].tools")
         _check_stored_bytes(stored_bytes, settings)
 
-    def messages(self, instructions: str | None, settings: Settings) -> list[Json]:
+    def chat(self, instructions: str | None, settings: Settings) -> tuple[list[Json], list[Tool]]:
+        """The messages, and the tools that items offer."""
+        said, tools = [], []
+        for item in map(from_json, self.items.values()):
+            if item["type"] == "additional_tools":
+                tools += AdditionalTools.parse(item).tools
+            else:
+                said.append(item)
         opening = [{"role": "system", "content": instructions}] if instructions else []
-        return opening + _messages(map(from_json, self.items.values()), Validation(settings))
+        return opening + _messages(said, Validation(settings)), tools
 
     def _add(self, item_id: str | None, item: Json) -> None:
         if not item_id or item_id in self.items:

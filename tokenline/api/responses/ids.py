@@ -6,6 +6,7 @@ _NUM_DIGITS = 32
 _PREFIXES = {
     "message": "msg",
     "reasoning": "rs",
+    "additional_tools": "at",
     "function_call": "fc",
     "function_call_output": "fco",
     "custom_tool_call": "ctc",

@@ -5,9 +5,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Field
 
 from tokenline.api.body import Body
+from tokenline.api.openai.envelope import Json
+from tokenline.api.responses.tools import Tool, echoed
 from tokenline.api.responses.unions import by_type, marked, tag
 
-Json = dict[str, Any]
+
+# Clients send a reply's items back whole, with these in them.
+_SENT_BACK = ("status", "phase", "caller", "created_by", "parsed_arguments", "encrypted_content")
 
 
 class TextPart(Body):
@@ -46,7 +50,7 @@ def _input_parts(content: Content) -> list[Json]:
 class Item(Body):
     """What all items have."""
 
-    accepted = ("status", "phase", "caller", "created_by", "parsed_arguments", "encrypted_content")
+    accepted = _SENT_BACK
 
     id: str | None = None
 
@@ -86,7 +90,7 @@ class CustomCallItem(Item):
 
 
 class CallOutputItem(Item):
-    accepted = (*Item.accepted, "name", "namespace")
+    accepted = (*_SENT_BACK, "name", "namespace")
 
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
@@ -115,6 +119,17 @@ class ReasoningItem(Item):
         }
 
 
+class AdditionalTools(Item):
+    """Offers tools as `tools` does, but stays in the chat. Codex uses it for some models."""
+
+    type: Literal["additional_tools"]
+    role: Literal["developer"] = "developer"
+    tools: Annotated[list[Tool], Field(fail_fast=True)]
+
+    def stored(self) -> Json:
+        return {"type": self.type, "role": self.role, "tools": echoed(self.tools)}
+
+
 class ItemReference(Body):
     """Stands for an item of a stored response."""
 
@@ -139,6 +154,7 @@ _KINDS = {
     "function_call_output": "output",
     "custom_tool_call_output": "output",
     "reasoning": "reasoning",
+    "additional_tools": "additional_tools",
     "item_reference": "item_reference",
 }
 
@@ -157,6 +173,7 @@ InputItem = Annotated[
     | Annotated[CustomCallItem, tag("custom_tool_call")]
     | Annotated[CallOutputItem, tag("output")]
     | Annotated[ReasoningItem, tag("reasoning")]
+    | Annotated[AdditionalTools, tag("additional_tools")]
     | Annotated[ItemReference, tag("item_reference")]
     | Annotated[HostedItem, tag("hosted")],
     Discriminator(

@@ -6,9 +6,9 @@ from itertools import islice
 from typing import Any
 
 from tokenline.api.dialect import spelling
+from tokenline.api.openai.envelope import Json
 from tokenline.api.replies import finite
 from tokenline.api.responses.custom_input import CustomInput
-from tokenline.api.responses.input_items import Json
 from tokenline.api.responses.tools import Callee
 from tokenline.events import TokenLogprob
 

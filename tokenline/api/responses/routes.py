@@ -8,9 +8,9 @@ from fastapi import Request as HttpRequest
 
 from tokenline.api.dialect import SSE_OR_JSON, sse_reply
 from tokenline.api.exchange import CurrentExchange, ParsedRoute
+from tokenline.api.openai.envelope import Json
 from tokenline.api.replies import dump, json_reply
 from tokenline.api.responses.fields import ResponseBody
-from tokenline.api.responses.input_items import Json
 from tokenline.api.responses.run import ResponseRun, no_response
 from tokenline.api.responses.store import ResponseStore, StoredResponse
 from tokenline.engine.offload import offload_unless_tiny

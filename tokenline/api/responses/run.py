@@ -8,11 +8,11 @@ from fastapi import Response
 from tokenline.api.dialect import adapter_named, model_events
 from tokenline.api.exchange import Exchange
 from tokenline.api.kept import KeptStream
+from tokenline.api.openai.envelope import Json
 from tokenline.api.replies import dump, dump_rendered, json_reply
 from tokenline.api.responses import ids
 from tokenline.api.responses.fields import ResponseBody
 from tokenline.api.responses.history import History
-from tokenline.api.responses.input_items import Json
 from tokenline.api.responses.store import ResponseStore, StoredResponse
 from tokenline.api.responses.tools import Toolbox
 from tokenline.api.responses.writer import ResponseWriter
@@ -53,18 +53,18 @@ class ResponseRun:
         exchange.size_bytes += history.size_bytes + len(history.items) ** 2
 
         def prepare() -> list[str]:
-            toolbox = Toolbox(body.tools)
-            messages = history.messages(body.instructions, engine.settings)
+            messages, added_tools = history.chat(body.instructions, engine.settings)
+            toolbox = Toolbox(body.tools, added_tools)
             adapter = adapter_named(body.model, engine)
             self._request = body.to_request(self._id, adapter, messages, toolbox)
             self._writer = ResponseWriter(
                 self._id,
-                body.echoed(engine.defaults.sampling_for(self._request), toolbox),
+                body.echoed(engine.defaults.sampling_for(self._request)),
                 toolbox,
                 num_input_items=len(history.items),
                 special_ids=engine.codec.vocabulary.special_ids,
             )
-            return [*body.ignored(), *toolbox.ignored, *history.ignored]
+            return [*body.ignored(), *history.ignored]
 
         exchange.ignore(*await exchange.run(prepare))
 

@@ -11,7 +11,7 @@ from pydantic import Discriminator, Field
 
 from tokenline.api.body import Body
 from tokenline.api.chat_fields import FunctionName
-from tokenline.api.responses.input_items import Json
+from tokenline.api.openai.envelope import Json
 from tokenline.api.responses.unions import by_type, marked, tag
 from tokenline.request import NamedTool
 
@@ -115,6 +115,22 @@ Tool = Annotated[
 ]
 
 
+def echoed(tools: Sequence[Tool]) -> list[Json]:
+    """Those that the model is offered, as a response lists them."""
+    return [tool.echoed() for tool in tools if not isinstance(tool, HostedTool)]
+
+
+def passed_over(tools: Sequence[Tool], path: str) -> Iterator[str]:
+    """The paths of hosted tools, and of grammars, which the model is shown but not held to."""
+    for i, tool in enumerate(tools):
+        if isinstance(tool, HostedTool):
+            yield f"{path}[{i}].{tool.type}"
+        elif isinstance(tool, Namespace):
+            yield from passed_over(tool.tools, f"{path}[{i}].tools")
+        elif isinstance(tool, CustomTool) and tool.format.type == "grammar":
+            yield f"{path}[{i}].format"
+
+
 class ChosenTool(Body):
     type: Literal["function", "custom"]
     name: str
@@ -156,21 +172,14 @@ class Callee:
 class Toolbox:
     """The functions that the model is offered, and the way back from a call to its tool."""
 
-    def __init__(self, tools: Sequence[Tool]) -> None:
-        self.functions: list[Json] = []
-        self.ignored: list[str] = []
-        self.echoed = [tool.echoed() for tool in tools if not isinstance(tool, HostedTool)]
+    def __init__(self, tools: Sequence[Tool], added: Sequence[Tool] = ()) -> None:
+        """`added` come from the chat's items. Of two with one name, the later one is offered."""
         self._callees: dict[str, Callee] = {}
-        for i, tool in enumerate(tools):
-            if isinstance(tool, HostedTool):
-                self.ignored.append(f"tools[{i}].{tool.type}")
-            elif isinstance(tool, Namespace):
-                for j, member in enumerate(tool.tools):
-                    # What the namespace says of itself is told once, with its first tool.
-                    preface = "" if j else tool.description
-                    self._add(member, f"tools[{i}].tools[{j}]", tool.name, preface)
-            else:
-                self._add(tool, f"tools[{i}]")
+        earlier = {function["name"]: function for function in self._functions(added)}
+        own = list(self._functions(tools))
+        for function in own:
+            earlier.pop(function["name"], None)
+        self.functions = [{"type": "function", "function": f} for f in (*earlier.values(), *own)]
 
     def callee(self, function_name: str) -> Callee:
         """A model may call a function that it was not offered; the client can tell it so."""
@@ -193,18 +202,15 @@ class Toolbox:
             if tool.type in ("function", "custom"):
                 yield flat_name(tool.namespace, tool.name or "")
 
-    def _add(
-        self,
-        tool: FunctionTool | CustomTool,
-        path: str,
-        namespace: str | None = None,
-        preface: str = "",
-    ) -> None:
-        name = flat_name(namespace, tool.name)
-        function = tool.function() | {"name": name}
-        if preface:
-            function["description"] = f"{preface}\n\n{tool.description or ''}".strip()
-        if isinstance(tool, CustomTool) and tool.format.type == "grammar":
-            self.ignored.append(f"{path}.format")  # the model is shown it, but not held to it
-        self.functions.append({"type": "function", "function": function})
-        self._callees[name] = Callee(tool.name, namespace, isinstance(tool, CustomTool))
+    def _functions(self, tools: Sequence[Tool], namespace: str | None = None) -> Iterator[Json]:
+        for tool in tools:
+            if isinstance(tool, Namespace):
+                members = list(self._functions(tool.tools, tool.name))
+                if members and tool.description:  # is told once, with the first tool
+                    own = members[0].get("description", "")
+                    members[0]["description"] = f"{tool.description}\n\n{own}".strip()
+                yield from members
+            elif not isinstance(tool, HostedTool):
+                name = flat_name(namespace, tool.name)
+                self._callees[name] = Callee(tool.name, namespace, isinstance(tool, CustomTool))
+                yield tool.function() | {"name": name}

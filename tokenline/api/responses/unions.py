@@ -24,7 +24,9 @@ def by_type(expected: str, default: str | None = None) -> Discriminator:
     def kind(value: Any) -> str:
         if isinstance(value, dict):
             return marked(value.get("type") or default)
-        return marked({str: "string", list: "list"}.get(type(value)))
+        if isinstance(value, list):
+            return marked("list")
+        return marked("string") if isinstance(value, str) else ""
 
     return Discriminator(
         kind, custom_error_type="wrong_kind", custom_error_message=f"should be {expected}"

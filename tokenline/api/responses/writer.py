@@ -4,9 +4,9 @@ import time
 from collections.abc import Collection, Sequence
 from itertools import count
 
+from tokenline.api.openai.envelope import Json
 from tokenline.api.replies import json_size
 from tokenline.api.responses import ids
-from tokenline.api.responses.input_items import Json
 from tokenline.api.responses.output_items import (
     CustomCall,
     FunctionCall,
