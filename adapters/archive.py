@@ -16,6 +16,7 @@ from .folder import Files, read_files
 
 MAX_MEMBERS = 1024
 MAX_HEADER_BYTES = 4 << 10  # for one member's long name and attributes
+MAX_ALL_HEADERS_BYTES = 256 << 10
 _WRITE_BYTES = 4 << 20
 _COMPRESSED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd"}
 _EXTENDED_HEADERS = (
@@ -95,7 +96,7 @@ def _list_members(file: IO[bytes]) -> dict[PurePosixPath, tarfile.TarInfo]:
     file.seek(0)
     members = {}
     try:
-        with tarfile.open(fileobj=file, mode="r:", tarinfo=_Member) as tar:
+        with _Tar(fileobj=file, tarinfo=_Member) as tar:
             for count, member in enumerate(tar, 1):
                 if count > MAX_MEMBERS:
                     raise AdapterError(f"its tar has more than {MAX_MEMBERS} members")
@@ -119,20 +120,31 @@ def _checked_path(member: tarfile.TarInfo) -> PurePosixPath:
         raise AdapterError(
             f"its tar has a link, {shown(member.name)}: pack the files themselves, as `tar -h` does"
         )
-    if member.issparse() or not (member.isfile() or member.isdir()):
+    if not (member.isfile() or member.isdir()):
         raise AdapterError(f"its tar has {shown(member.name)}, which is no plain file or folder")
     return path
+
+
+class _Tar(tarfile.TarFile):
+    header_bytes = 0
 
 
 class _Member(tarfile.TarInfo):
     """Checks a header's size before tarfile, which would read and parse one of any size."""
 
-    def _proc_member(self, tar: tarfile.TarFile) -> Any:
-        if self.size < 0 or (self.type in _EXTENDED_HEADERS and self.size > MAX_HEADER_BYTES):
-            raise tarfile.ReadError
+    def _proc_member(self, tar: "_Tar") -> Any:
+        if self.type in _EXTENDED_HEADERS:
+            tar.header_bytes += max(self.size, 128)
+            if not 0 <= self.size <= MAX_HEADER_BYTES or tar.header_bytes > MAX_ALL_HEADERS_BYTES:
+                raise AdapterError("its tar has names or attributes that are too long")
         if self.type == tarfile.GNUTYPE_SPARSE:
-            raise AdapterError(f"its tar has a sparse file, {shown(self.name)}")
+            self._refuse_sparse()
         member = super()._proc_member(tar)  # type: ignore[misc]
-        if member.size < 0:  # from an extended header; tarfile would go backwards
+        if member.size < 0:  # tarfile would go backwards
             raise tarfile.ReadError
         return member
+
+    def _refuse_sparse(self, *_: object) -> None:
+        raise AdapterError("its tar has a sparse file: pack it without `--sparse`")
+
+    _proc_gnusparse_00 = _proc_gnusparse_01 = _proc_gnusparse_10 = _refuse_sparse

@@ -103,9 +103,10 @@ class Ledger:
         try:
             async with self._lock:
                 await self._catch_up()
-        except StoreError as error:
+        except Exception as error:  # a replica that stopped following would be stale for good
             if self.is_store_up:
-                logger.warning("The adapter store is down; loaded adapters go on: %s", error.detail)
+                cause = error.detail if isinstance(error, StoreError) else repr(error)
+                logger.warning("The adapter store is down; loaded adapters go on: %s", cause)
             self.is_store_up = False
 
     async def _catch_up(self) -> None:

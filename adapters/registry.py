@@ -165,6 +165,7 @@ class AdapterRegistry:
         return self._entry(name, version)
 
     async def _check_has_versions(self, name: str, advice: str) -> None:
+        self._ledger.check_store_is_up()
         if not (await self.release(name)).versions:
             message = f"adapter {shown(name)} is a folder in TOKENLINE_ADAPTER_DIR: {advice}"
             raise BadRequestError(message, param="name")

@@ -56,7 +56,7 @@ def test_a_tar_that_is_cut_anywhere_is_refused(tmp_path):
         ("tokenizer.json", tarfile.SYMTYPE, "has a link"),
         ("tokenizer.json", tarfile.LNKTYPE, "has a link"),
         ("pipe", tarfile.FIFOTYPE, "no plain file"),
-        ("x" * 5000, tarfile.REGTYPE, "damaged"),
+        ("x" * 5000, tarfile.REGTYPE, "too long"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -65,6 +65,15 @@ def test_one_bad_member_spoils_the_tar(tmp_path, name, kind, cause):
     member.type, member.linkname = kind, "adapter_config.json"
     with pytest.raises(AdapterError, match=cause):
         read(member.tobuf() + tar_of(write_adapter(tmp_path)))
+
+
+@pytest.mark.parametrize("form", ["gnu", "pax"])
+def test_a_sparse_file_is_refused(folder, form):
+    with (folder / "holes").open("wb") as file:
+        file.truncate(1 << 20)
+    flags = ["--sparse", "--hole-detection=raw", f"--format={form}"]
+    with pytest.raises(AdapterError, match="sparse file"):
+        read(subprocess.check_output(["tar", "-c", *flags, "-C", folder, "."]))
 
 
 def test_what_is_not_one_adapter_in_a_plain_tar_is_named(tmp_path):
