@@ -6,7 +6,7 @@ import pytest
 from pydantic_core import from_json
 
 from tests.support import messages, responses
-from tests.support.dialects import sse_events
+from tests.support.dialects import DIALECTS, ask, sse_events
 
 CHAT = [{"role": "user", "content": "Hi"}]
 FUNCTION = {"name": "say", "parameters": {"type": "object"}}
@@ -68,3 +68,12 @@ def test_at_every_cut_each_dialect_gives_the_native_reply(thinker, cut_by):
             for stream in (False, True):
                 assert dialect(thinker, stream, *cut) == expected, (dialect, stream, cut)
     assert len({tuple(job.prompt_ids) for job in thinker.runner.jobs}) == 1
+
+
+def test_at_every_cut_each_dialect_continues_a_prompt_with_the_native_text(fake):
+    fake.says(" 風\u2028🦩")
+    for limit in range(1, len(fake.runner.script) + 2):
+        expected = "".join(e.get("text", "") for e in fake.stream(prompt="Hi", max_tokens=limit))
+        for dialect in DIALECTS:
+            for stream in (False, True):
+                assert ask(fake, dialect, "Hi", stream=stream, max_tokens=limit) == expected

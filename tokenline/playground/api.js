@@ -44,6 +44,7 @@ export async function call(path, options = {}) {
 }
 
 export async function describeModel() {
-  const [base, ...adapters] = (await (await call("v1/models")).json()).data;
+  const [base, ...others] = (await (await call("v1/models")).json()).data;
+  const adapters = others.filter((model) => model.parent); // the rest are the base's aliases
   return { name: base.id, contextLength: base.max_model_len, adapters: adapters.map((a) => a.id) };
 }

@@ -1,9 +1,9 @@
 """A request's messages and their blocks, and the chat that a template takes in their place."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -19,7 +19,7 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 class Part(Body):
     """An object whose `content` or `system` may be a string, which stands for one text block."""
 
-    accepted = ("cache_control",)  # every prefix is cached anyway
+    accepted: ClassVar[Collection[str]] = ("cache_control",)  # every prefix is cached anyway
 
     def _unknown_paths(self, data: dict[str, Any]) -> Iterator[str]:
         plain = [name for name in ("content", "system") if isinstance(data.get(name), str)]

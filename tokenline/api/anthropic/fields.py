@@ -15,7 +15,7 @@ from tokenline.errors import BadRequestError
 from tokenline.request import Message, NamedTool, Request
 from tokenline.settings import Settings
 
-_HELLO = [{"role": "user", "content": "Hello!"}]
+_HELLO: Any = [{"role": "user", "content": "Hello!"}]
 
 
 class Tool(Part):
@@ -76,7 +76,7 @@ class ToolChoice(Body):
 class ThinkingConfig(Body):
     type: Literal["enabled", "disabled", "adaptive", "between_tools"]
     budget_tokens: int | None = Field(None, ge=0, description="Then the block is closed.")
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
     def request_fields(self) -> dict[str, Any]:
         """An effort beside `disabled` is meant for the answer, and must not turn thinking on."""
@@ -114,7 +114,7 @@ class TokenCountBody(DialectSampling, Part):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = Field(None, description="Now output_config.format.")
     stop_sequences: Annotated[list[StopString], Field(fail_fast=True)] = []
-    metadata: Metadata = Metadata()
+    metadata: Metadata = Metadata.model_construct()
     stream: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     n: Literal[1] = 1
