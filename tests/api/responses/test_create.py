@@ -2,6 +2,7 @@
 
 import json
 
+import httpx
 import openai
 import pydantic
 import pytest
@@ -67,7 +68,7 @@ def test_a_limit_beyond_the_context_is_cut_to_fit(fake):
 def test_a_prompt_beyond_the_context_is_known_by_its_code(fake, stream):
     with pytest.raises(openai.BadRequestError) as refusal:
         sdk(fake).responses.create(input="word " * 3000, stream=stream)
-    assert refusal.value.code == "context_length_exceeded"
+    assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "input")
 
 
 @both_ways
@@ -171,6 +172,12 @@ def test_what_is_passed_over_is_named(fake):
         "text.verbosity",
         "truncation",
     }
+
+
+def test_a_number_that_a_response_could_not_repeat_is_refused(fake):
+    body = '{"input": "Hi", "tools": [{"name": "f", "parameters": {"maximum": 1e999}}]}'
+    reply = httpx.post(f"{fake.url}/v1/responses", content=body)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "tools[0].parameters")
 
 
 IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}

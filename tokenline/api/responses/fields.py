@@ -11,7 +11,14 @@ from tokenline.api.format_fields import StructuredFields
 from tokenline.api.openai.envelope import Json
 from tokenline.api.reasoning_fields import Reasoning, ReasoningFields
 from tokenline.api.responses.input_items import Input
-from tokenline.api.responses.tools import Tool, Toolbox, ToolChoice, echoed, passed_over
+from tokenline.api.responses.tools import (
+    EchoedSchema,
+    Tool,
+    Toolbox,
+    ToolChoice,
+    echoed,
+    passed_over,
+)
 from tokenline.api.responses.unions import without_tags
 from tokenline.contract import Sampling
 from tokenline.errors import BadRequestError
@@ -24,7 +31,7 @@ class TextFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     name: str = "response"
     description: str | None = None
-    schema_: dict[str, Any] | None = Field(None, alias="schema")
+    schema_: EchoedSchema | None = Field(None, alias="schema")
     strict: bool = False
 
     @model_validator(mode="after")

@@ -9,7 +9,6 @@ from tokenline.api.openai.envelope import Json
 from tokenline.api.responses.tools import Tool, echoed
 from tokenline.api.responses.unions import by_type, marked, tag
 
-
 # Clients send a reply's items back whole, with these in them.
 _SENT_BACK = ("status", "phase", "caller", "created_by", "parsed_arguments", "encrypted_content")
 

@@ -111,4 +111,4 @@ async def _as_it_stands(stored: StoredResponse) -> Response:
     if isinstance(stored.state, bytes):
         return Response(stored.state, media_type="application/json")
     response = stored.state.response()  # on the event loop, where the writer changes
-    return await json_reply(stored.items_bytes + stored.state.size_bytes, lambda: response)
+    return await json_reply(stored.body_bytes + stored.state.size_bytes, lambda: response)

@@ -25,8 +25,16 @@ from tokenline.errors import (
     TokenlineError,
     shown,
 )
-from tokenline.events import Start
+from tokenline.events import Event, Start
 from tokenline.request import Request
+
+# From the engine's names for the fields of a request to this dialect's.
+_PARAMS = {
+    "messages": "input",
+    "prompt": "input",
+    "max_tokens": "max_output_tokens",
+    "logprobs": "top_logprobs",
+}
 
 
 class ResponseRun:
@@ -39,6 +47,7 @@ class ResponseRun:
         self._body = body
         self._exchange = exchange
         self._engine = exchange.engine
+        self._body_bytes = exchange.size_bytes
         self._store = store
         self._id = ids.new_response_id()
         self._stored: StoredResponse | None = None
@@ -133,8 +142,7 @@ class ResponseRun:
         steps = model_events(self._exchange, self._request, is_whole=True)
         try:
             async with aclosing(steps):
-                start = await anext(steps)
-                assert isinstance(start, Start)
+                start = await _start_of(steps)
                 if self._body.store:
                     self._store_start(start)
                 events = writer.feed(start)
@@ -160,6 +168,7 @@ class ResponseRun:
             adapter_digest=start.adapter_digest,
             items=self._history.items,
             items_bytes=self._history.size_bytes,
+            body_bytes=self._body_bytes,
             num_input_items=len(self._history.items),
             state=self._writer,
             on_removal=self._cancel if self._body.background else None,
@@ -191,6 +200,16 @@ class ResponseRun:
         stored.on_removal = None
         stored.ended.set()
         self._store.end(stored, self._engine.settings)
+
+
+async def _start_of(steps: AsyncGenerator[Event, None]) -> Start:
+    try:
+        start = await anext(steps)
+    except TokenlineError as error:
+        error.param = _PARAMS.get(error.param or "", error.param)
+        raise
+    assert isinstance(start, Start)
+    return start
 
 
 def no_response(response_id: str, param: str, code: str = "response_not_found") -> NotFoundError:

@@ -30,9 +30,15 @@ class StoredResponse:
     events: KeptStream | None = None
     on_removal: Callable[[], object] | None = None  # stops work whose result nobody could read
     ended: asyncio.Event = field(default_factory=asyncio.Event)
-    items_bytes: int = 0
+    items_bytes: int
+    body_bytes: int  # of its request, which lives on for as long as it runs
     counted_bytes: int = 0
     expiry: asyncio.TimerHandle | None = None
+
+    @property
+    def state_bytes(self) -> int:
+        """What a response writes is counted when it has ended."""
+        return len(self.state) if isinstance(self.state, bytes) else self.body_bytes
 
     @property
     def events_bytes(self) -> int:
@@ -43,9 +49,8 @@ class StoredResponse:
 
     @property
     def size_bytes(self) -> int:
-        """What a response writes is counted when it has ended."""
         size = _BYTES_PER_RESPONSE + self.items_bytes + _BYTES_PER_PIECE * len(self.items)
-        return size + self.events_bytes + (len(self.state) if isinstance(self.state, bytes) else 0)
+        return size + self.events_bytes + self.state_bytes
 
 
 class ResponseStore:

@@ -7,15 +7,28 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field
+from pydantic import AfterValidator, Discriminator, Field
 
 from tokenline.api.body import Body
 from tokenline.api.chat_fields import FunctionName
 from tokenline.api.openai.envelope import Json
+from tokenline.api.replies import dump
 from tokenline.api.responses.unions import by_type, marked, tag
 from tokenline.request import NamedTool
 
 CUSTOM_INPUT = "input"  # the one parameter of a custom tool's function
+
+
+def _writable(schema: Json) -> Json:
+    """A number such as 1e999 is read as infinity, which a response could not repeat."""
+    try:
+        dump(schema)
+    except ValueError:
+        raise ValueError("holds a number that is too large") from None
+    return schema
+
+
+EchoedSchema = Annotated[Json, AfterValidator(_writable)]
 
 
 def flat_name(namespace: str | None, name: str) -> str:
@@ -28,7 +41,7 @@ class FunctionTool(Body):
     type: Literal["function"] = "function"
     name: FunctionName
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: EchoedSchema | None = None
     strict: bool | None = None
 
     def function(self) -> Json:
