@@ -51,7 +51,8 @@ def small_files(names: Collection[str]) -> list[str]:
 def weight_files(folder: Path, names: Collection[str]) -> list[str]:
     """The one set of weights that loading reads. A repository often holds several."""
     if GGUF_INDEX in names:
-        return [name for name in names if not name.endswith(".json")]
+        parts = _read_object(folder / GGUF_INDEX).get("parts", [])
+        return [name for name in names if name in parts]
     choices = [file for name in _WEIGHTS for file in (name, f"{name}.index.json")]
     if chosen := _read_object(folder / "config.json").get("transformers_weights"):
         choices.insert(0, str(chosen))

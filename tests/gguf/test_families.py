@@ -11,7 +11,7 @@ import transformers
 from runners.pytorch.backends.reference import plain_logits
 from runners.pytorch.checkpoints import Checkpoint
 from runners.pytorch.checkpoints.blocks import GGUF_TYPES
-from runners.pytorch.checkpoints.widened import widened_network
+from runners.pytorch.checkpoints.network import widened_network
 from runners.pytorch.models import build_graph
 from tests.support.families import FAMILIES
 from tests.support.gguf_files import random_model, round_weights, write_model
@@ -70,6 +70,19 @@ def test_fused_projections_are_taken_apart(llama, tmp_path):
     assert_same_logprobs(write_model(tmp_path / "model.gguf", llama, change=fuse), llama)
 
 
+def test_the_delta_nets_fused_projections_are_taken_apart(tmp_path):
+    def fuse(tensors):
+        for whole, *parts in (
+            ("attn_qkv_gate", "attn_qkv", "attn_gate"),
+            ("ssm_beta_alpha", "ssm_beta", "ssm_alpha"),
+        ):
+            pair = [tensors.pop(f"blk.2.{part}.weight") for part in parts]
+            tensors[f"blk.2.{whole}.weight"] = torch.cat(pair)
+
+    model = random_model("qwen3_5")
+    assert_same_logprobs(write_model(tmp_path / "model.gguf", model, change=fuse), model)
+
+
 def test_layers_that_predict_further_tokens_are_left_out(llama, tmp_path):
     extra = {"blk.2.nextn.eh_proj.weight": torch.ones(4, 4)}
     metadata = {"llama.block_count": 3, "llama.nextn_predict_layers": 1}
@@ -79,12 +92,16 @@ def test_layers_that_predict_further_tokens_are_left_out(llama, tmp_path):
     assert_same_logprobs(path, llama)
 
 
-@pytest.mark.parametrize("name", [*GGUF_TYPES, "Q2_K", "Q3_K", "IQ4_XS", "IQ2_XXS", "MXFP4"])
+@pytest.mark.parametrize(
+    "name", [*GGUF_TYPES, "Q2_K", "Q3_K", "IQ4_XS", "IQ2_XXS", "IQ4_NL", "MXFP4"]
+)
 def test_each_type_has_the_values_that_the_gguf_package_reads(name, tmp_path, caplog):
     kind = gguf.GGMLQuantizationType[name]
     numbers, size = gguf.GGML_QUANT_SIZES[kind]
     # Any bytes are blocks. With the seventh bit clear, their 16-bit scales are below 2.
     blocks = np.random.default_rng(0).integers(0, 256, (8, 256 // numbers * size), np.uint8) & 0xBF
+    if name == "MXFP4":  # exponents as models have them
+        blocks[:, ::size] = 110 + blocks[:, ::size] % 20
     model = random_model(
         "llama", hidden_size=256, num_attention_heads=2, head_dim=4, vocab_size=300
     )
@@ -100,8 +117,9 @@ def test_each_type_has_the_values_that_the_gguf_package_reads(name, tmp_path, ca
         assert (stored.kind.name, caplog.messages) == (name, [])
         assert torch.equal(stored.float(), expected)
     else:
-        assert caplog.messages == [f"Tensors with no kernel are widened to 16 bits: 1 in {name}."]
-        assert torch.equal(stored, expected if name == "MXFP4" else expected.half())
+        wide = "Q8_0" if name in ("IQ4_NL", "MXFP4") else "F16"
+        assert caplog.messages == [f"Tensors with no kernel are widened: 1 from {name} to {wide}."]
+        assert torch.equal(stored.float(), expected if wide == "Q8_0" else expected.half().float())
 
 
 @pytest.mark.parametrize(
@@ -118,5 +136,5 @@ def test_tensors_that_do_not_fit_stop_the_start(tensors, reason, llama, tmp_path
         for name, tensor in tensors.items():
             stored.pop(name) if tensor is None else stored.update({name: tensor})
 
-    with pytest.raises(StartupError, match=f"The GGUF a.gguf cannot be loaded: .*{reason}"):
+    with pytest.raises(StartupError, match=f"The GGUF cannot be loaded: .*{reason}"):
         open_gguf(write_model(tmp_path / "a.gguf", llama, change=change))

@@ -8,12 +8,12 @@ import sentencepiece
 import transformers
 
 from tests.support.gguf_files import TEMPLATE, random_model, tokenizer_fields, write_model
-from tests.support.models import load_tokenizer
+from tests.support.models import hub_folder
 from tests.support.runners import byte_tokenizer
 from tokenline.engine.defaults import GenerationDefaults
 from tokenline.hub import model_folder
 from tokenline.text.codec import Codec
-from tokenline.text.files import load_tokenizer as load_served
+from tokenline.text.files import load_tokenizer
 
 PROSE = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")
 TEXTS = [
@@ -31,7 +31,7 @@ def convert(tmp_path, fields, family="llama"):
 
 
 def assert_same_ids(folder, original, texts=TEXTS):
-    served = load_served(folder, trust_remote_code=False)
+    served = load_tokenizer(folder, trust_remote_code=False)
     for text in texts:
         ids = original.encode(text)
         assert served.encode(text) == ids
@@ -39,7 +39,8 @@ def assert_same_ids(folder, original, texts=TEXTS):
 
 
 def test_smollm(tmp_path):
-    original = load_tokenizer()
+    # By its tokenizer.json. transformers' class for it leaves out the step that isolates digits.
+    original = transformers.TokenizersBackend.from_pretrained(hub_folder())
     # In a Qwen 2 model, whose own tokenizer transformers would put in its place.
     folder = convert(tmp_path, tokenizer_fields(original, "smollm"), "qwen2")
     assert_same_ids(folder, original, [*TEXTS, "<|im_start|>user\n hi<|im_end|> x"])
@@ -81,7 +82,7 @@ def test_sentencepiece(has_prefix, tmp_path):
         "tokenizer.ggml.scores": original.get_score(list(range(700))),
         "tokenizer.ggml.add_space_prefix": has_prefix,
     }
-    served = load_served(convert(tmp_path, fields), trust_remote_code=False)
+    served = load_tokenizer(convert(tmp_path, fields), trust_remote_code=False)
     for text in map(str.lstrip, TEXTS):
         ids = served.encode(text)
         assert ids == original.encode(text, add_bos=True)
@@ -117,6 +118,6 @@ def test_templates_and_sampling_come_from_the_file(tmp_path):
         "general.sampling.top_k": 20,
     }
     folder = convert(tmp_path, fields)
-    templates = load_served(folder, trust_remote_code=False).chat_template
+    templates = load_tokenizer(folder, trust_remote_code=False).chat_template
     assert templates == {"default": TEMPLATE, "tool_use": "tools"}
     assert GenerationDefaults.read(folder) == GenerationDefaults(temperature=0.6, top_k=20)

@@ -37,7 +37,7 @@ def is_widened(settings: Settings, folder: Path) -> bool:
     """Whether transformers gets the weights from tokenline, as it cannot read their format."""
     trust = settings.trust_remote_code
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-    widened = import_part("runners.pytorch.checkpoints.widened")
+    widened = import_part("runners.pytorch.checkpoints.network")
     return widened.quantized_checkpoint(folder, config) is not None
 
 
@@ -51,7 +51,7 @@ def _load(settings: Settings, folder: Path, subject: Subject, dtype: str) -> tup
         names = peft.load_peft_weights(adapter, device="cpu")
         is_nested = any(re.match(rf"base_model\.model\.{_NESTED}", name) for name in names)
     auto_class = networks.auto_class(config, whole=is_nested)
-    widened = import_part("runners.pytorch.checkpoints.widened")
+    widened = import_part("runners.pytorch.checkpoints.network")
     if checkpoint := widened.quantized_checkpoint(folder, config):
         network = widened.widened_network(auto_class, config, checkpoint, getattr(torch, dtype))
     else:

@@ -70,11 +70,12 @@ def _write(parts: Sequence[Path], folder: Path) -> None:
         "eos_token_id": tokenizer.end_ids or None,
         "pad_token_id": None,
     }
+    names = [path.name for path in parts]
     files = {
         "config.json": config | ids,
         "generation_config.json": _sampling(model) | ids,
         "tokenizer_config.json": tokenizer.config(),
-        GGUF_INDEX: {"version": _INDEX_VERSION, "tensors": tensors},
+        GGUF_INDEX: {"version": _INDEX_VERSION, "parts": names, "tensors": tensors},
     }
     (folder / "tokenizer.json").write_text(tokenizer.backend().to_str(), "utf-8")
     for name, content in files.items():

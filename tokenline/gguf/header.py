@@ -71,7 +71,7 @@ def _check_start(path: Path, start: bytes) -> None:
     if start[:4] in (b"lmgg", b"fmgg", b"tjgg"):
         raise GgufError(f"{path.name} is in GGML's format, which came before GGUF")
     if start[:4] != b"GGUF":
-        raise GgufError(f"{path.name} is not a GGUF file: it does not start with those letters")
+        raise GgufError(f"{path.name} is not a GGUF file; for another format, name its folder")
 
 
 class _Reader:

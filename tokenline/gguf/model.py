@@ -94,6 +94,8 @@ class Model:
             raise GgufError("it is a projector for images or sound (mmproj), not a language model")
         if kind != "model":
             raise GgufError(f"its type is {shown(kind)}, not a model")
+        if any(".hadamard" in key for key in self._metadata):
+            raise GgufError("its weights are rotated by a Hadamard transform")
         if self.get("{}.pooling_type", 0) or not self.get("{}.attention.causal", True):
             raise GgufError("it is an embedding model or a reranker, and does not generate text")
 

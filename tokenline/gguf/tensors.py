@@ -119,12 +119,8 @@ def _renamed(model: Model, config: Config) -> Iterator[tuple[str, StoredTensor]]
             if name not in _IN_CONFIG:
                 yield _translate(name, _OUTER), stored
         elif (index := int(match[1])) < model.num_layers:
-            layer, (module, _, leaf) = f"model.layers.{index}", match[2].partition(".")
-            if module == "attn_qkv" and not _is_fused(model, index):
-                for part, rows in _split_qkv(stored, config).items():
-                    yield f"{layer}.self_attn.{part}.{leaf}", rows
-            else:
-                yield f"{layer}.{_translate(match[2], in_layer)}", stored
+            for part, rows in _unfused(match[2], stored, index, config).items():
+                yield f"model.layers.{index}.{_translate(part, in_layer)}", rows
         elif index >= model.need("{}.block_count", int):
             raise GgufError(f"it has {shown(name)}, and only {model.num_layers} layers")
 
@@ -138,24 +134,36 @@ def _translate(name: str, names: dict[str, str]) -> str:
     return f"{names[module]}.{leaf}"
 
 
-def _is_fused(model: Model, layer: int) -> bool:
-    """transformers, too, has one projection for this layer's queries, keys and values."""
-    return model.architecture == "phi3" or f"blk.{layer}.ssm_a" in model.tensors
+def _unfused(
+    name: str, stored: StoredTensor, layer: int, config: Config
+) -> dict[str, StoredTensor]:
+    """The converter may put projections of one input below each other."""
+    (module, _, leaf), start, parts = name.partition("."), stored.start, {}
+    for part, rows in _fused_rows(module, stored.shape[0], layer, config).items():
+        if rows < 1:
+            raise GgufError(f"its {module} has the shape {stored.shape}")
+        parts[f"{part}.{leaf}"] = piece = stored._replace(
+            start=start, shape=(rows, *stored.shape[1:])
+        )
+        start += piece.size_bytes
+    return parts or {name: stored}
 
 
-def _split_qkv(stored: StoredTensor, config: Config) -> dict[str, StoredTensor]:
-    """For a file that was converted with `--fuse-qkv`."""
-    keys, start, parts = config["num_key_value_heads"] * config["head_dim"], stored.start, {}
-    if stored.shape[0] <= 2 * keys:
-        raise GgufError(f"its attn_qkv has the shape {stored.shape}")
-    for name, rows in {
-        "q_proj": stored.shape[0] - 2 * keys,
-        "k_proj": keys,
-        "v_proj": keys,
-    }.items():
-        parts[name] = stored._replace(start=start, shape=(rows, *stored.shape[1:]))
-        start += parts[name].size_bytes
-    return parts
+def _fused_rows(module: str, rows: int, layer: int, config: Config) -> dict[str, int]:
+    """The rows of each module that is in this one. Empty if transformers has it in one piece."""
+    layer_type = config["layer_types"][layer] if "layer_types" in config else "full_attention"
+    if layer_type == "linear_attention":
+        gates = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+        return {
+            "attn_qkv_gate": {"attn_qkv": rows - gates, "attn_gate": gates},
+            "ssm_beta_alpha": {"ssm_beta": rows // 2, "ssm_alpha": rows // 2},
+        }.get(module, {})
+    if module != "attn_qkv" or config["model_type"] == "phi3":
+        return {}
+    keys = config["num_key_value_heads"] * config["head_dim"]
+    if "global_head_dim" in config and layer_type == "full_attention":
+        keys = config["num_global_key_value_heads"] * config["global_head_dim"]
+    return {"attn_q": rows - 2 * keys, "attn_k": keys, "attn_v": keys}
 
 
 def _shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -41,11 +41,8 @@ class Tokenizer:
                 elif kind == TokenType.USER_DEFINED:
                     # The converter unmarks some of Gemma 4's special tokens, for its own parser.
                     self._added[token] = token in _ENDS or "|" in token[1:2] + token[-2:-1]
-        self.special_ids = {
-            name: token_id
-            for role, name in _ROLES.items()
-            if (token_id := self._token_id(role)) is not None
-        }
+        by_role = {name: self._token_id(role) for role, name in _ROLES.items()}
+        self.special_ids = {name: each for name, each in by_role.items() if each is not None}
 
     def __len__(self) -> int:
         return len(self._tokens)

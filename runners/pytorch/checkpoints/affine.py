@@ -159,7 +159,7 @@ class _CompressedTensors(_AffineFiles):
         if f"{module}.weight_packed" in self:
             codes = _unpack(self.raw(f"{module}.weight_packed"), bits, inputs)
         elif (codes := self.raw(f"{module}.weight")).is_floating_point():
-            return codes.to(scales.dtype) * scales[:, groups]
+            return codes.to(scales.dtype).mul_(scales[:, groups])
         else:
             codes = codes.view(torch.uint8) ^ 0x80
         zeros = torch.full(scales.shape, 2.0 ** (bits - 1))  # what packing adds to a signed code

@@ -18,6 +18,7 @@ from .blocks import GGUF_TYPES, Quantized
 from .files import DTYPES, FLOATS, GGUF_INDEX, Files, Weight, map_bytes, row_slices
 
 _VERSION = 1
+_TABLED: dict[str, Any] = {"IQ4_NL": gguf.quants.IQ4_NL, "MXFP4": gguf.quants.MXFP4}
 
 logger = logging.getLogger("tokenline")
 
@@ -56,8 +57,8 @@ class GgufFiles(Files):
         if others := sorted(kinds.keys() - {*FLOATS, *GGUF_TYPES}):
             if unread := [kind for kind in others if not _is_readable(kind)]:
                 raise self.refusal(f"it has tensors in {unread[0]}, which cannot be widened")
-            counts = ", ".join(f"{kinds[kind]} in {kind}" for kind in others)
-            logger.info("Tensors with no kernel are widened to 16 bits: %s.", counts)
+            counts = (f"{kinds[x]} from {x} to {'Q8_0' if x in _TABLED else 'F16'}" for x in others)
+            logger.info("Tensors with no kernel are widened: %s.", ", ".join(counts))
 
     def __getitem__(self, name: str) -> Weight:
         entry = self._entries[name]
@@ -80,8 +81,7 @@ class GgufFiles(Files):
 
     def refusal(self, reason: str) -> Exception:
         """transformers' modules cannot take over, so the start fails."""
-        parts = sorted(path.name for path in self._folder.iterdir() if path.suffix != ".json")
-        return StartupError(f"The GGUF {parts[0] if parts else ''} cannot be loaded: {reason}")
+        return StartupError(f"The GGUF cannot be loaded: {reason}")
 
     def _read(self, entry: _Entry, start: int, shape: list[int]) -> Weight:
         data = map_bytes(self._folder / entry.file, start, entry.size_bytes(shape))
@@ -91,6 +91,8 @@ class GgufFiles(Files):
         rows = data.view(math.prod(shape[:-1]), -1)
         if entry.type in GGUF_TYPES and len(shape) == 2:
             return Quantized(GGUF_TYPES[entry.type], rows)
+        if entry.type in _TABLED and len(shape) == 2:
+            return _as_q8_0(rows, entry.type)
         return _widen(rows, entry.type, shape[-1]).view(shape)
 
 
@@ -126,9 +128,21 @@ def _is_readable(name: str) -> bool:
 
 
 def _widen(rows: Tensor, name: str, width: int) -> Tensor:
-    """bfloat16 holds MXFP4 exactly. For the other types, float16 is closer."""
-    kind = gguf.GGMLQuantizationType[name]
-    wide = torch.empty(len(rows), width, dtype=torch.bfloat16 if name == "MXFP4" else torch.float16)
+    kind, wide = gguf.GGMLQuantizationType[name], torch.empty(len(rows), width, dtype=torch.float16)
     for piece in row_slices(len(rows), width):
         wide[piece] = torch.from_numpy(gguf.dequantize(rows[piece].numpy(), kind))
     return wide
+
+
+def _as_q8_0(rows: Tensor, name: str) -> Quantized:
+    """A block is a scale and 32 places in a table of integers, so Q8_0 holds it exactly."""
+    table = np.array(_TABLED[name].kvalues, np.int8).view(np.uint8)
+    kind, count = GGUF_TYPES["Q8_0"], rows.shape[1] // _TABLED[name].type_size
+    wide = np.empty((len(rows), count, kind.size_bytes), np.uint8)
+    for piece in row_slices(*rows.shape):
+        blocks = rows[piece].numpy().reshape(len(wide[piece]), count, -1)
+        scales, places = blocks[..., :-16], blocks[..., -16:]
+        if name == "MXFP4":  # its scale is an exponent
+            scales = np.exp2(scales.astype(np.float32) - 128).astype(np.float16).view(np.uint8)
+        wide[piece] = np.concatenate([scales, table[places & 15], table[places >> 4]], -1)
+    return Quantized(kind, torch.from_numpy(wide).flatten(1))

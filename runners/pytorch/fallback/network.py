@@ -26,7 +26,7 @@ def load_network(config: RunnerConfig, architecture: PreTrainedConfig) -> PreTra
     """`config.device` is a real device by now, not "auto"."""
     if is_gguf(Path(config.model)):
         raise StartupError(
-            "transformers' modules cannot run a GGUF; the lines above say why it needs them"
+            "transformers' modules cannot run a GGUF, and the log says why nothing else can"
         )
     device_map = config.device_map or {"": config.device}
     dtype = "float32" if (config.dtype, config.device) == ("auto", "cpu") else config.dtype

@@ -31,9 +31,9 @@ def widened_network(
 ) -> Any:
     """On the CPU. What text does not pass through is left without values."""
     config = copy.deepcopy(architecture)
-    for part in (config, config.get_text_config(decoder=True)):
-        vars(part).pop("quantization_config", None)
-        part.tie_word_embeddings = checkpoint.is_tied
+    for each in (config, config.get_text_config(decoder=True)):
+        vars(each).pop("quantization_config", None)
+        each.tie_word_embeddings = checkpoint.is_tied
     with no_init_weights():
         network = auto_class.from_config(config, dtype=dtype)
     network.tie_weights()
