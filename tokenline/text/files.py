@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenline.repository import GGUF_INDEX
 from tokenline.text.prompt.template import Source
 
 _VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"}
@@ -45,8 +46,10 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, TokenizersBackend
 
+    if (folder / GGUF_INDEX).is_file():  # `AutoTokenizer` would rebuild it to suit the model type
+        return TokenizersBackend.from_pretrained(folder)
     # mistral-common's own back end runs no Jinja and reads no special spellings.
     try:
         tokenizer = AutoTokenizer.from_pretrained(
@@ -81,6 +84,8 @@ def adapter_template(files: Mapping[str, bytes]) -> Source | None:
 
 def adapter_tokenizer(files: Mapping[str, bytes], base: Any) -> Any:
     """The adapter's tokenizer, or `base`. The base's class reads it, so no new code runs."""
+    from transformers import AutoTokenizer, TokenizersBackend
+
     if _VOCABULARY_FILES.isdisjoint(files):
         return base
     with tempfile.TemporaryDirectory() as folder:
@@ -89,4 +94,7 @@ def adapter_tokenizer(files: Mapping[str, bytes], base: Any) -> Any:
             Path(folder, Path(name).name).write_bytes(
                 data.removeprefix(b"\xef\xbb\xbf") if is_json else data
             )
-        return type(base).from_pretrained(folder, trust_remote_code=False)
+        # A GGUF's tokenizer is of the plain class, which reads only tokenizer.json.
+        is_readable = type(base) is not TokenizersBackend or "tokenizer.json" in files
+        reader = type(base) if is_readable else AutoTokenizer
+        return reader.from_pretrained(folder, trust_remote_code=False)
