@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 from pydantic_core import from_json
 
-from tokenline.api.body import Body, Validation, expecting
+from tokenline.api.body import Body, Validation, expecting, field_names, unknown_field
 from tokenline.api.guards.parsing import count_objects
 from tokenline.errors import BadRequestError
 from tokenline.request import Pattern
@@ -50,6 +50,14 @@ class StructuredOutputs(Body):
     grammar: str | None = Field(None, description="In Lark, or in GBNF.")
     json_: Schema | None = Field(None, alias="json")
     json_object: bool = False
+
+    @classmethod
+    def _check_names(cls, data: dict[str, Any]) -> None:
+        """A misspelt constraint is never ignored, as the answer would then be free."""
+        super()._check_names(data)
+        if all(data.get(name) is None for name in field_names(cls)):
+            for name in cls._unknown_names(data):
+                raise unknown_field(f"structured_outputs.{name}"[:100])
 
 
 class StructuredFields(Body):

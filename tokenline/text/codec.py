@@ -114,7 +114,9 @@ class Codec:
         if isinstance(request.prompt, str):
             _check_data(request.prompt, param)
         plan = ReplyPlan(Expected(), answer_constraint(request))
-        truncation = Truncation.of(request, max_tokens)
+        truncation = Truncation.of(
+            request, max_tokens, is_encoder_decoder=self._facts.is_encoder_decoder
+        )
         with failing_as(tokenizer_error):
             if request.suffix:
                 ids = self._encode_gap(request, max_tokens, truncation)

@@ -19,11 +19,14 @@ class Truncation:
     keeps_end: bool
 
     @classmethod
-    def of(cls, request: Request, context_length: int) -> Self | None:
+    def of(cls, request: Request, context_length: int, *, is_encoder_decoder: bool) -> Self | None:
         if (count := request.truncate_prompt_tokens) is None:
             return None
         if count == -1:
-            count = context_length - (1 if request.max_tokens is None else request.max_tokens)
+            room = 1 if request.max_tokens is None else request.max_tokens  # for the reply
+            if request.fit_max_tokens:
+                room = min(room, context_length // 2)
+            count = context_length - (0 if is_encoder_decoder else room)
         if count < 1:  # no prompt would fit, which the engine goes on to say
             count = context_length
         # One token over the context is enough to have the prompt refused.
