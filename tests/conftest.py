@@ -1,14 +1,21 @@
 """Fixtures that many folders share. Each server is started once, on first use."""
 
+import atexit
 import functools
 import gc
 import os
+import shutil
 import ssl
+import tempfile
 
 import pytest
 
 # Idle PyTorch threads in the test process would spin on the cores that a server needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Each GGUF that a test opens would leave a folder in the user's cache.
+if "HF_ASSETS_CACHE" not in os.environ:
+    os.environ["HF_ASSETS_CACHE"] = tempfile.mkdtemp(prefix="tokenline-tests-")
+    atexit.register(shutil.rmtree, os.environ["HF_ASSETS_CACHE"], ignore_errors=True)
 
 from benchmarks.assets import AdapterSet
 from tests.support import models

@@ -20,6 +20,9 @@ from .ops import Experts
 
 # The error allowed, as a share of the spread of the logits, by the dtype of the activations.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
+# The same for kernels that round rows or keys to 8 or 16 bits. A trained model can be this touchy
+# on the probe's random ids, while a fault in a kernel leaves no likeness at all.
+ROUNDED_TOLERANCE = 0.25
 
 _CHUNKS = [(PAGE_TOKENS - 5, 8, 1, 1), (3, 1, 2, 1)]  # tokens, by sequence and step
 _PAGES = [(3, 0), (2,)]

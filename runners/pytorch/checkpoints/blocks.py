@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .widen import WIDEN_GGUF, widen_affine
+
 GROUP = 32  # every block holds a multiple of this many weights
 
 
@@ -90,20 +92,11 @@ class Quantized:
 
     def float(self) -> Tensor:
         """The exact values, in float32."""
-        values = self._widen_gguf() if self.kind.name in GGUF_TYPES else self._widen_affine()
+        kind, blocks = self.kind, self.blocks.reshape(-1, self.kind.size_bytes)
+        if kind.name in GGUF_TYPES:
+            values = WIDEN_GGUF[kind.name](blocks).view(self.shape)
+        else:
+            values = widen_affine(blocks, 4 if kind.size_bytes < kind.inputs else 8).view(
+                self.shape
+            )
         return values if self.input_order is None else values[:, self.input_order.argsort()]
-
-    def _widen_gguf(self) -> Tensor:
-        import gguf  # only a quantized model needs it
-
-        kind = gguf.GGMLQuantizationType[self.kind.name]
-        return torch.from_numpy(gguf.dequantize(self.blocks.contiguous().numpy(), kind))
-
-    def _widen_affine(self) -> Tensor:
-        blocks = self.blocks.reshape(-1, self.kind.size_bytes)
-        scales, offsets = blocks[:, :8].contiguous().view(torch.float32).split(1, -1)
-        codes = blocks[:, 8:].view(torch.int8)
-        if codes.shape[1] < self.kind.inputs:
-            pairs = blocks[:, 8:].unflatten(1, (-1, GROUP // 2))
-            codes = torch.cat([pairs & 15, pairs >> 4], -1).flatten(1)
-        return (scales * codes + offsets).view(self.shape)

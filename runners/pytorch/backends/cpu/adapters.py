@@ -19,10 +19,10 @@ _UPDATE_WORDS = len(to_words(Update()))
 
 
 class PackedAdapter:
-    """Owns the memory behind `variant`. LoRA stays float32, as its scale is already in it."""
+    """Owns the memory behind `variant`."""
 
     def __init__(self, patches: Mapping[str, Patch], vocab_size: int, weights: Weights) -> None:
-        self._tile = weights.tile
+        self._tile, self._may_round = weights.tile, weights.is_rounded
         # Room for LoRA and its padding. Only what is written takes RAM.
         pairs = (x for patch in patches.values() for x in (patch.a, patch.b) if x is not None)
         self._arena = Arena(2 * sum(x.nbytes for x in pairs) + (1 << 18))
@@ -59,13 +59,16 @@ class PackedAdapter:
                 rows = arena.vector(patch.a.numpy())
                 update = update._replace(a_rows=rows, num_a_rows=len(patch.a))
             else:
-                update = update._replace(a=pack_small(patch.a.numpy(), self._tile, arena))
-            update = update._replace(b=pack_small(patch.b.numpy(), self._tile, arena))
+                update = update._replace(a=self._pack_factor(patch.a))
+            update = update._replace(b=self._pack_factor(patch.b))
         if (scale := patch.scale) is not None:
             update = update._replace(scale=arena.vector(scale.numpy()), num_scales=len(scale))
         if (shift := patch.shift) is not None:
             update = update._replace(shift=arena.vector(shift.numpy()), num_shifts=len(shift))
         return update
+
+    def _pack_factor(self, factor: Tensor) -> Matrix:
+        return pack_small(factor.numpy(), self._tile, self._arena, self._may_round)
 
     def _pack(self, weight: Tensor) -> Matrix:
         if (key := weight.data_ptr()) not in self._packed:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from .native import Floats, Record, address_of, round_up, to_words
-from .tile import LINE_BYTES
+from .vectors import LINE_BYTES
 
 _LIBC = ctypes.CDLL(None)
 

@@ -18,6 +18,7 @@ from .native import (
     Buffer,
     Floats,
     Product,
+    bfloat16_bits,
     cell,
     copy,
     corner,
@@ -54,7 +55,8 @@ class Heads(NamedTuple):
     dim: int
     width: int
     columns: int  # of a panel
-    size: int  # bytes of a number in a page: 4 for float32, 2 for float16
+    size: int  # bytes of a number in a page: 4 or 2
+    is_bfloat16: bool
 
     @property
     def layer_bytes(self) -> int:
@@ -75,9 +77,20 @@ def _keys(heads: Heads, cache: Buffer, page: int, head: int) -> int:
 
 
 @helper
-def _put(address: int, index: int, value: np.float32, size: int) -> None:
-    if size == 4:
+def _place(heads: Heads, column: int) -> int:
+    """Where a column lies in a step of a panel."""
+    lanes = heads.columns // 2
+    if heads.is_bfloat16:
+        return 2 * column if column < lanes else 2 * (column - lanes) + 1
+    return column
+
+
+@helper
+def _put(heads: Heads, address: int, index: int, value: np.float32) -> None:
+    if heads.size == 4:
         floats(address)[index] = value
+    elif heads.is_bfloat16:
+        shorts(address)[index] = bfloat16_bits(value)
     else:  # scaled so that its exponent is a float16's, then rounded; too large a value is cut
         bits = f32(min(abs(value), f32(65504)) * f32(2.0**-112)).view(np.int32)
         shorts(address)[index] = (bits + 0x1000) >> 13 | (0x8000 if value < 0 else 0)
@@ -101,16 +114,18 @@ def store(operands: int, first: int, last: int, _scratch: int) -> None:
         slot = token.position % PAGE_TOKENS
         for head in range(heads.kv_heads):
             page = _keys(heads, op.cache, token.window_page if op.slides else token.page, head)
-            keys = page + size * (slot // columns * heads.dim * columns + slot % columns)
+            keys = page + size * (
+                slot // columns * heads.dim * columns + _place(heads, slot % columns)
+            )
             k = floats(cell(op.k, row, head * heads.dim))
             for i in range(heads.dim):
-                _put(keys, i * columns, k[i], size)
+                _put(heads, keys, i * columns, k[i])
             for panel in range(heads.width // columns):
                 done = panel * columns
                 values = page + size * ((heads.dim + done) * PAGE_TOKENS + slot * columns)
                 v = floats(cell(op.v, row, head * heads.dim + done))
                 for i in range(columns):
-                    _put(values, i, v[i] if done + i < heads.dim else f32(0), size)
+                    _put(heads, values, _place(heads, i), v[i] if done + i < heads.dim else f32(0))
 
 
 class Attend(NamedTuple):

@@ -23,6 +23,7 @@ from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 
+from ...cache_folder import cache_folder
 from ...model import PAGE_TOKENS
 from .native import OPTIONS
 
@@ -30,9 +31,9 @@ logger = logging.getLogger("tokenline")
 SOURCES = Path(__file__).parent
 
 
-def cache_folder() -> Path:
-    chosen = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
-    return Path(chosen or os.path.expanduser("~/.cache")) / "tokenline-kernels"  # noqa: PTH111
+def kernel_folder() -> Path:
+    chosen, name = os.environ.get("NUMBA_CACHE_DIR"), "tokenline-kernels"
+    return Path(chosen) / name if chosen else cache_folder(name)
 
 
 def cpu_features() -> set[str]:
@@ -94,6 +95,6 @@ def compiled(function: Callable[..., None], keeps_order: bool = False) -> Any:
     signature = (numba.int64,) * function.__code__.co_argcount, numba.void
     options = {**OPTIONS, "fastmath": False} if keeps_order else OPTIONS
     native: Any = CFunc(function, signature, locals={}, options=dict(options))
-    native._cache = _CacheFile(cache_folder() / f"{function.__qualname__}-{_FINGERPRINT}.bin")
+    native._cache = _CacheFile(kernel_folder() / f"{function.__qualname__}-{_FINGERPRINT}.bin")
     native.compile()
     return native

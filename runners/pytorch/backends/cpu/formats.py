@@ -1,161 +1,178 @@
-"""How numbers are stored: a weight's format, that of the rows it meets, and the type of the KV."""
+"""How weights lie in panels, and the form of the rows that each format multiplies."""
 
+import functools
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...checkpoints import Weight
+from ...checkpoints.blocks import BlockType, Quantized
+from .activations import BFLOAT16_ROWS, INT8_ROWS, ActivationFormat
 from .arena import Arena
+from .block_tile import block_product_address, block_widen_address
+from .block_types import lone_float16_at
 from .matrix import Matrix
-from .native import address_of, round_up
-from .rowwise import quantize
-from .threads import Kernel
-from .tile import Layout, Tile, product_address
+from .native import Product, Widen, address_of, round_up
+from .tile import Layout, product_address
+from .vectors import Tile
 
-PACK_ROWS = 2048  # packed at a time, which bounds the temporary copies; whole panels
-
-
-class ActivationFormat(NamedTuple):
-    """What a product takes its rows in, where that is not float32."""
-
-    convert: Kernel  # its operands are a `Convert`
-    per_cell: int  # numbers in four bytes
-    extra_cells: int
-
-    def cells(self, width: int) -> int:
-        return -(-width // self.per_cell) + self.extra_cells
+PACK_ROWS = 1024  # packed at a time, which bounds the temporary copies; whole panels
 
 
-INT16_ROWS = ActivationFormat(quantize, per_cell=2, extra_cells=1)
+class WeightFormat(ABC):
+    """Packs weights into the panels that one product reads."""
 
-
-class WeightFormat:
-    """Packs weights into the panels of one layout. This one holds a float for each weight."""
-
+    name: str
     activations: ActivationFormat | None = None
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-
-    def rounded(self, weights: Tensor) -> Tensor:
-        """The values that float32 [outputs, inputs] have once packed."""
-        return weights.to(getattr(torch, self.layout.value)).float()
-
-    def packed_bytes(self, shape: Sequence[int], tile: Tile) -> int:
-        return -(-shape[0] // tile.columns) * self._panel_size(shape[1], tile)[1]
-
-    def pack(self, parts: Sequence[Tensor], tile: Tile, arena: Arena) -> Matrix:
-        """Stack weights of [outputs, inputs], each from the start of a panel."""
-        depth, panel_bytes = self._panel_size(parts[0].shape[1], tile)
-        memory = arena.take(sum(self.packed_bytes(part.shape, tile) for part in parts), np.uint8)
-        panels, filled = torch.from_numpy(memory).view(-1, panel_bytes), 0
+    def pack(self, parts: Sequence[Weight], tile: Tile, arena: Arena) -> Matrix:
+        """Stack weights, each from the start of a panel."""
+        depth, panel_bytes = self.panel_size(parts[0].shape[1], tile)
+        count = sum(-(-len(part) // tile.columns) for part in parts)
+        memory, filled = arena.take(count * panel_bytes, np.uint8), 0
+        panels = torch.from_numpy(memory).view(count, panel_bytes)
         for part in parts:
-            for piece in part.split(PACK_ROWS):
+            for piece in map(self._rows, part.split(PACK_ROWS)):
                 if missing := -len(piece) % tile.columns:
                     piece = torch.nn.functional.pad(piece, (0, 0, 0, missing))
-                count = len(piece) // tile.columns
-                self._fill(panels[filled : filled + count], piece.reshape(count, tile.columns, -1))
-                filled += count
-        product = product_address(tile, self.layout)
-        return Matrix(product, address_of(memory), panel_bytes, filled, depth)
+                piece = piece.reshape(-1, tile.columns, piece.shape[1])
+                self.fill(panels[filled : filled + len(piece)], piece)
+                filled += len(piece)
+        return Matrix(self._product(tile), address_of(memory), panel_bytes, count, depth)
 
-    def _panel_size(self, inputs: int, tile: Tile) -> tuple[int, int]:
+    def widen(self, tile: Tile) -> Widen:
+        """What an embedding needs to read a panel. Floats need nothing."""
+        return Widen(0)
+
+    @abstractmethod
+    def _product(self, tile: Tile) -> Product: ...
+
+    @abstractmethod
+    def panel_size(self, inputs: int, tile: Tile) -> tuple[int, int]:
         """Steps and bytes."""
-        return inputs, inputs * tile.step_bytes(self.layout)
 
-    def _fill(self, panels: Tensor, weights: Tensor) -> None:
-        """panels: uint8 [count, panel_bytes]; weights: [count, columns, inputs]."""
-        count, columns, inputs = weights.shape
-        steps = panels.view(getattr(torch, self.layout.value))
-        steps.view(count, inputs, columns).copy_(weights.transpose(1, 2))
+    @abstractmethod
+    def _rows(self, piece: Weight) -> Tensor: ...
+
+    @abstractmethod
+    def fill(self, panels: Tensor, rows: Tensor) -> None:
+        """panels: uint8 [count, panel_bytes]; rows: [count, columns, the length of a row]."""
 
 
-class _Bfloat16(WeightFormat):
-    def _fill(self, panels: Tensor, weights: Tensor) -> None:
-        count, _, inputs = weights.shape
-        steps = panels.view(torch.bfloat16).view(count, inputs, -1, 2)
-        for half, vector in enumerate(weights.chunk(2, dim=1)):
+class FloatFormat(WeightFormat):
+    """A float for each weight."""
+
+    def __init__(self, layout: Layout, dtype: torch.dtype) -> None:
+        self.layout, self.dtype, self.name = layout, dtype, str(dtype).removeprefix("torch.")
+
+    def _product(self, tile: Tile) -> Product:
+        return product_address(tile, self.layout)
+
+    def panel_size(self, inputs: int, tile: Tile) -> tuple[int, int]:
+        return inputs, inputs * self.layout.step_bytes(tile)
+
+    def _rows(self, piece: Weight) -> Tensor:
+        return piece if isinstance(piece, Tensor) else piece.float()
+
+    def fill(self, panels: Tensor, rows: Tensor) -> None:
+        count, columns, inputs = rows.shape
+        panels.view(self.dtype).view(count, inputs, columns).copy_(rows.transpose(1, 2))
+
+
+class _Bfloat16(FloatFormat):
+    def fill(self, panels: Tensor, rows: Tensor) -> None:
+        count, _, inputs = rows.shape
+        steps = panels.view(self.dtype).view(count, inputs, -1, 2)
+        for half, vector in enumerate(rows.chunk(2, dim=1)):
             steps[..., half].copy_(vector.transpose(1, 2))
 
 
-class _Int8(WeightFormat):
-    activations = INT16_ROWS
+class _Bfloat16Pairs(FloatFormat):
+    activations = BFLOAT16_ROWS
 
-    def rounded(self, weights: Tensor) -> Tensor:
-        return torch.mul(*self._quantize(weights))
+    def panel_size(self, inputs: int, tile: Tile) -> tuple[int, int]:
+        return super().panel_size(-(-inputs // 2), tile)
 
-    def _quantize(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Whole numbers from -127 to 127, and the scale of each output's row of them."""
-        scales = weights.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
-        return (weights / scales).round(), scales
-
-    def _panel_size(self, inputs: int, tile: Tile) -> tuple[int, int]:
-        depth = -(-inputs // 2)
-        return depth, depth * tile.step_bytes(self.layout) + 4 * tile.columns
-
-    def _fill(self, panels: Tensor, weights: Tensor) -> None:
-        count, columns, inputs = weights.shape
-        whole, scales = self._quantize(torch.nn.functional.pad(weights.float(), (0, inputs % 2)))
-        pairs = whole.to(torch.int8).view(torch.int16)
-        steps = panels[:, : -4 * columns].view(torch.int16)
-        steps.view(count, -1, columns).copy_(pairs.transpose(1, 2))
-        panels[:, -4 * columns :].view(torch.float32).copy_(scales[..., 0])
+    def fill(self, panels: Tensor, rows: Tensor) -> None:
+        count, columns, inputs = rows.shape
+        even = torch.nn.functional.pad(rows.to(self.dtype), (0, inputs % 2)).contiguous()
+        steps = panels.view(torch.int32).view(count, -1, columns)
+        steps.copy_(even.view(torch.int32).transpose(1, 2))
 
 
-FLOAT32, FLOAT16 = WeightFormat(Layout.FLOAT32), WeightFormat(Layout.FLOAT16)
-BFLOAT16, INT8 = _Bfloat16(Layout.BFLOAT16), _Int8(Layout.INT8)
+class _BlockFormat(WeightFormat):
+    """Quantized blocks, with every bit kept. `block_types.py` describes the layout."""
+
+    activations = INT8_ROWS
+
+    def __init__(self, kind: BlockType) -> None:
+        self.kind, self.name = kind, kind.name
+
+    def widen(self, tile: Tile) -> Widen:
+        return block_widen_address(tile, self.kind)
+
+    def _product(self, tile: Tile) -> Product:
+        return block_product_address(tile, self.kind)
+
+    def panel_size(self, inputs: int, tile: Tile) -> tuple[int, int]:
+        depth = inputs // self.kind.inputs
+        return depth, depth * tile.columns * self.kind.size_bytes
+
+    def _rows(self, piece: Weight) -> Tensor:
+        assert isinstance(piece, Quantized)
+        return piece.blocks
+
+    def fill(self, panels: Tensor, rows: Tensor) -> None:
+        # In numpy, as torch cannot view words that are not aligned.
+        (count, columns, _), size = rows.shape, self.kind.size_bytes
+        stored = rows.contiguous().numpy().reshape(count, columns, -1, size).transpose(0, 2, 1, 3)
+        packed = panels.numpy().reshape(count, -1, columns * size)
+        if (lone := lone_float16_at(self.kind)) is not None:
+            halves = stored[..., lone : lone + 2].view(np.int16)
+            packed[..., -2 * columns :].view(np.int16)[:] = halves[..., 0]
+            stored, packed = (
+                stored[..., :-2] if lone else stored[..., 2:],
+                packed[..., : -2 * columns],
+            )
+        words = packed.view(np.int32).reshape(count, packed.shape[1], -1, columns)
+        words[:] = stored.view(np.int32).swapaxes(2, 3)
 
 
-def exact_format(parts: Sequence[Tensor]) -> WeightFormat:
-    """The narrowest format that holds every weight unchanged."""
-    for form, dtype in ((BFLOAT16, torch.bfloat16), (FLOAT16, torch.float16)):
-        pieces = (piece for part in parts if part.dtype != dtype for piece in part.split(PACK_ROWS))
-        if all(torch.equal(piece.to(dtype).float(), piece.float()) for piece in pieces):
+FLOAT32 = FloatFormat(Layout.FLOAT32, torch.float32)
+FLOAT16 = FloatFormat(Layout.FLOAT16, torch.float16)
+BFLOAT16 = _Bfloat16(Layout.BFLOAT16, torch.bfloat16)
+BFLOAT16_PAIRS = _Bfloat16Pairs(Layout.BFLOAT16_PAIRS, torch.bfloat16)
+block_format = functools.cache(_BlockFormat)
+
+
+def exact_format(parts: Sequence[Weight]) -> FloatFormat:
+    """The narrowest float that holds every weight unchanged."""
+    for form in (BFLOAT16, FLOAT16):
+        others = (x for x in parts if not (isinstance(x, Tensor) and x.dtype == form.dtype))
+        pieces = (piece.float() for part in others for piece in part.split(PACK_ROWS))
+        if all(torch.equal(piece.to(form.dtype).float(), piece) for piece in pieces):
             return form
     return FLOAT32
 
 
-def pack_small(weights: NDArray[np.float32], tile: Tile, arena: Arena) -> Matrix:
-    """[inputs, outputs], or one such for each expert, in float32.
+def pack_small(weights: NDArray[np.float32], tile: Tile, arena: Arena, may_round: bool) -> Matrix:
+    """[inputs, outputs], or one such for each expert; in bfloat16 if that is exact, or allowed.
 
     It makes no torch call: an adapter has hundreds, and they would wake threads beside a step.
     """
     (inputs, outputs), columns = weights.shape[-2:], tile.columns
-    stack = weights.reshape(-1, inputs, outputs)
-    whole, rest = divmod(outputs, columns)
-    memory = arena.take(len(stack) * round_up(outputs, columns) * inputs, np.float32)
-    panels = memory.reshape(len(stack), -1, inputs, columns)
-    filled = stack[..., : whole * columns].reshape(len(stack), inputs, whole, columns)
-    panels[:, :whole] = filled.transpose(0, 2, 1, 3)
-    panels[:, whole:, :, :rest] = stack[:, None, :, whole * columns :]
-    product = product_address(tile, Layout.FLOAT32)
-    return Matrix(product, address_of(memory), 4 * inputs * columns, panels.shape[1], inputs)
-
-
-class KVType(NamedTuple):
-    """The numbers in a page."""
-
-    dtype: torch.dtype
-    layout: Layout
-
-
-KV_FLOAT32, KV_FLOAT16 = (
-    KVType(torch.float32, Layout.FLOAT32),
-    KVType(torch.float16, Layout.FLOAT16),
-)
-
-
-@dataclass(frozen=True)
-class Precision:
-    """What the settings ask for. Embeddings, routers and adapters always keep their values."""
-
-    weights: WeightFormat | None = None  # None: each tensor's own `exact_format`
-    kv: KVType = KV_FLOAT32
-
-
-# By TOKENLINE_QUANTIZATION. Beside 8-bit weights, float16 keys lose nothing that counts.
-PRECISIONS = {None: Precision(), "int8": Precision(INT8, KV_FLOAT16)}
+    stack = np.zeros((weights.size // (inputs * outputs), inputs, round_up(outputs, columns)), "f4")
+    stack[..., :outputs] = weights
+    bits, layout = stack.view(np.uint32).reshape(len(stack), inputs, -1, columns), Layout.FLOAT32
+    if may_round or not (bits & 0xFFFF).any():
+        first, second = np.split((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 2, axis=-1)
+        bits, layout = first | second << 16, Layout.BFLOAT16
+    panels = bits.swapaxes(1, 2)
+    memory = arena.take(panels.size, np.uint32)
+    memory.reshape(panels.shape)[:] = panels
+    product, panel_bytes = product_address(tile, layout), inputs * layout.step_bytes(tile)
+    return Matrix(product, address_of(memory), panel_bytes, panels.shape[1], inputs)

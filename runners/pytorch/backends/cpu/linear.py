@@ -7,7 +7,9 @@ from .native import (
     NO_FLOATS,
     Buffer,
     Floats,
+    Widen,
     Words,
+    call,
     cell,
     copy,
     corner,
@@ -124,14 +126,17 @@ def adapt(operands: int, first: int, last: int, scratch: int) -> None:
             multiply(
                 x, rows, panels_of(a, panel, (rank - 1) // op.columns + 1), low, 0, STREAM_AHEAD
             )
-            up = Matrix(b.product, b.address + 4 * done * op.columns, b.panel_bytes, b.panels, rank)
+            steps = b.address + b.panel_bytes // b.depth * done
+            up = Matrix(b.product, steps, b.panel_bytes, b.panels, rank)
             multiply(low, rows, up, y, 1, STREAM_AHEAD)
         _scale_and_shift(update, y, rows)
 
 
 class Embed(NamedTuple):
     batch: BatchAddress
-    table: Matrix  # of floats; a tied head's own weights
+    table: Matrix  # a tied head's own weights
+    widen: Widen
+    width: int
     vocab_size: int
     columns: int  # of a panel
     module: int
@@ -139,32 +144,35 @@ class Embed(NamedTuple):
 
 
 @helper
-def _look_up(table: Matrix, token: int, columns: int, target: int, scratch: int) -> None:
+def _look_up(op: Embed, table: Matrix, widen: int, token: int, target: int, scratch: int) -> None:
     one, widened = Buffer(scratch, 0), Buffer(scratch + 64, 0)
-    floats(one.address)[0] = 1
-    # Multiplying by one, with each step taken as a panel, widens any format.
-    panel = table.address + token // columns * table.panel_bytes
-    steps = Matrix(table.product, panel, table.panel_bytes // table.depth, table.depth, 1)
-    multiply(one, 1, steps, widened, 0, STREAM_AHEAD)
-    column = floats(cell(widened, 0, token % columns))
-    for i in range(table.depth):
-        floats(target)[i] = column[i * columns]
+    panel = table.address + token // op.columns * table.panel_bytes
+    if widen:
+        call(widen, (panel, table.depth, widened.address))
+    else:
+        # Multiplying by one, with each step taken as a panel, widens any float.
+        floats(one.address)[0] = 1
+        steps = Matrix(table.product, panel, table.panel_bytes // table.depth, table.depth, 1)
+        multiply(one, 1, steps, widened, 0, STREAM_AHEAD)
+    column = floats(cell(widened, 0, token % op.columns))
+    for i in range(op.width):
+        floats(target)[i] = column[i * op.columns]
 
 
 def embed(operands: int, first: int, last: int, scratch: int) -> None:
     """An item is a row. Scratch: a panel in float32, and a cache line."""
     op = read(Embed, operands, 0)
-    width = op.table.depth
+    width = op.width
     for row in range(first, last):
         token, y = token_at(op.batch, row), corner(op.y, row, 0)
         # A token that an adapter adds lies past the tables that it left as they were.
-        _look_up(op.table, min(token.id, op.vocab_size - 1), op.columns, y.address, scratch)
+        _look_up(op, op.table, op.widen, min(token.id, op.vocab_size - 1), y.address, scratch)
         if not token.updates:
             continue
         update = read(Update, token.updates, op.module)
         if update.weight_rows:
             own = min(token.id, update.weight_rows - 1)
-            _look_up(update.weight, own, op.columns, y.address, scratch)
+            _look_up(op, update.weight, 0, own, y.address, scratch)
         for index in range(update.num_tokens):
             if words(update.token_ids)[index] == token.id:
                 copy(update.token_rows + 4 * index * width, y.address, width)

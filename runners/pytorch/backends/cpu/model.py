@@ -11,12 +11,15 @@ from tokenline.contract import Adapter, LoadedAdapter, ModelInfo
 from ... import ops
 from ...lora import fit_graph
 from ...model import CacheMemory, Span
+from .activations import INT8_ROWS
 from .adapters import PackedAdapter
 from .arena import prefer_huge_pages, return_freed_memory
+from .cache import cpu_features
+from .formats import BFLOAT16_PAIRS
 from .program import Capacity, Program, cache_bytes, scratch_bytes
 from .tables import Limits, Tables, Variant
 from .threads import ThreadPool
-from .tile import TILE_NAMES
+from .vectors import TILE_NAMES, byte_dot_name
 from .weights import Weights
 
 # Buffers start this large, and grow if a step needs it. Only the rows in use take up RAM.
@@ -35,11 +38,7 @@ class CompiledModel:
         self.weights = weights
         self.info = ModelInfo(context_length=context_length, vocab_size=graph.head.outputs)
         self.cache, self._offsets = graph.lay_out_cache(lambda op: cache_bytes(op, weights))
-        formats = sorted({layer.format.layout.value for layer in weights.layers.values()})
-        self.description = (
-            f"compiled model on cpu, {' and '.join(formats)} weights, "
-            f"{TILE_NAMES[weights.tile]} kernels, {threads} thread{'s' * (threads > 1)}"
-        )
+        self.description = _describe(weights, threads)
         self._threads = ThreadPool(threads, scratch_bytes(weights))
         kv_heads = min((op.heads for op in graph.all(ops.KeyValues)), default=1)
         fan_out = PIECES_PER_THREAD * threads / kv_heads if threads > 1 else 1
@@ -109,3 +108,18 @@ class CompiledModel:
     def _record(self, capacity: Capacity) -> Program:
         self._program = Program(self.weights, self._tables, self._memory, self._offsets, capacity)
         return self._program
+
+
+def _describe(weights: Weights, threads: int) -> str:
+    formats = " and ".join(sorted({form.name for form in weights.formats}))
+    dots = {
+        byte_dot_name(weights.tile, cpu_features())
+        for f in weights.formats
+        if f.activations is INT8_ROWS
+    }
+    dots |= {"vdpbf16ps"} if BFLOAT16_PAIRS in weights.formats else set()
+    kernels = " with ".join([f"{TILE_NAMES[weights.tile]} kernels", *sorted(filter(None, dots))])
+    return (
+        f"compiled model on cpu, {formats} weights, {weights.kv.name} KV, {kernels}, "
+        f"{threads} thread{'s' * (threads > 1)}"
+    )

@@ -23,6 +23,7 @@ Floats = NewType("Floats", int)  # the address of float32s
 Words = NewType("Words", int)  # the address of int64s
 Count = NewType("Count", int)  # the address of a number that changes from step to step
 Product = NewType("Product", int)  # the address of the function that multiplies by a matrix
+Widen = NewType("Widen", int)  # the address of the function that gives a panel in float32
 NO_FLOATS = Floats(0)
 
 # Sums may be reordered so that they vectorise; the order depends only on the loop's length.
@@ -98,7 +99,8 @@ def _pointer_to(element: Any) -> Callable[..., Any]:
     return primitive(pointer)
 
 
-floats, shorts, words = map(_pointer_to, (types.float32, types.int16, types.int64))
+floats, words = _pointer_to(types.float32), _pointer_to(types.int64)
+shorts, signed_bytes = _pointer_to(types.int16), _pointer_to(types.int8)
 
 
 @primitive
@@ -167,6 +169,13 @@ def corner(buffer: Buffer, row: int, column: int) -> Buffer:
 def copy(source: int, target: int, count: int) -> None:
     for i in range(count):
         floats(target)[i] = floats(source)[i]
+
+
+@helper
+def bfloat16_bits(x: np.float32) -> np.int32:
+    """Rounded to the nearest, and a tie to the even one."""
+    bits = f32(x).view(np.int32)
+    return np.int32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16
 
 
 @helper

@@ -6,13 +6,14 @@ import numpy as np
 
 from ... import ops
 from ...model import CacheMemory
-from . import attention, experts, linear, recurrent, rowwise
+from . import activations, attention, experts, linear, recurrent, rowwise
 from .arena import Arena
 from .buffers import Buffers
 from .native import NO_FLOATS, Buffer, Count, Floats, Record, Words, address_of, round_up
 from .tables import BLOCK_ROWS, PARTIAL_ROWS, Batch, Block, Rows, Tables
 from .threads import Call, Kernel, Phase, Plan
-from .tile import LINE_BYTES, product_address
+from .tile import Layout, product_address
+from .vectors import LINE_BYTES
 from .weights import Layer, Weights
 
 _NO_WINDOW = 1 << 40
@@ -51,7 +52,8 @@ def _heads_of(op: ops.KeyValues, weights: Weights) -> attention.Heads:
         dim=op.head_dim,
         width=round_up(op.head_dim, columns),
         columns=columns,
-        size=weights.precision.kv.dtype.itemsize,
+        size=weights.kv.dtype.itemsize,
+        is_bfloat16=weights.kv.layout is Layout.BFLOAT16,
     )
 
 
@@ -148,7 +150,9 @@ class Program:
         weights = self._weights
         operands = linear.Embed(
             batch=self._rows.batch,
-            table=weights.tables[op],
+            table=weights.tables[op].weight,
+            widen=weights.tables[op].widen,
+            width=op.width,
             vocab_size=op.vocab_size,
             columns=weights.tile.columns,
             module=weights.modules[op.name].place,
@@ -177,9 +181,14 @@ class Program:
 
     def _add_layer(self, layer: Layer, rows: Rows, most: int, x: Buffer, y: Buffer) -> None:
         tile, source = self._weights.tile, x
-        if activations := layer.format.activations:
-            source = self._buffers.take(most, activations.cells(layer.inputs))
-            self._by_row(activations.convert, rowwise.Convert(x, source, layer.inputs), rows)
+        if layer.input_order:
+            source = self._buffers.take(most, layer.inputs)
+            reorder = activations.Reorder(x, layer.input_order, layer.inputs, source)
+            self._by_row(activations.reorder, reorder, rows)
+        if form := layer.format.activations:
+            converted = self._buffers.take(most, form.cells(layer.inputs))
+            self._by_row(form.convert, activations.Convert(source, converted, layer.inputs), rows)
+            source = converted
         base = linear.Linear(
             batch=rows.batch,
             x=source,
@@ -242,7 +251,7 @@ class Program:
             paging=rows.paging(slides),
             heads=heads,
             group=op.heads // heads.kv_heads,
-            product=product_address(weights.tile, weights.precision.kv.layout),
+            product=product_address(weights.tile, weights.kv.layout),
             q=self._buffers[op.queries],
             scale=op.scale,
             cache=self._cache(op.cache),

@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from .linear import Update
 from .native import (
     Buffer,
@@ -13,9 +11,7 @@ from .native import (
     copy,
     f32,
     floats,
-    larger,
     read,
-    shorts,
     sigmoid,
     words,
 )
@@ -221,27 +217,3 @@ def cap(operands: int, first: int, last: int, _scratch: int) -> None:
         else:
             for i in range(op.width):
                 y[i] *= scale
-
-
-class Convert(NamedTuple):
-    x: Buffer
-    y: Buffer
-    width: int
-
-
-def quantize(operands: int, first: int, last: int, _scratch: int) -> None:
-    """To int16, padded to a pair, then the row's scale."""
-    op = read(Convert, operands, 0)
-    pairs = (op.width + 1) // 2
-    for row in range(first, last):
-        x, y = floats(cell(op.x, row, 0)), shorts(cell(op.y, row, 0))
-        largest, total = f32(1e-20), f32(0)
-        for i in range(op.width):
-            largest, total = larger(largest, abs(x[i])), total + abs(x[i])
-        # The second bound keeps a dot product with weights up to 127 inside an int32.
-        scale = max(largest / f32(32700), total / f32(2**24 - op.width))
-        inverse = f32(1) / scale
-        y[2 * pairs - 1] = 0
-        for i in range(op.width):
-            y[i] = np.int32(x[i] * inverse + (f32(-0.5) if x[i] < 0 else f32(0.5)))
-        floats(cell(op.y, row, pairs))[0] = scale

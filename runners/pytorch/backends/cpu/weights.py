@@ -5,16 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ... import ops
-from ...checkpoints import Checkpoint
+from ...checkpoints import Checkpoint, Weight
+from ...checkpoints.blocks import Quantized
 from ...graph import Graph
 from .arena import Arena
-from .formats import Precision, WeightFormat, exact_format
+from .formats import BFLOAT16_PAIRS, FLOAT16, FLOAT32, FloatFormat, WeightFormat, exact_format
 from .matrix import Matrix
-from .native import NO_FLOATS, Floats, round_up
-from .tile import Tile
+from .native import NO_FLOATS, Floats, Widen, Words, address_of, round_up
+from .precision import Precision, is_stored_alike
+from .vectors import Tile
 
 
 class Module(NamedTuple):
@@ -33,6 +34,14 @@ class Layer(NamedTuple):
     bias: Floats
     inputs: int
     modules: Sequence[Module]
+    input_order: Words  # 0, unless the weight's columns are stored in another order
+
+
+class Table(NamedTuple):
+    """An embedding."""
+
+    weight: Matrix
+    widen: Widen
 
 
 class Weights:
@@ -44,7 +53,7 @@ class Weights:
         self.graph, self.checkpoint, self.tile, self.precision = graph, checkpoint, tile, precision
         self.modules: dict[str, Module] = {}
         self.layers: dict[str, Layer] = {}  # by the name of each of its modules
-        self.tables: dict[ops.Embed, Matrix] = {}
+        self.tables: dict[ops.Embed, Table] = {}
         self.vectors: dict[ops.Op, tuple[Floats, ...]] = {}
         self._arena = Arena()
         # A rounded score would now and then choose another expert.
@@ -65,6 +74,12 @@ class Weights:
         for embed in graph.all(ops.Embed):
             self.tables[embed] = self._pack_table(embed)
 
+        self.formats = {layer.format for layer in self.layers.values()}
+        self.rounds_rows = any(form.activations for form in self.formats)
+        # Beside rounded rows or weights, 16-bit keys and adapters lose nothing that counts.
+        self.is_rounded = self.rounds_rows or precision.floats is not None
+        self.kv = precision.kv or (FLOAT16 if self.is_rounded else FLOAT32)
+
     def _kin(self, op: ops.Linear) -> object:
         """Linear layers run as one if this is the same."""
         if op is self.graph.head:
@@ -78,7 +93,14 @@ class Weights:
         return self.checkpoint[name].float().numpy()
 
     def _pack_linears(self, group: Sequence[ops.Linear]) -> None:
-        parts = [self.checkpoint[f"{op.name}.weight"] for op in group]
+        """A file may store some of them in another type, and those are a layer of their own."""
+        left = {op: self.checkpoint.stored(f"{op.name}.weight") for op in group}
+        while left:
+            first = next(iter(left.values()))
+            alike = [op for op, weight in left.items() if is_stored_alike(first, weight)]
+            self._pack_layer(alike, [left.pop(op) for op in alike])
+
+    def _pack_layer(self, group: Sequence[ops.Linear], parts: Sequence[Weight]) -> None:
         modules = []
         biases: list[NDArray[np.float32]] = []
         for op in group:
@@ -88,33 +110,42 @@ class Weights:
                 biases[-1][: op.outputs] = self._read(f"{op.name}.bias")
         has_bias = any(op.bias for op in group)
         bias = self._arena.vector(np.concatenate(biases)) if has_bias else NO_FLOATS
-        form = exact_format(parts) if group[0] in self._routers else self._format(parts)
-        layer = Layer(
-            form.pack(parts, self.tile, self._arena), form, bias, group[0].x.width, modules
-        )
+        is_router = group[0] in self._routers
+        form = exact_format(parts) if is_router else self.precision.format_for(parts)
+        weight, order = form.pack(parts, self.tile, self._arena), self._input_order(parts[0], form)
+        layer = Layer(weight, form, bias, group[0].x.width, modules, order)
         self.layers |= {op.name: layer for op in group}
 
     def _pack_experts(self, op: ops.Experts, name: str) -> None:
-        parts = [self.checkpoint.expert(name, index) for index in range(op.count)]
+        parts = [self.checkpoint.stored_expert(name, index) for index in range(op.count)]
         outputs, inputs = parts[0].shape
         bias = NO_FLOATS
         if op.bias:
             padding = (0, 0), (0, -outputs % self.tile.columns)
             bias = self._arena.vector(np.pad(self._read(f"{name}_bias"), padding))
-        form = self._format(parts)
+        form = self.precision.format_for(parts)
         stack = form.pack(parts, self.tile, self._arena)
         one = stack._replace(panels=stack.panels // op.count)
-        self.layers[name] = Layer(one, form, bias, inputs, [self._add_module(name, op)])
+        modules, order = [self._add_module(name, op)], self._input_order(parts[0], form)
+        self.layers[name] = Layer(one, form, bias, inputs, modules, order)
 
-    def _format(self, parts: Sequence[Tensor]) -> WeightFormat:
-        return self.precision.weights or exact_format(parts)
+    def _input_order(self, weight: Weight, form: WeightFormat) -> Words:
+        is_widened = isinstance(form, FloatFormat)  # which puts the columns back in order
+        if is_widened or not isinstance(weight, Quantized) or weight.input_order is None:
+            return Words(0)
+        order = self._arena.take(weight.shape[1], np.int64)
+        order[:] = weight.input_order.numpy()
+        return Words(address_of(order))
 
-    def _pack_table(self, op: ops.Embed) -> Matrix:
-        head = self.graph.head
-        if self.checkpoint.is_tied and head.tied_to == op.name and not self.precision.weights:
-            return self.layers[head.name].weight
-        table = [self.checkpoint[f"{op.name}.weight"]]
-        return exact_format(table).pack(table, self.tile, self._arena)
+    def _pack_table(self, op: ops.Embed) -> Table:
+        head = self.layers[self.graph.head.name]
+        is_tied = self.checkpoint.is_tied and self.graph.head.tied_to == op.name
+        if is_tied and head.format is not BFLOAT16_PAIRS and not head.input_order:
+            return Table(head.weight, head.format.widen(self.tile))
+        table = self.checkpoint.stored(f"{op.name}.weight")
+        is_reordered = isinstance(table, Quantized) and table.input_order is not None
+        form = exact_format([table]) if is_reordered else Precision().format_for([table])
+        return Table(form.pack([table], self.tile, self._arena), form.widen(self.tile))
 
     def _vectors_of(self, op: ops.Op) -> list[NDArray[np.float32]]:
         """The small tensors of an operation, in the form that its kernel reads."""

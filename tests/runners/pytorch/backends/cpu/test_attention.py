@@ -5,10 +5,12 @@ import torch
 from torch.nn import functional
 
 from runners.pytorch.backends.cpu import attention
+from runners.pytorch.backends.cpu.formats import BFLOAT16, FLOAT16, FLOAT32
 from runners.pytorch.backends.cpu.native import round_up
 from runners.pytorch.backends.cpu.tables import PARTIAL_ROWS
 from runners.pytorch.backends.cpu.threads import Call, Phase, Plan, ThreadPool
-from runners.pytorch.backends.cpu.tile import AVX2, AVX512, Layout, product_address
+from runners.pytorch.backends.cpu.tile import product_address
+from runners.pytorch.backends.cpu.vectors import AVX2, AVX512
 from runners.pytorch.model import NO_PAGE, PAGE_TOKENS, Span
 
 from .kit import buffer, noise, tables_of
@@ -25,10 +27,11 @@ def inputs(kv_heads, group, dim):
     return q * 2, k, v
 
 
-def attend_in_steps(q, k, v, tile, window, sizes, fan_out, size=4):
+def attend_in_steps(q, k, v, tile, window, sizes, fan_out, form=FLOAT32):
     (_, query_heads, dim), kv_heads, slides = q.shape, k.shape[1], window != NO_WINDOW
     group = query_heads // kv_heads
-    heads = attention.Heads(kv_heads, dim, round_up(dim, tile.columns), tile.columns, size)
+    width, size = round_up(dim, tile.columns), form.dtype.itemsize
+    heads = attention.Heads(kv_heads, dim, width, tile.columns, size, form is BFLOAT16)
     pages = random.Random(0).sample(range(20), -(-LENGTH // PAGE_TOKENS))
     pool = torch.full((20, heads.layer_bytes), 0xFF, dtype=torch.uint8)  # NaN
     partials = torch.full((PARTIAL_ROWS, query_heads * heads.state_cells), torch.nan)
@@ -46,7 +49,7 @@ def attend_in_steps(q, k, v, tile, window, sizes, fan_out, size=4):
             paging=rows.paging(slides),
             heads=heads,
             group=group,
-            product=product_address(tile, Layout.FLOAT32 if size == 4 else Layout.FLOAT16),
+            product=product_address(tile, form.layout),
             q=buffer(q[start:]),
             scale=dim**-0.5,
             cache=buffer(pool),
@@ -89,12 +92,14 @@ def test_attention_equals_pytorchs_and_has_the_same_bits_however_it_is_cut(
     assert torch.equal(attend_in_steps(*given, tile, window, sizes, fan_out=64), whole)
 
 
-def test_float16_pages_hold_what_pytorch_would_round_to():
+@pytest.mark.parametrize("form", [FLOAT16, BFLOAT16], ids=lambda form: form.name)
+def test_16_bit_pages_hold_what_pytorch_would_round_to(form):
     q, k, v = inputs(2, 2, 10)
     v = v * torch.logspace(-8, 6, 10)  # from below float16's least value to above its greatest
-    rounded = [x.clamp(-65504, 65504).half().float() for x in (k, v)]
+    most = torch.finfo(form.dtype).max
+    rounded = [x.clamp(-most, most).to(form.dtype).float() for x in (k, v)]
     options = AVX2, NO_WINDOW, [LENGTH - 1, 1], 1
-    actual = attend_in_steps(q, k, v, *options, size=2)
+    actual = attend_in_steps(q, k, v, *options, form=form)
     expected = attend_in_steps(q, *rounded, *options)
     assert ((actual - expected).abs() <= 1e-3 * expected.abs().amax(0)).all()  # ties may differ
     assert not torch.equal(actual, attend_in_steps(q, k, v, *options))

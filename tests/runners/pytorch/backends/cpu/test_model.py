@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from runners.pytorch.backends import cpu
-from runners.pytorch.backends.cpu import formats, model, tile
+from runners.pytorch.backends.cpu import formats, model, vectors
 from runners.pytorch.load import load_model
 from runners.pytorch.model import Span
 from tests.support import models
@@ -105,9 +105,9 @@ def test_each_family_gives_transformers_logprobs(tmp_path, family, config):
     assert_equals_reference(compile_folder(save_model(tmp_path, family, **config)), tmp_path)
 
 
-@pytest.mark.parametrize(("shape", "name"), tile.TILE_NAMES.items())
+@pytest.mark.parametrize(("shape", "name"), vectors.TILE_NAMES.items())
 def test_each_tile_runs_a_whole_model_with_adapters(folder, adapters, monkeypatch, shape, name):
-    monkeypatch.setattr(tile, "best_tile", lambda: shape)
+    monkeypatch.setattr(vectors, "best_tile", lambda features: shape)
     loaded = compile_folder(folder)
     chosen = [adapters["all"], adapters["head"], None, adapters["dora"]]
     for adapter in filter(None, chosen):
@@ -123,12 +123,8 @@ def test_plain_adapters_give_pefts_logprobs_side_by_side(compiled, folder, adapt
     assert (expected_logprobs(folder, SEQUENCES[2], adapters["some"]) - base).abs().max() > 0.01
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
-def test_a_sequence_has_the_same_bits_alone_and_among_others(folder, adapters, quantization):
-    loaded, adapter = (
-        compile_folder(folder, quantization=quantization),
-        read_adapter(adapters["all"]),
-    )
+def test_a_sequence_has_the_same_bits_alone_and_among_others(folder, adapters):
+    loaded, adapter = compile_folder(folder), read_adapter(adapters["all"])
     loaded.load_adapter(adapter)
     digests = [None, adapter.digest, adapter.digest, None]
     together = run_side_by_side(loaded, SEQUENCES, CHUNKS, digests)
@@ -188,14 +184,6 @@ def test_threads_that_come_late_do_not_disturb_a_mixture(tmp_path, monkeypatch):
     assert all(map(torch.equal, *results))
 
 
-def test_int8_stays_near_float32(folder, adapters):
-    loaded, adapter = compile_folder(folder, quantization="int8"), read_adapter(adapters["all"])
-    loaded.load_adapter(adapter)
-    (actual,) = run_side_by_side(loaded, SEQUENCES[1:2], [[30]], [adapter.digest])
-    error = (actual - expected_logprobs(folder, SEQUENCES[1], adapters["all"])).abs().mean()
-    assert 1e-3 < error < 0.05
-
-
 def test_an_adapter_for_another_model_is_refused(compiled, tmp_path):
     other = models.save_adapter(save_model(tmp_path / "wide", hidden_size=60), tmp_path / "lora")
     with pytest.raises(AdapterError, match="another base model"):
@@ -241,7 +229,7 @@ def test_the_self_check_stops_a_faulty_model(folder, monkeypatch, caplog):
 
 
 def test_kernels_that_cannot_be_built_give_way_to_the_reference(folder, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, formats.__name__, None)  # as if numba did not import
+    monkeypatch.setitem(sys.modules, model.__name__, None)  # as if numba did not import
     loaded = load(folder)
     assert loaded.description.startswith("reference")
     assert "The CPU kernels failed" in caplog.text

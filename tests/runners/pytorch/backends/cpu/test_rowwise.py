@@ -5,18 +5,19 @@ from torch.nn import functional
 from runners.pytorch.backends.cpu import linear, rowwise
 from runners.pytorch.backends.cpu.arena import Arena
 from runners.pytorch.backends.cpu.formats import exact_format
-from runners.pytorch.backends.cpu.tile import best_tile
 
-from .kit import buffer, noise, run, span_of, tables_of
+from .kit import TILE, buffer, noise, run, span_of, tables_of
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_embeddings_come_out_of_a_packed_table_unchanged(dtype):
-    table, ids, arena, tile = noise(53, 19).to(dtype), [52, 0, 17, 8, 17], Arena(), best_tile()
+    table, ids, arena, tile = noise(53, 19).to(dtype), [52, 0, 17, 8, 17], Arena(), TILE
     packed = exact_format([table]).pack([table], tile, arena)
     tables, y = tables_of(span_of(ids)), torch.empty(5, 19)
     run(
-        linear.embed, linear.Embed(tables.all_rows.batch, packed, 53, tile.columns, 0, buffer(y)), 5
+        linear.embed,
+        linear.Embed(tables.all_rows.batch, packed, 0, 19, 53, tile.columns, 0, buffer(y)),
+        5,
     )
     assert torch.equal(y, table[ids].float())
 
@@ -52,11 +53,3 @@ def test_activations_hold_from_tiny_inputs_to_huge_ones(name, function):
     x, y = noise(5, 131) * torch.tensor([0, 0.01, 1, 30, 1e6])[:, None], torch.empty(5, 131)
     run(rowwise.activate, rowwise.Activate(buffer(x), 131, rowwise.CURVES[name], buffer(y)), 5)
     torch.testing.assert_close(y, function(x.double()).float(), atol=1e-12, rtol=2e-5)
-
-
-def test_each_row_is_quantized_on_its_own_scale():
-    x, y = noise(3, 131) * torch.tensor([1e-6, 1, 1e6])[:, None], torch.full((3, 67), torch.nan)
-    run(rowwise.quantize, rowwise.Convert(buffer(x), buffer(y), 131), 3)
-    restored = y[:, :66].view(torch.int16) * y[:, 66:]
-    error = (restored - functional.pad(x, (0, 1))).abs()
-    assert (error <= x.abs().amax(1, keepdim=True) / 60_000).all()

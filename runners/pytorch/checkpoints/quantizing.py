@@ -1,0 +1,91 @@
+"""A 16-bit checkpoint that is quantized a tensor at a time, with the results kept on disk."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import uuid
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from .. import ops
+from ..cache_folder import cache_folder
+from ..graph import Graph
+from .blocks import Quantized
+from .checkpoint import Checkpoint
+from .files import Weight
+from .quantize import block_type_for, quantize
+
+FORMAT_VERSION = 1  # of the cache; raise it when the rounding changes
+_SUFFIXES = (".safetensors", ".gguf")
+
+logger = logging.getLogger("tokenline")
+
+
+class QuantizingCheckpoint(Checkpoint):
+    """Gives the weights of linear layers and experts as int4 or int8 blocks."""
+
+    def __init__(self, folder: Path, graph: Graph, quantization: str) -> None:
+        self._wanted: dict[str, str] = {}
+        super().__init__(folder, graph)
+        # A rounded score would now and then choose another expert.
+        routers = {op.scores for op in graph.all(ops.Experts)}
+        for linear in graph.all(ops.Linear):
+            if linear not in routers:
+                self._wanted[f"{linear.name}.weight"] = quantization
+        for op in graph.all(ops.Experts):
+            self._wanted[f"{op.name}.gate_up_proj"] = quantization
+            self._wanted[f"{op.name}.down_proj"] = quantization
+        # No later layer evens out the head's errors, so it keeps 8 bits.
+        self._head = f"{graph.head.name}.weight"
+        self._wanted[self._head] = "int8"
+        self._tied_table = f"{graph.head.tied_to}.weight" if self.is_tied else None
+        name = f"v{FORMAT_VERSION}-{quantization}-{_identity(folder)}"
+        self._cache = cache_folder("tokenline-weights") / name
+
+    def stored(self, name: str) -> Weight:
+        name = self._head if name == self._tied_table else name
+        weight = super().stored(name)
+        return self._quantized(weight, name, f"{name}.npy") if len(weight.shape) == 2 else weight
+
+    def stored_expert(self, name: str, index: int) -> Weight:
+        return self._quantized(super().stored_expert(name, index), name, f"{name}.{index}.npy")
+
+    def _quantized(self, weight: Weight, name: str, file: str) -> Weight:
+        if isinstance(weight, Quantized) or name not in self._wanted:
+            return weight
+        if (kind := block_type_for(self._wanted[name], weight.shape[1])) is None:
+            return weight
+        with contextlib.suppress(OSError, ValueError, EOFError):
+            kept = Quantized(kind, torch.from_numpy(np.load(self._cache / file, mmap_mode="c")))
+            if kept.shape == weight.shape:
+                return kept
+        made = quantize(weight, kind)
+        self._keep(made, self._cache / file)
+        return made
+
+    def _keep(self, weight: Quantized, path: Path) -> None:
+        """A file has its name only once it is whole."""
+        draft = path.with_name(f"{uuid.uuid4().hex}.draft.npy")
+        try:
+            self._cache.mkdir(parents=True, exist_ok=True)
+            np.save(draft, weight.blocks.numpy())
+            draft.replace(path)
+        except OSError as error:
+            _warn_once(self._cache, error.strerror)
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+def _identity(folder: Path) -> str:
+    """It changes whenever a file of weights does. Hashing gigabytes would slow each start."""
+    weights = sorted(path.resolve() for path in folder.iterdir() if path.suffix in _SUFFIXES)
+    facts = [(str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in weights]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+
+
+@functools.cache
+def _warn_once(folder: Path, reason: str) -> None:
+    logger.warning("Weights cannot be cached in %s (%s), so each start quantizes.", folder, reason)
