@@ -63,9 +63,9 @@ class ReasoningFields(BudgetFields):
 
     def reasoning_fields(self) -> dict[str, Any]:
         """As arguments for `build_request`."""
-        reasoning, is_on, budget = self.reasoning, self.thinking, None
-        if isinstance(is_on, Thinking):
-            is_on, budget = is_on.type != "disabled", is_on.budget_tokens
+        reasoning, thinking = self.reasoning, self.thinking
+        is_on = thinking.type != "disabled" if isinstance(thinking, Thinking) else thinking
+        budget = thinking.budget_tokens if isinstance(thinking, Thinking) else None
         switches = {
             "thinking": is_on,
             "enable_thinking": self.enable_thinking,

@@ -64,10 +64,12 @@ class CompletionBody(OpenAIFields, FormatFields):
             adapter=adapter,
             logprobs=self.logprobs,
             prompt_logprobs=max((top for top in wanted if top is not None), default=None),
-            suffix=self.suffix,
-            **self.format_fields(),
-            **self.text_fields(),
+            **self.shared_fields(),
         )
+
+    def shared_fields(self) -> Json:
+        """Those that LlamaIndex's dialect takes too, as arguments for `build_request`."""
+        return {"suffix": self.suffix, **self.format_fields(), **self.text_fields()}
 
 
 @router.post("/v1/completions", responses=SSE_OR_JSON)
@@ -77,7 +79,7 @@ async def create_completion(
     """Continue a prompt, or each of a list. LlamaIndex's `VllmServer` gets its own dialect."""
     from_llamaindex = http.headers.get("user-agent") in vllm_demo.USER_AGENTS
     if from_llamaindex and body.model is None and isinstance(body.prompt, str):
-        fields = {"suffix": body.suffix} | body.format_fields() | body.text_fields()
+        fields = body.shared_fields()
         request = await exchange.run(lambda: body.build_request(prompt=body.prompt, **fields))
         return await vllm_demo.answer(exchange, request, stream=body.stream)
     choices = _Choices(body, exchange)

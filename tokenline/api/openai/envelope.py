@@ -114,8 +114,8 @@ async def chunks(
                 prompt_tokens = len(event.prompt_ids)
                 opening = [chunk(opener) for opener in openers]
                 if prompt_ids:
-                    first = partial(dict, opening.pop(0), prompt_token_ids=event.prompt_ids)
-                    yield await sse_rendered(ID_BYTES * prompt_tokens, first)
+                    first = opening.pop(0) | {"prompt_token_ids": event.prompt_ids}
+                    yield await sse_rendered(ID_BYTES * prompt_tokens, first.copy)
                 yield "".join(map(sse, opening))
             elif options.include_usage:
                 yield sse(fields | {"choices": [], "usage": usage(event.usage)}) + SSE_DONE
