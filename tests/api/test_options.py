@@ -145,3 +145,19 @@ def test_a_prompt_is_truncated_to_leave_room_for_the_reply(fake):
     assert reply.json()["choices"][0]["text"] == " two three!"
     refusal = fake.post("/v1/stream", body | {"truncate_prompt_tokens": 2001}).json()["error"]
     assert refusal["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"user": 7},
+        {"think": True},
+        {"reasoning_format": "none"},
+        {"reasoning_budget_message": "Enough."},
+        {"thinking_budget_message": "Enough."},
+        {"guided_decoding_backend": "outlines"},
+        {"thinking": {"type": "enabled", "clear_thinking": False}},
+    ],
+)
+def test_other_servers_fields_are_not_taken_for_slips_of_ours(fake, fields):
+    assert fake.post("/v1/chat/completions", CHAT | fields).status_code == 200

@@ -126,3 +126,19 @@ def test_on_and_off_reach_a_template_with_a_switch_or_only_an_effort(real, name)
     assert on != off
     assert rendered(thinking=True) == rendered(reasoning_budget=9) == on
     assert rendered(thinking=False, reasoning_budget=9) == rendered(reasoning_budget=0) == off
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        (
+            "gemma4_v5",
+            '<|channel>thought\nHm<channel|><|tool_call>call:f{a:<|"|>b<|"|>}<tool_call|>',
+        ),
+        ("qwen3", '<think>Hm</think><tool_call>{"name": "f", "arguments": {"a": "b"}}</tool_call>'),
+    ],
+)
+def test_tags_are_read_even_when_special_tokens_are_spelled_out(real, name, output):
+    chat = {"messages": [{"role": "user", "content": "Rain?"}], "tools": [tool("f")]}
+    read = real(name).read(output, skip_special_tokens=False, **chat)
+    assert read == ("Hm", "", [("f", {"a": "b"})])

@@ -76,7 +76,7 @@ def test_a_budget_closes_the_reasoning_and_the_model_goes_on_from_there(served, 
     events = served.stream(
         messages=chat, reasoning_budget=5, max_tokens=12, return_token_ids=True, **body
     )
-    ids, closing = joined(events, "token_ids"), tokenizer.encode("\n</think>\n\n")[1:]
+    ids, closing = joined(events, "token_ids"), kits["added tags"].ids("\n</think>\n\n")
     assert ids[5:8] == closing
     assert (joined(events), len(ids)) == (tokenizer.decode(ids[8:]), 12)
     assert events[-1]["usage"]["reasoning_tokens"] == 5
@@ -94,7 +94,9 @@ def test_a_budget_closes_the_reasoning_and_the_model_goes_on_from_there(served, 
 @pytest.mark.parametrize("name", ["qwen3_5_think", "gptoss"])
 def test_a_grammar_still_holds_after_the_budget(served, kits, name):
     tokenizer = kits["added tags"].tokenizer
-    bias = dict.fromkeys(tokenizer.encode("analysis")[1:], 30)  # so gpt-oss does reason
+    bias = dict.fromkeys(
+        kits["added tags"].ids("<|channel|>analysis"), 30
+    )  # so gpt-oss does reason
     bias[tokenizer.convert_tokens_to_ids(FAMILIES[name][1])] = -100  # and neither model ends it
     body = {
         "model": name,

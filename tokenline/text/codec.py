@@ -4,7 +4,7 @@ A codec does not change once it is made, so any thread may use it.
 """
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,10 +29,10 @@ from tokenline.text.prompt.encoder import Encoder
 from tokenline.text.prompt.infill import Infill
 from tokenline.text.prompt.template import ChatTemplate, RenderedChat, Source
 from tokenline.text.prompt.truncation import Truncation
+from tokenline.text.request_data import check_data, mapped
 from tokenline.text.request_schemas import answer_constraint
 from tokenline.text.vocabulary import Vocabulary
 
-_MAX_DEPTH = 128
 _CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs")
 
 
@@ -107,12 +107,12 @@ class Codec:
         """Blocks. Special tokens are added to a raw prompt, and not to a chat, unless told."""
         param = "prompt" if request.messages is None else "messages"
         for name in ("stop", "suffix", *_CHAT_FIELDS):
-            _check_data(getattr(request, name), name)
-        _check_data(request.json_schema, request.schema_param)
+            check_data(getattr(request, name), name)
+        check_data(request.json_schema, request.schema_param)
         if request.pattern:
-            _check_data(request.pattern.source, request.pattern.param)
+            check_data(request.pattern.source, request.pattern.param)
         if isinstance(request.prompt, str):
-            _check_data(request.prompt, param)
+            check_data(request.prompt, param)
         plan = ReplyPlan(Expected(), answer_constraint(request))
         truncation = Truncation.of(
             request, max_tokens, is_encoder_decoder=self._facts.is_encoder_decoder
@@ -169,7 +169,7 @@ class Codec:
 
     def _cutoff(self, request: Request, plan: ReplyPlan) -> ReasoningCutoff | None:
         budget = reasoning_budget(request)
-        if request.messages is None or budget is None:
+        if request.messages is None or budget is None or self._facts.is_encoder_decoder:
             return None
         if not (closings := self._planner.closings(plan.expected)):
             return None
@@ -183,11 +183,9 @@ class Codec:
         if truncation is None:
             self._refuse_if_huge(chat.text, max_tokens, "messages")
         plan = self._planner.plan(request, chat.text, runs_lark=runs_lark)
-        hidden = {
-            name: _mapped(getattr(request, name), self._encoder.hide) for name in _CHAT_FIELDS
-        }
+        hidden = {name: mapped(getattr(request, name), self._encoder.hide) for name in _CHAT_FIELDS}
         encode = self._encoder.encode
-        if any(hidden[name] != _mapped(getattr(request, name), str) for name in _CHAT_FIELDS):
+        if any(hidden[name] != mapped(getattr(request, name), str) for name in _CHAT_FIELDS):
             if isinstance(request.tool_choice, NamedTool):
                 hidden["tool_choice"] = NamedTool(self._encoder.hide(request.tool_choice.name))
             chat = self.render(replace(request, allowed_tools=None, **hidden))
@@ -233,27 +231,3 @@ def _too_long(size: str, num_tokens: int, max_tokens: int, param: str) -> BadReq
         f"but the prompt has {size} tokens"
     )
     return ContextLengthError(message, param=param, prompt_tokens=num_tokens, context=max_tokens)
-
-
-def _mapped(value: Any, change: Callable[[str], str]) -> Any:
-    """JSON data with `change` applied to each string, keys included."""
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {_mapped(key, change): _mapped(item, change) for key, item in value.items()}
-    return [_mapped(item, change) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _check_data(value: Any, param: str, depth: int = 0) -> None:
-    """Refuses what a tokenizer or a template would crash on."""
-    if depth > _MAX_DEPTH:
-        raise BadRequestError(f"{param} is nested more than {_MAX_DEPTH} deep", param=param)
-    if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            message = f"{param} holds U+{ord(value[error.start]):04X}, half of a surrogate pair"
-            raise BadRequestError(message, param=param) from None
-    elif isinstance(value, Mapping | list | tuple):
-        for item in [*value, *value.values()] if isinstance(value, Mapping) else value:
-            _check_data(item, param, depth + 1)

@@ -6,11 +6,11 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from tokenline.api.body import Body
 from tokenline.api.dialect import SSE_DONE, DialectSampling, finish_reason, sse, sse_rendered
-from tokenline.api.replies import json_size
+from tokenline.api.replies import dump, json_size
 from tokenline.api.text_fields import ID_BYTES, TextFields
 from tokenline.events import Delta, Event, Start, Usage
 
@@ -44,6 +44,12 @@ class OpenAIFields(DialectSampling, TextFields):
     prompt_logprobs: int | None = Field(
         None, ge=0, description="How many alternatives for each token of the prompt, as in vLLM."
     )
+
+    @field_validator("user", mode="before")
+    @classmethod
+    def _spell_user(cls, user: Any) -> str:
+        """Some clients send a number or an object."""
+        return user if isinstance(user, str) else dump(user)
 
     @model_validator(mode="after")
     def _check_prompt_logprobs(self) -> Self:
