@@ -1,21 +1,23 @@
 """Tenants on the real runners: a stopped reply goes on unchanged, and no prefix is shared."""
 
 import asyncio
+from contextlib import aclosing
 from unittest import mock
 
 import pytest
 
-from tests.support.runners import prompt
+from tests.support.runners import eventually, prompt
 from tokenline.callers import ANYONE, Caller
 from tokenline.contract import Sampling
 from tokenline.engine import Engine
+from tokenline.engine.reasoning_limit import _token_by_token
 from tokenline.events import collect
 from tokenline.request import Pattern, Request
 from tokenline.settings import Settings
 
 FLOOD, LIGHT = (Caller(id=name, tenant=name) for name in ("flood", "light"))
 NUM_PLACES = 3
-LENGTH = 120
+LENGTH, HELD_AT = 24, 7
 
 
 @pytest.fixture(scope="module", params=["pytorch", pytest.param("vllm", marks=pytest.mark.vllm)])
@@ -55,17 +57,32 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-async def test_a_newcomer_overtakes_a_flood_whose_replies_do_not_change(engine, kind):
+async def test_a_newcomer_overtakes_a_flood_whose_replies_do_not_change(
+    engine, runner, kind, monkeypatch
+):
     fields = KINDS[kind] | {"max_tokens": LENGTH, "ignore_eos": kind != "pattern"}
     (alone,) = (await ask(engine, FLOOD, prompt(40), **fields)).choices
-    metrics = engine.metrics
-    num_stopped, num_written = metrics.num_stopped, metrics.tokens["completion"]
+    generate, held, is_overtaken = runner.generate, [], asyncio.Event()
+
+    async def with_the_flood_held(job):
+        """Token by token, as vLLM joins the steps that a slow reader has missed."""
+        async with aclosing(generate(job)) as steps:
+            count = len(job.output_ids)
+            async for step in steps:
+                for part in _token_by_token(step):
+                    if job.caller == FLOOD.id and count == HELD_AT:
+                        held.append(job)
+                        await is_overtaken.wait()
+                    count += 1
+                    yield part
+
+    monkeypatch.setattr(runner, "generate", with_the_flood_held)
+    metrics, num_stopped = engine.metrics, engine.metrics.num_stopped
     flood = [ask(engine, FLOOD, prompt(40), **fields) for _ in range(NUM_PLACES + 1)]
-    while metrics.tokens["completion"] < num_written + 4 * NUM_PLACES:
-        await asyncio.sleep(0)
-    await ask(engine, LIGHT, prompt(9, seed=1), max_tokens=1)
-    assert not any(task.done() for task in flood)
     can_stop = engine.info.continues_exactly or kind == "greedy"
+    await eventually(lambda: len(held) == (NUM_PLACES if can_stop else NUM_PLACES - 1))
+    await ask(engine, LIGHT, prompt(9, seed=1), max_tokens=1)
+    is_overtaken.set()
     assert (metrics.num_stopped > num_stopped) == can_stop
     for reply in await asyncio.gather(*flood):
         (choice,) = reply.choices

@@ -22,20 +22,35 @@ class Totals:
     completion_tokens: int = 0
 
 
+@dataclass
+class _Claim:
+    """The prompts of one list count as one prompt, or a long list could never be served."""
+
+    request_id: str = ""
+    spent_before: float = 0.0
+    num_tokens: int = 0
+
+
 class Allowance:
     """A token bucket that holds a minute's tokens. No reply is cut, so it can be overdrawn."""
 
     def __init__(self) -> None:
         self.tokens_per_minute: int | None = None
         self._spent = 0.0  # what the bucket lacks
+        self._latest = _Claim()
         self._updated = monotonic()
 
-    def check(self, num_tokens: int) -> None:
+    def check(self, request_id: str, num_tokens: int) -> None:
         """Refuse unless that many are left. A prompt over the limit needs a full bucket."""
         if (limit := self.tokens_per_minute) is None:
             return
         self.spend(0)
-        if (num_lacking := self._spent + min(num_tokens, limit) - limit) > 0:
+        if request_id != self._latest.request_id:
+            self._latest = _Claim(request_id, spent_before=self._spent)
+        claim = self._latest
+        claim.num_tokens += num_tokens
+        num_wanted = min(max(claim.num_tokens, 1), limit)
+        if (num_lacking := claim.spent_before + num_wanted - limit) > 0:
             seconds = math.ceil(num_lacking * 60 / limit)
             error = OverloadedError(
                 f"this key may use {limit} tokens a minute (tokens_per_minute); "

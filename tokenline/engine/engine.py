@@ -192,7 +192,7 @@ class Engine:
         if not self.status().ready:
             raise UnavailableError("the model is not ready")
         allowance = self.accounts.allowance(request.caller)
-        allowance.check(1)
+        allowance.check(request.id, 0)
         # With no `user`, the prompts of one list still stay on one version, as they share an id.
         using = self._using(request.adapter, request.caller, request.user or request.id)
         async with self._admission.admit(request) as ticket, using as (codec, info, used):
@@ -217,7 +217,7 @@ class Engine:
                 Choice(i, job_of_choice(job, i), reply, self._runner, limit, can_go_on(job, info))
                 for i, reply in enumerate(replies)
             ]
-            allowance.check(len(prompt.ids))
+            allowance.check(request.id, len(prompt.ids))
             adapter = request.adapter
             start = Start(
                 generation.id,

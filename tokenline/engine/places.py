@@ -34,9 +34,8 @@ class Places:
         self._lacks_memory = lacks_memory
         self._backlogged: dict[Share, None] = {}
         self._holders: dict[Share, None] = {}
-        self._use: dict[str, float] = defaultdict(
-            float
-        )  # by tenant, since the queue was last empty
+        # Tokens over weight, by tenant, since the queue was last empty.
+        self._use: dict[str, float] = defaultdict(float)
         self._last_seen: dict[str, float] = {}  # the two tenants that had a step most recently
         self._num_running = self._num_unstoppable = 0
         self._is_dispatch_due = False
@@ -230,7 +229,8 @@ class Places:
         ]
         if not starved_since:
             return
-        # A turn that began later waits behind the starved one. So do those that are stopped here.
+        # Stop those that wait in the runner ahead of the starved turn, and the youngest that holds
+        # pages. They start again at once, but behind it.
         since = min(starved_since)
         ahead = [turn for turn in flood.running if turn.can_stop and turn.granted_at < since]
         decoding = [turn for turn in ahead if not turn.is_prefilling]

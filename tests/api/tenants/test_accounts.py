@@ -1,6 +1,5 @@
 """Keys, limits, usage, the log and the metrics, over HTTP."""
 
-import json
 import logging
 from contextlib import closing
 
@@ -50,8 +49,8 @@ def test_the_limit_on_sequences_is_one_tenants_alone(service, call):
 
 
 def test_the_limit_on_tokens_cuts_no_reply_and_says_when_to_come_back(call):
-    reply = call("metered", STREAM, BODY | {"max_tokens": 62})
-    assert json.loads(reply.text.splitlines()[-1])["usage"]["completion_tokens"] == 62
+    reply = call("metered", "POST /v1/completions", BODY | {"prompt": [[1, 2, 3, 4]] * 8})
+    assert reply.json()["usage"]["total_tokens"] == 64
     refused = call("metered", STREAM, BODY)
     assert refusal(refused) == (429, "token_limit")
     assert 60 < int(refused.headers["retry-after"]) <= 620
@@ -67,10 +66,10 @@ def test_an_allowance_is_enough_after_the_wait_that_it_named(monkeypatch):
     allowance.spend(100)
     for wanted, seconds in [(50, 15), (500, 60)]:
         with pytest.raises(OverloadedError) as refused:
-            allowance.check(wanted)
+            allowance.check("early", wanted)
         assert refused.value.retry_after_seconds == seconds
         now[0] += seconds
-        allowance.check(wanted)
+        allowance.check("in time", wanted)
         allowance.spend(wanted)
 
 

@@ -45,6 +45,7 @@ async def start_own(tiny_kit, **settings):
         ({"use_dora": True}, "DoRA"),
         ({"modules_to_save": ["norm"]}, "modules_to_save"),
         ({"lora_bias": True}, "lora_bias"),
+        ({"alora_invocation_tokens": [5, 6], "task_type": "CAUSAL_LM"}, "activated LoRA"),
         ({"target_modules": ["embed_tokens", "q_proj"]}, "embedding"),
         ({"rank_pattern": {"k_proj": 9}}, "rank is 9, and TOKENLINE_MAX_LORA_RANK is 8"),
     ],
@@ -55,7 +56,7 @@ async def test_a_kind_of_adapter_that_vllm_lacks_is_refused(
     vllm_runner, tiny_kit, tmp_path, options, cause
 ):
     adapter = read_adapter(models.save_adapter(tiny_kit.folder, tmp_path, **options))
-    with pytest.raises(AdapterError, match=cause):
+    with pytest.raises(AdapterError, match=f"{cause}.*TOKENLINE_BACKEND=pytorch"):
         await vllm_runner.load_adapter(adapter)
     await assert_serves(vllm_runner, tiny_kit)
 
