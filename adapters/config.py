@@ -11,6 +11,7 @@ import math
 import re
 from typing import Annotated, Any, Literal
 
+import regex
 from pydantic import (
     BaseModel,
     FiniteFloat,
@@ -62,16 +63,27 @@ _OTHER_LIBRARIES = {
 _INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")
 STACKS = ("gate_up_proj", "down_proj")  # the weights of fused experts, in their module's order
+PATTERN_SECONDS = 2.0  # of the whole process's CPU time, for one module's name
+MAX_UNROLLED_PATTERN = 200_000  # characters
 logger = logging.getLogger("tokenline")
 
 
 def _compiles(value: Any, validate: Any) -> Any:
     checked = validate(value)
     try:
-        re.compile(checked)
+        re.compile(checked)  # peft's dialect
     except (re.error, RecursionError, OverflowError) as error:
         raise ValueError(f"{shown(checked)} is not a regular expression: {error}") from None
+    if "#" in checked or _unrolled_length(checked) > MAX_UNROLLED_PATTERN:
+        raise ValueError(f"{shown(checked)} has a comment, or repeats too much")
     return checked
+
+
+def _unrolled_length(pattern: str) -> float:
+    """At most how long it is with its repeats written out, as `regex` does to compile it."""
+    packed = "".join(pattern.split())  # a verbose pattern may have spaces anywhere
+    counts = [float(count) + 1 for count in re.findall(r"\{(\d+)", packed)]
+    return len(pattern) * math.prod([*counts, *[2.0] * packed.count(")+")])
 
 
 Pattern = Annotated[str, WrapValidator(_compiles)]
@@ -147,7 +159,7 @@ class Config(BaseModel, frozen=True):
             return True
         names = [lists] if lists and isinstance(lists, str) else lists
         for prefix in [rf"(?:^|.*?\.){name}" for name in names] or [r".*?\.[^.]*"]:
-            if (found := re.match(prefix + r"\.(?P<layer>\d+)\.", module)) and found["layer"]:
+            if (found := _match(prefix + r"\.(?P<layer>\d+)\.", module)) and found["layer"]:
                 return int(found["layer"]) in layers
         return False
 
@@ -156,16 +168,28 @@ def is_stack(name: str) -> bool:
     return name.endswith(tuple(f".experts.{stack}" for stack in STACKS))
 
 
+def _match(pattern: str, module: str, *, whole: bool = False) -> regex.Match[str] | None:
+    """A pattern may come from an upload, so it gets a time limit, and must not hold the GIL."""
+    re.compile(pattern)  # what peft would reject raises `re.error` here too
+    match = regex.fullmatch if whole else regex.match
+    try:
+        return match(pattern, module, timeout=PATTERN_SECONDS, concurrent=True)
+    except TimeoutError:
+        raise AdapterError(f"its config's pattern {shown(pattern)} takes too long") from None
+    except regex.error as error:
+        raise AdapterError(f"its config's pattern {shown(pattern)} is not valid: {error}") from None
+
+
 def _matches(names: str | frozenset[str], module: str) -> bool:
     if isinstance(names, str):
-        return re.fullmatch(names, module) is not None
+        return _match(names, module, whole=True) is not None
     while module and module not in names:
         module = module.partition(".")[2]
     return bool(module)
 
 
 def _by_pattern(values: dict[str, Any], module: str, default: float) -> float:
-    found = (value for key, value in values.items() if re.match(rf"(.*\.)?({key})$", module))
+    found = (value for key, value in values.items() if _match(rf"(.*\.)?({key})$", module))
     return next(found, default)
 
 

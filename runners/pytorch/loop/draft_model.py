@@ -22,7 +22,9 @@ from .speculation import Draft
 from .task import Task
 
 CATCH_UP_TOKENS = 256  # in one step, for all tasks together
-CATCH_UP_PER_OUTPUT_TOKEN = 16  # a task that is further behind would end before it paid
+RECENT_TOKENS = 4  # of a lag are paid for at once: drafting now and then would save nothing
+PROBE_STEPS = 32  # of no drafting, after which the small model is timed again
+PAYBACK_STEPS = 128  # catching up must pay within this many, or before the task must end
 
 
 @dataclass
@@ -42,6 +44,7 @@ class _Growing:
     progress: _Progress
     sampler: Sampler
     limit: int
+    catch_up_seconds: float  # this step's part of what it takes to read the tokens so far
     token_ids: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
     chance: float = 1.0  # that all of it is accepted
@@ -62,6 +65,7 @@ class DraftModel:
         self._is_greedy = policy.samples_on_device
         self._step_cost = StepCost(policy.cheap_rows / 2)  # of the large model
         self._own_cost = StepCost(policy.cheap_rows / 2)
+        self._idle_steps = 0
         self._progress: dict[Task, _Progress] = {}
         self._page_keys: dict[int, bytes] = {}  # what the small model has filled each page with
 
@@ -81,12 +85,15 @@ class DraftModel:
         row_seconds = self._step_cost.per_row
         seconds, tokens = self._step_cost.seconds(num_rows), float(num_rows)  # both expected
         growing = self._worth_a_token(drafts, seconds / tokens)
-        if not growing:
-            self._own_cost.fade()  # so that one slow spell cannot end drafting for good
+        self._idle_steps = 0 if growing else self._idle_steps + 1
+        if drafts and self._idle_steps >= PROBE_STEPS:  # or one slow spell would end all drafting
+            self._idle_steps = 0
+            self._own_cost.doubt()
+            self._run(drafts[:1], room=0)
         while growing:
             seconds += self._own_cost.seconds(len(growing))
             going_on = []
-            for draft, logits in self._run(growing):
+            for draft, logits in self._run(growing, CATCH_UP_TOKENS):
                 if self._extend(draft, logits, least_chance=row_seconds * tokens / seconds):
                     seconds, tokens = seconds + row_seconds, tokens + draft.chance
                     if len(draft.token_ids) < draft.limit:
@@ -95,10 +102,7 @@ class DraftModel:
         return {each.task: Draft(each.token_ids, each.report) for each in drafts if each.token_ids}
 
     def _suits(self, task: Task) -> bool:
-        if task.has_slow_mask or len(task.token_ids) >= self._longest:
-            return False
-        behind = task.num_computed - self._skip_filled_pages(task)
-        return behind <= CATCH_UP_PER_OUTPUT_TOKEN * task.tokens_left
+        return not task.has_slow_mask and len(task.token_ids) < self._longest
 
     def _skip_filled_pages(self, task: Task) -> int:
         """Pass the pages that were filled for another task, and return where to go on."""
@@ -111,16 +115,20 @@ class DraftModel:
         return min(progress.num_computed, task.num_computed)
 
     def _begin(self, task: Task, limit: int) -> _Growing:
+        behind = task.num_computed - self._skip_filled_pages(task)
         progress = self._progress[task]
         progress.acceptance.fade()
         limit = min(limit, self._longest - len(task.token_ids))
-        return _Growing(task, progress, task.sampler.fork(is_greedy=self._is_greedy), limit)
+        rows = min(behind, RECENT_TOKENS) + behind / min(task.tokens_left, PAYBACK_STEPS)
+        sampler = task.sampler.fork(is_greedy=self._is_greedy)
+        return _Growing(task, progress, sampler, limit, rows * self._own_cost.per_row)
 
     def _worth_a_token(self, drafts: Sequence[_Growing], token_seconds: float) -> list[_Growing]:
         """Those for which one more step of the small model is likely to save time."""
         savings = [
             draft.chance * draft.progress.acceptance.usual_chance * token_seconds
             - self._step_cost.per_row
+            - (0 if draft.token_ids else draft.catch_up_seconds)
             for draft in drafts
         ]
         chosen = [draft for draft, saving in zip(drafts, savings, strict=True) if saving > 0]
@@ -144,10 +152,9 @@ class DraftModel:
         draft.confidences.append(confidence)
         return True
 
-    def _run(self, drafts: Sequence[_Growing]) -> list[tuple[_Growing, Floats]]:
-        """One step of the small model. A draft that has not caught up gets no logits."""
+    def _run(self, drafts: Sequence[_Growing], room: int) -> list[tuple[_Growing, Floats]]:
+        """One step of the small model. A draft that `room` cannot catch up gets no logits."""
         spans, ready = [], []
-        room = CATCH_UP_TOKENS
         for draft in drafts:
             span = self._next_span(draft, room)
             room -= len(span.token_ids) - 1

@@ -55,7 +55,8 @@ class OverlappedBatcher(Batcher):
         try:
             if plan:
                 self._copy_states()
-                logits = self.model.launch([span for _, span in plan], last and last.picks.ids)
+                last_ids = last.picks.ids if last else None
+                logits = self.model.launch([span for _, span in plan], last_ids)
             outcomes += self._collect()
             count_computed(plan)
             self._end_finished(outcomes)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 COST_MEMORY_STEPS = 64
 OUTLIER = 2.0  # a step counts as at most this many times slower or faster than expected
-PRIOR_VARIANCE = 0.5  # in rows squared: how far steps must differ before their times set the slope
+PRIOR_SQUARES = 6.0  # the first guess at a row's cost counts as steps that differ this much
 
 # A pick of confidence c is accepted about LEAST_CHANCE + CHANCE_PER_CONFIDENCE * c of the time.
 # That is the fit for SmolLM2-135M drafting for SmolLM2-1.7B, on prose and code.
@@ -20,24 +20,24 @@ class StepCost:
     """The seconds that a model's step takes: a line through its recent steps, by their rows."""
 
     def __init__(self, free_rows: float) -> None:
-        """Until steps of several sizes are seen, `free_rows` cost as much as a step of none."""
+        """The first guess is that rows cost their full share of a step from `free_rows` on."""
         self._free_rows = free_rows
         self.num_steps = 0
         self._rows = self._seconds = self._variance = self._covariance = 0.0
 
     @property
     def per_row(self) -> float:
-        prior = self._seconds / (self._rows + self._free_rows)
-        slope = (self._covariance + PRIOR_VARIANCE * prior) / (self._variance + PRIOR_VARIANCE)
+        prior = self._seconds / max(self._rows, self._free_rows)
+        weight = PRIOR_SQUARES / min(max(self.num_steps, 1), COST_MEMORY_STEPS)
+        slope = (self._covariance + weight * prior) / (self._variance + weight)
         return min(max(slope, prior / 4), self._seconds / max(self._rows, 1))
 
     def seconds(self, rows: int) -> float:
         return self._seconds + self.per_row * (rows - self._rows)
 
-    def fade(self) -> None:
-        """Expect a little less, and give the next observation more weight."""
-        self._seconds *= FADE_PER_STEP
-        self.num_steps //= 2
+    def doubt(self) -> None:
+        """Give the next step as much weight as all before it."""
+        self.num_steps = min(self.num_steps, 1)
 
     def observe(self, rows: int, seconds: float) -> None:
         if self.num_steps:

@@ -1,0 +1,34 @@
+"""A config's regular expressions may come from an upload."""
+
+import json
+
+import pytest
+
+from adapters import config
+from tokenline.errors import AdapterError
+
+MODULE = "model.layers.10.self_attn.q_proj"
+
+
+def targets(pattern):
+    fields = {"peft_type": "LORA", "target_modules": pattern}
+    return config.parse_config(json.dumps(fields).encode()).targets(MODULE)
+
+
+def test_lookaheads_and_counts_work_as_in_peft():
+    assert targets(r"^(?!.*vision).*\.\d{1,2}\.(\w+\.)+[qv]_proj")
+    assert not targets(r".*\.\d{3}\..*")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "cause"),
+    [
+        (r"(.|..|.?)*\d{9}", "takes too long"),
+        ("(?:.{999}){999}", "repeats too much"),
+        ("(" * 30 + "." + ")+" * 30, "repeats too much"),
+    ],
+)
+def test_a_pattern_that_would_take_too_much_time_or_memory_is_refused(pattern, cause, monkeypatch):
+    monkeypatch.setattr(config, "PATTERN_SECONDS", 0.02)
+    with pytest.raises(AdapterError, match=cause):
+        targets(pattern)
