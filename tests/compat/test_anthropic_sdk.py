@@ -33,7 +33,7 @@ def test_the_second_turn_of_a_tool_loop_reads_the_first_from_the_cache(server, b
     history = [{"role": "user", "content": "What is the weather in Paris?"}]
     fields = {"model": SMOL, "system": "Be brief. " * 40, "tools": [WEATHER], "extra_body": GREEDY}
     choice = {"type": "tool", "name": "get_weather"}
-    first = client.messages.create(**fields, messages=history, tool_choice=choice, max_tokens=32000)
+    first = client.messages.create(**fields, messages=history, tool_choice=choice, max_tokens=9000)
     (use,) = first.content
     assert (use.name, first.stop_reason) == ("get_weather", "tool_use")
     assert use.input["city"] in ("Paris", "Rome")
