@@ -35,9 +35,10 @@ def _cased_words(number: str, ending: str = "") -> str:
 _BY_NAMES = {
     "gpt-2 phi-2 granite-docling trillion mellum": Split((_GPT2,)),
     "smollm starcoder refact minerva-7b": Split((_DIGIT, _GPT2)),
-    "llama3 llama-v3 llama-bpe": Split((_words(_DIGITS),), takes_whole_words=True, adds_bos=True),
+    "llama3 llama-v3 llama-bpe lfm2": Split(
+        (_words(_DIGITS),), takes_whole_words=True, adds_bos=True
+    ),
     "falcon3 midm-2.0": Split((_words(_DIGITS),), takes_whole_words=True),
-    "lfm2": Split((_words(_DIGITS),), adds_bos=True),
     "dbrx smaug-bpe": Split((_words(_DIGITS),)),
     "qwen2 deepseek-r1-qwen megrez": Split((_words(_DIGIT),), composes=True),
     "qwen35": Split((_words(_DIGIT, r"\p{L}\p{M}"),), composes=True),

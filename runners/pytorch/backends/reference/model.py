@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -83,16 +83,10 @@ class ReferenceModel:
 
 
 def plain_logits(
-    graph: Graph,
-    checkpoint: Checkpoint,
-    sequences: Sequence[Sequence[int]],
-    rounded: Callable[[Tensor], Tensor] | None = None,
+    graph: Graph, checkpoint: Checkpoint, sequences: Sequence[Sequence[int]]
 ) -> list[Tensor]:
-    """float32 [len(ids), vocab] for each sequence, from one pass that keeps no weight.
-
-    `rounded` changes the rows of each matrix as a quantized back end does. Routers are spared.
-    """
-    return logits_in_one_pass(graph, StoredWeights(graph, checkpoint, rounded), sequences)
+    """float32 [len(ids), vocab] for each sequence, from one pass that keeps no weight."""
+    return logits_in_one_pass(graph, StoredWeights(checkpoint), sequences)
 
 
 def logits_in_one_pass(

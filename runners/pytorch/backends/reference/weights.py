@@ -1,6 +1,5 @@
 """Where the operations find their tensors: on a device, or still in the checkpoint."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -82,12 +81,8 @@ class StoredWeights:
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(
-        self, graph: Graph, checkpoint: Checkpoint, rounded: Callable[[Tensor], Tensor] | None
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._rounded = rounded
-        self._routers = {name for op in graph.all(ops.Experts) for name in op.scores.tensors}
 
     def small(self, name: str) -> Tensor:
         return self._checkpoint[name].float()
@@ -98,8 +93,6 @@ class StoredWeights:
     def multiply(self, x: Tensor, name: str, bias: str | None, expert: int | None = None) -> Tensor:
         weight = self._read(name, expert)
         pieces = (weight[rows].float() for rows in row_slices(*weight.shape))
-        if self._rounded and name not in self._routers:
-            pieces = (self._rounded(piece) for piece in pieces)
         y = torch.cat([x @ piece.T for piece in pieces], -1)
         return y + self._read(bias, expert).float() if bias else y
 
