@@ -34,6 +34,8 @@ QUICK = (
     "tests/runners/pytorch/test_runner",
     "tests/runners/pytorch/test_sampling",
     "tests/runners/pytorch/loop/test_caches",
+    "tests/runners/pytorch/loop/test_overlap",
+    "tests/runners/pytorch/loop/test_shares",
     "tests/runners/pytorch/loop/test_scheduler",
     "tests/test_docs",
     "tests/test_settings",

@@ -20,6 +20,7 @@ from .test_model import CHUNKS, SEQUENCES, compile_folder, expected_logprobs, sa
 
 # Rows of each length: whole K-quant blocks, groups of 32, and neither.
 SIZES = {
+    "initializer_range": 0.04,
     "hidden_size": 256,
     "intermediate_size": 96,
     "num_attention_heads": 2,
