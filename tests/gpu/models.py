@@ -2,6 +2,7 @@
 
 import dataclasses
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -115,7 +116,12 @@ def check_loop(device, num_tokens=40):
         )
         for index, digest in enumerate([None, *(adapter.digest for adapter in adapters)])
     ]
-    actual, expected = (Loop(model, 16).run(jobs) for model in models)
+    loops = [Loop(model, 16) for model in models]
+    with ThreadPoolExecutor(1) as thread:  # as the runner loads adapters, while steps run
+        others = [random_adapter(graph, seed, 8) for seed in range(10, 30)]
+        loads = thread.map(models[0].load_adapter, others)
+        actual, expected = (loop.run(jobs) for loop in loops)
+        assert all(loaded.size_bytes for loaded in loads)
     for own, wanted in zip(actual, expected, strict=True):
         assert [step.token_ids for step in own] == [step.token_ids for step in wanted]
         logprobs = ([step.logprobs[0].logprob for step in steps] for steps in (own, wanted))

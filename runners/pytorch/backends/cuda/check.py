@@ -35,7 +35,9 @@ def find_cuda_fault(model: CudaModel, graph: Graph) -> str | None:
     for digest in (_IN_SLOTS, _AS_PATCHES):
         model.unload_adapter(digest)
     share = float((actual - wanted).norm() / wanted.norm().clamp(min=1e-12))
-    return None if share <= tolerance else f"its LoRA kernels are {share:.1%} off plain PyTorch"
+    if share <= 2 * tolerance:  # slots round the LoRA too, which patches keep in float32
+        return None
+    return f"its LoRA kernels are {share:.1%} off plain PyTorch"
 
 
 def _random_lora(model: CudaModel) -> dict[str, Patch]:

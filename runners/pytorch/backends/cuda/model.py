@@ -68,23 +68,18 @@ class CudaModel:
         self._has_captured = False
         self._can_capture = _experts_stay_on_device(graph, weights)
         self._loading = torch.cuda.Stream(device) if device.type == "cuda" else None
-
-    @property
-    def description(self) -> str:
-        dtype = str(self.weights.dtype).removeprefix("torch.")
-        graphs = "with" if self._graphs else "without"
-        return (
-            f"CUDA model on {self.device}, {dtype}, {graphs} graphs, "
-            f"{self.slots.count} adapter slots"
-        )
+        self.description = self._describe()
 
     def attach(self, memory: CacheMemory) -> None:
         """Graphs hold the caches' addresses, so they are captured here."""
         self._wait()
         self._graphs = None
         self._cache.attach(memory)
-        if not self._can_capture:
-            return
+        if self._can_capture:
+            self._capture()
+        self.description = self._describe()
+
+    def _capture(self) -> None:
         try:
             with self._running():
                 self._graphs = Graphs(
@@ -151,6 +146,14 @@ class CudaModel:
         """The weights go with the last reference to the model."""
         self._wait()
         self._graphs = None
+
+    def _describe(self) -> str:
+        dtype = str(self.weights.dtype).removeprefix("torch.")
+        graphs = "with" if self._graphs else "without"
+        return (
+            f"CUDA model on {self.device}, {dtype}, {graphs} graphs, "
+            f"{self.slots.count} adapter slots"
+        )
 
     def _decode(self, step: Step, out: Tensor) -> None:
         Operations(self._resident, step).logits(self._calls, self._graph.head, out)

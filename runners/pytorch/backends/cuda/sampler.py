@@ -151,7 +151,8 @@ def _race(weights: Tensor, seeds: Tensor, indexes: Tensor) -> Tensor:
     times = -((bits.double() + 0.5) * 2.0**-52).log()
     group = (groups.sum(2) / times[:, GROUP_TOKENS:]).argmax(1)
     members = groups[torch.arange(len(group), device=group.device), group]
-    return group * GROUP_TOKENS + (members / times[:, :GROUP_TOKENS]).argmax(1)
+    member: Tensor = (members / times[:, :GROUP_TOKENS]).argmax(1)
+    return member.add_(group * GROUP_TOKENS)
 
 
 def _mix(x: Tensor) -> Tensor:

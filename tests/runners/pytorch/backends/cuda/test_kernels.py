@@ -4,7 +4,7 @@ import torch
 from runners.pytorch.backends.cuda.kernels import attention
 from tests.gpu.kernels import CPU, KERNEL_CASES
 
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore:overflow encountered in exp")]
 
 
 # The interpreter's bfloat16 is wrong, so that type is only compiled here.

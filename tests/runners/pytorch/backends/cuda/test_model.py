@@ -1,5 +1,6 @@
 """Whole tiny models through the kernels, against transformers and peft."""
 
+import dataclasses
 import logging
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from adapters.blend import blend
 from adapters.folder import read_folder
+from runners.pytorch import load
 from runners.pytorch.backends.cuda import graphs, load_on_cuda, operations
 from runners.pytorch.backends.cuda.kernels import attention
 from tests.gpu.kernels import CPU
@@ -24,7 +26,10 @@ from tests.support.lora import (
 )
 from tokenline.contract import RunnerConfig
 
-pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [
+    pytest.mark.triton,
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore:overflow"),
+]
 
 PLAIN = {"rank 4": {}, "rank 19": {"r": 19, "target_modules": QV}}
 STACKS = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "experts.down_proj"]}
@@ -118,3 +123,17 @@ def test_a_failure_at_the_start_is_a_warning(
     with caplog.at_level(logging.WARNING, "tokenline"):
         assert load_on_cuda(config, *read(base), CONTEXT, torch.float32) is None
     assert "plain PyTorch runs the model" in caplog.text and cause in caplog.text
+
+
+def test_the_reference_back_end_takes_over(tmp_path, monkeypatch, caplog):
+    """The device is not there, so the CUDA back end fails. The CPU then stands in for it."""
+    reference = load._reference
+
+    def on_the_cpu(config, *rest):
+        return reference(dataclasses.replace(config, device="cpu"), *rest)
+
+    monkeypatch.setattr(load, "_pick_device", lambda name: "cuda:99")
+    monkeypatch.setattr(load, "_reference", on_the_cpu)
+    config = RunnerConfig(model=str(save_family(tmp_path, "llama")), dtype="float32")
+    assert load.load_model(config).description.startswith("reference model")
+    assert "The CUDA kernels failed" in caplog.text
