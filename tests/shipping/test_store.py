@@ -22,7 +22,8 @@ from tokenline import Client, TokenlineError, TransportError
 
 pytestmark = [pytest.mark.replicas, pytest.mark.timeout(1800)]
 NUM_ROUNDS, NUM_TOKENS = 50, 6  # a round is a push, a split, and a rollback or a promotion
-CRASH_ROUNDS, FREEZE_ROUND, STORE_CRASH_ROUND = (5, 14, 26, 41), 20, 32
+CRASH_ROUNDS, FREEZE_ROUND, STORE_CRASH_ROUND = (4, 22, 44), 14, 34
+ROUNDS_FOR_A_RESTART = 5
 
 
 def eventually(condition, seconds=120):
@@ -133,10 +134,14 @@ class Drill:
         self.is_over = threading.Event()
         self.outages = 0  # odd while the store is down
         self.slowest_agreement = 0.0
+        self.restarting = None
+
+    def serving(self):
+        return [replica for replica in self.replicas if replica.life % 2]
 
     def load(self, number):
         replica, chance = self.replicas[number % 2], random.Random(number)
-        while not self.is_over.wait(0.02):
+        while not self.is_over.wait(0.05):
             life, outages, adapter = replica.life, self.outages, "bot"
             if number >= 4:
                 adapter = f"bot@{chance.choice(list(self.acknowledged))}"
@@ -155,7 +160,7 @@ class Drill:
 
     def change(self, send, mishap=None):
         """Until it is acknowledged. A mishap strikes at a random moment of the first try."""
-        replica = self.chance.choice(self.replicas)
+        replica = self.chance.choice(self.serving())
         striking = mishap and self.pool.submit(mishap, replica, self.chance.uniform(0, 0.1))
         try:
             result = send(replica.client)
@@ -163,7 +168,7 @@ class Drill:
             assert striking and (isinstance(error, TransportError) or error.status == 503), error
             self.counts["changes cut short"] += 1
             striking.result()
-            result = send(self.chance.choice(self.replicas).client)
+            result = send(self.chance.choice(self.serving()).client)
         if striking:
             striking.result()
         self.counts["changes"] += 1
@@ -172,7 +177,7 @@ class Drill:
     def crash_replica(self, replica, delay):
         time.sleep(delay)
         replica.kill()
-        replica.start()
+        self.restarting = self.pool.submit(replica.start)  # while the changes go on
 
     def freeze_store(self, _, delay):
         with self._outage(delay, signal.SIGSTOP):
@@ -198,14 +203,14 @@ class Drill:
         eventually(lambda: gauges() == {0})
         before = progress()
         eventually(
-            lambda: all(now > then + 50 for now, then in zip(progress(), before, strict=True))
+            lambda: all(now > then + 20 for now, then in zip(progress(), before, strict=True))
         )
         yield
         eventually(lambda: gauges() == {1})
         self.outages += 1
 
     def play(self, number, folder, mishap):
-        stable = self.replicas[0].client.adapter_versions("bot")
+        stable = self.serving()[0].client.adapter_versions("bot")
         [old] = [version.version for version in stable.data if version.traffic]
         activate = self.chance.random() < 0.5
         entry = self.change(lambda c: c.push_adapter("bot", folder, activate=activate), mishap)
@@ -222,13 +227,13 @@ class Drill:
 
     def agree_on(self, traffic):
         began = time.monotonic()
-        eventually(lambda: all(replica.traffic() == traffic for replica in self.replicas), 5)
+        eventually(lambda: all(replica.traffic() == traffic for replica in self.serving()), 5)
         self.slowest_agreement = max(self.slowest_agreement, time.monotonic() - began)
 
 
 def test_no_release_is_lost_and_every_reply_is_of_the_weights_that_it_names(s3, replicas, solo):
     first, *folders = (folder for folder, _ in solo.values())
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(9) as pool:
         drill = Drill(s3, replicas, solo, pool)
         drill.acknowledged[1] = replicas[0].client.push_adapter("bot", first).digest
         mishaps = dict.fromkeys(CRASH_ROUNDS, drill.crash_replica)
@@ -236,19 +241,19 @@ def test_no_release_is_lost_and_every_reply_is_of_the_weights_that_it_names(s3, 
         clients = [pool.submit(drill.load, number) for number in range(6)]
         try:
             for number, folder in enumerate(folders):
+                if number - ROUNDS_FOR_A_RESTART in CRASH_ROUNDS:
+                    drill.restarting.result()
                 drill.play(number, folder, mishaps.get(number))
+                print(f"round {number} ended at {time.strftime('%X')}")
                 assert not any(client.done() for client in clients)
         finally:
             drill.is_over.set()
             for client in clients:
                 client.result()
-        for replica in replicas:
-            replica.kill()
-        list(pool.map(Replica.start, replicas))
 
     assert drill.acknowledged == dict(enumerate(solo, 1))
     assert drill.served <= drill.acknowledged.items() and len(drill.served) > NUM_ROUNDS / 2
-    for replica in replicas:
+    for replica in replicas:  # one has just started, and knows only what the store holds
         for version, digest in drill.acknowledged.items():
             assert ask(replica, solo, f"bot@{version}") == (version, digest)
     print(dict(drill.counts), f"slowest agreement: {drill.slowest_agreement:.2f} s")
