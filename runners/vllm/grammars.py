@@ -8,8 +8,7 @@ from contextlib import asynccontextmanager
 
 from tokenline.contract import Grammar, Job
 from tokenline.errors import UnsupportedError
-from tokenline.grammars.guidance import refusal
-from tokenline.grammars.matcher import Matcher
+from tokenline.grammars.matcher import Matcher, refusal
 
 # The engine computes every job's mask in every step, and compiles on very few threads.
 CHEAP_SECONDS = 0.002

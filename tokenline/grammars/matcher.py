@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from tokenline.contract import Grammar, Vocabulary
 from tokenline.grammars.guidance import make_matcher, make_tokenizer, reason_for, refusal
 
+__all__ = ["Matcher", "Matchers", "refusal"]  # all that runners may use of this package
+
 CACHED_VOCABULARIES = 4
 CACHED_CHEAP_GRAMMARS = 32
 CACHED_COSTLY_GRAMMARS = 4
