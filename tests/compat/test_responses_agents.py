@@ -69,7 +69,6 @@ def test_the_agents_sdk_does_so_on_a_real_model():
     with serve(model=hub_folder(LARGE), served_model_name="agent", max_model_len=2048) as server:
         settings = json.dumps({"temperature": 0})
         got = report("openai-agents", "use_openai_agents.py", server, "agent", settings)
-    print(got)
     assert (got["cities"], got["answers"]) == (CITIES, ANSWERS)
     for (first, _), (_, cached) in zip(got["input_tokens"], got["cached_tokens"], strict=True):
         assert cached >= 0.9 * first

@@ -10,7 +10,14 @@ from tokenline.api.responses.tools import Tool, echoed
 from tokenline.api.responses.unions import by_type, marked, tag
 
 # Clients send a reply's items back whole, with these in them.
-_SENT_BACK = ("status", "phase", "caller", "created_by", "parsed_arguments", "encrypted_content")
+_SENT_BACK: tuple[str, ...] = (
+    "status",
+    "phase",
+    "caller",
+    "created_by",
+    "parsed_arguments",
+    "encrypted_content",
+)
 
 
 class TextPart(Body):

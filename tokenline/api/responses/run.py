@@ -54,7 +54,7 @@ class ResponseRun:
 
     async def prepare(self) -> None:
         body, exchange, engine = self._body, self._exchange, self._engine
-        self._history = history = History(self._id, self._previous())
+        self._history = history = History(self._id, await self._previous())
         await exchange.run(
             lambda: history.extend(body.input, self._store, exchange.caller, engine.settings)
         )
@@ -112,14 +112,15 @@ class ResponseRun:
     def _size_bytes(self) -> int:
         return self._exchange.size_bytes + self._writer.size_bytes
 
-    def _previous(self) -> StoredResponse | None:
+    async def _previous(self) -> StoredResponse | None:
         param, previous_id = "previous_response_id", self._body.previous_response_id
         if not previous_id:
             return None
         if not (previous := self._store.get(previous_id, self._exchange.caller)):
             raise no_response(previous_id, param, code="previous_response_not_found")
-        if not previous.ended.is_set():
+        if isinstance(previous.state, ResponseWriter) and not previous.state.has_ended:
             raise BadRequestError(f"{param}: that response is still in progress", param=param)
+        await previous.ended.wait()  # a client may see its end while it is still being stored
         return previous
 
     def _cancel(self) -> None:
