@@ -89,7 +89,7 @@ def _compiled(
     if config.dtype in ("float32", "float16") and not _kernel_setting(config):
         return None
     try:
-        return compile_model(graph, checkpoint, length, config.dtype, config.kv_cache_dtype)
+        return compile_model(config, graph, checkpoint, length)
     except Exception as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
         logger.debug("The CPU kernels failed.", exc_info=True)

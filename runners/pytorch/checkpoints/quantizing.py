@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import logging
 import uuid
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from .. import ops
-from ..cache_folder import cache_folder
+from ..cache_folder import cache_folder, weights_identity
 from ..graph import Graph
 from .blocks import Quantized
 from .checkpoint import Checkpoint
@@ -19,7 +18,6 @@ from .files import Weight
 from .quantize import block_type_for, quantize
 
 FORMAT_VERSION = 1  # of the cache; raise it when the rounding changes
-_SUFFIXES = (".safetensors", ".gguf")
 
 logger = logging.getLogger("tokenline")
 
@@ -42,7 +40,7 @@ class QuantizingCheckpoint(Checkpoint):
         self._head = f"{graph.head.name}.weight"
         self._wanted[self._head] = "int8"
         self._tied_table = f"{graph.head.tied_to}.weight" if self.is_tied else None
-        name = f"v{FORMAT_VERSION}-{quantization}-{_identity(folder)}"
+        name = f"v{FORMAT_VERSION}-{quantization}-{weights_identity(folder)}"
         self._cache = cache_folder("tokenline-weights") / name
 
     def stored(self, name: str) -> Weight:
@@ -77,13 +75,6 @@ class QuantizingCheckpoint(Checkpoint):
             _warn_once(self._cache, error.strerror)
             with contextlib.suppress(OSError):
                 draft.unlink()
-
-
-def _identity(folder: Path) -> str:
-    """It changes whenever a file of weights does. Hashing gigabytes would slow each start."""
-    weights = sorted(path.resolve() for path in folder.iterdir() if path.suffix in _SUFFIXES)
-    facts = [(str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in weights]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 
 
 @functools.cache

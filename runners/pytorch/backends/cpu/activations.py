@@ -1,27 +1,30 @@
 """Kernels that turn rows of float32 into the form that a weight's product takes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 
 from ...checkpoints.blocks import GROUP
 from .block_tile import GROUP_BYTES, HALF_SUMS_AT, SCALE_AT, SUM_AT
 from .native import (
+    WORD,
     Buffer,
     Words,
     bfloat16_bits,
     cell,
-    f32,
     floats,
-    larger,
+    primitive,
     read,
     shorts,
-    signed_bytes,
     words,
 )
 from .threads import Kernel
+from .vectors import FLOAT, I8, I32, Value
 
 _HALF = GROUP // 2
+_ROUNDER = 1.5 * 2**23  # a float32 this large has no bits for a fraction
 
 
 class Convert(NamedTuple):
@@ -30,23 +33,51 @@ class Convert(NamedTuple):
     width: int
 
 
+@primitive
+def _round_group(_: Any, source: Any, target: Any) -> Any:
+    """In IR, as numba does not vectorise loops this short."""
+
+    def generate(context: Any, b: Any, _: Any, args: Any) -> Any:
+        def at(address: Value, offset: int, kind: Any) -> Value:
+            return b.inttoptr(b.add(address, WORD(offset)), kind.as_pointer())
+
+        def reduce(name: str, vector: Value) -> Value:
+            kind, name = ir.FunctionType(I32, [vector.type]), f"llvm.vector.reduce.{name}"
+            return b.call(cgutils.get_or_insert_function(b.module, kind, name), [vector])
+
+        group, ints = ir.VectorType(FLOAT, GROUP), ir.VectorType(I32, GROUP)
+        x = b.load(at(args[0], 0, group), align=4)
+        # With no sign, floats are in the order of their bits.
+        sizes = b.and_(b.bitcast(x, ints), ints(0x7FFFFFFF))
+        largest = b.fadd(b.bitcast(reduce("smax.v32i32", sizes), FLOAT), FLOAT(1e-30))
+        scale = b.fdiv(largest, FLOAT(127))
+        inverse = b.insert_element(group(None), b.fdiv(FLOAT(127), largest), I32(0))
+        scaled = b.fmul(x, b.shuffle_vector(inverse, inverse, ints(None)))
+        rounded = b.bitcast(b.fadd(scaled, group(_ROUNDER)), ints)
+        codes = b.sub(rounded, b.bitcast(group(_ROUNDER), ints))
+        code_bytes = ir.VectorType(I8, GROUP)
+        b.store(b.trunc(codes, code_bytes), at(args[1], 0, code_bytes), align=4)
+
+        halves = (ir.VectorType(I32, _HALF)(list(range(i, i + _HALF))) for i in (0, _HALF))
+        low, high = (reduce("add.v16i32", b.shuffle_vector(codes, codes, x)) for x in halves)
+        b.store(scale, at(args[1], SCALE_AT, FLOAT))
+        for place, total in {
+            SUM_AT: b.add(low, high),
+            HALF_SUMS_AT: low,
+            HALF_SUMS_AT + 4: high,
+        }.items():
+            b.store(b.fmul(b.sitofp(total, FLOAT), scale), at(args[1], place, FLOAT))
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), generate
+
+
 def to_int8(operands: int, first: int, last: int, _scratch: int) -> None:
     """Each group has a scale of its own, so an outlier costs only its neighbours precision."""
     op = read(Convert, operands, 0)
     for row in range(first, last):
         for group in range(op.width // GROUP):
-            x, y = floats(cell(op.x, row, group * GROUP)), cell(op.y, row, 0) + group * GROUP_BYTES
-            largest = f32(1e-30)
-            for i in range(GROUP):
-                largest = larger(largest, abs(x[i]))
-            inverse, scale, codes = f32(127) / largest, largest / f32(127), signed_bytes(y)
-            for i in range(GROUP):
-                codes[i] = np.int32(np.rint(x[i] * inverse))
-            low = high = f32(0)
-            for i in range(_HALF):
-                low, high = low + f32(codes[i]), high + f32(codes[_HALF + i])
-            floats(y + SCALE_AT)[0], floats(y + SUM_AT)[0] = scale, scale * (low + high)
-            floats(y + HALF_SUMS_AT)[0], floats(y + HALF_SUMS_AT)[1] = scale * low, scale * high
+            _round_group(cell(op.x, row, group * GROUP), cell(op.y, row, group * GROUP_BYTES // 4))
 
 
 def to_bfloat16(operands: int, first: int, last: int, _scratch: int) -> None:

@@ -52,7 +52,7 @@ def fingerprint(sources: Path) -> str:
 
 
 # Taken at import, so that it describes the code in memory even if the files change later.
-_FINGERPRINT = fingerprint(SOURCES)
+FINGERPRINT = fingerprint(SOURCES)
 
 
 class _CacheFile:
@@ -95,6 +95,6 @@ def compiled(function: Callable[..., None], keeps_order: bool = False) -> Any:
     signature = (numba.int64,) * function.__code__.co_argcount, numba.void
     options = {**OPTIONS, "fastmath": False} if keeps_order else OPTIONS
     native: Any = CFunc(function, signature, locals={}, options=dict(options))
-    native._cache = _CacheFile(kernel_folder() / f"{function.__qualname__}-{_FINGERPRINT}.bin")
+    native._cache = _CacheFile(kernel_folder() / f"{function.__qualname__}-{FINGERPRINT}.bin")
     native.compile()
     return native

@@ -99,8 +99,7 @@ def _pointer_to(element: Any) -> Callable[..., Any]:
     return primitive(pointer)
 
 
-floats, words = _pointer_to(types.float32), _pointer_to(types.int64)
-shorts, signed_bytes = _pointer_to(types.int16), _pointer_to(types.int8)
+floats, shorts, words = map(_pointer_to, (types.float32, types.int16, types.int64))
 
 
 @primitive

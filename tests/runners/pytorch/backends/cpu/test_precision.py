@@ -6,7 +6,7 @@ import gguf
 import pytest
 import torch
 
-from runners.pytorch.backends.cpu import precision
+from runners.pytorch.backends.cpu import precision, verify
 from runners.pytorch.checkpoints import quantizing
 from runners.pytorch.checkpoints.blocks import GGUF_TYPES
 from runners.pytorch.checkpoints.quantize import quantize
@@ -14,6 +14,7 @@ from tests.support import models
 from tests.support.adapters import read_adapter
 from tests.support.families import save_family
 from tests.support.stepping import run_side_by_side
+from tokenline.errors import StartupError
 
 from .kit import noise
 from .test_model import CHUNKS, SEQUENCES, compile_folder, expected_logprobs, save_model
@@ -118,3 +119,16 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(folder, tmp_path, monk
     monkeypatch.setattr(quantizing, "cache_folder", lambda _: tmp_path / "file")
     assert "Q8_0" in compile_folder(folder, quantization="int8").description
     assert caplog.text.count("cannot be cached") == 1
+
+
+def test_a_passed_self_check_is_remembered_for_the_same_files_and_settings(tmp_path, monkeypatch):
+    folder = save_model(tmp_path / "model", **SIZES)
+    monkeypatch.setattr(verify, "kernel_folder", lambda: tmp_path)
+    compile_folder(folder, quantization="int8")
+    monkeypatch.setattr(verify, "find_fault", lambda *_: "it ran again")
+    compile_folder(folder, quantization="int8")
+    with pytest.raises(StartupError, match="it ran again"):
+        compile_folder(folder, quantization="int4")
+    save_model(folder, seed=1, **SIZES)
+    with pytest.raises(StartupError, match="it ran again"):
+        compile_folder(folder, quantization="int8")
