@@ -35,15 +35,11 @@ from tokenline.errors import (
 )
 from tokenline.grammars.matcher import Matchers
 
-from .draft import draft_config, load_draft
 from .loop.batcher import Batcher, Outcome, is_last
-from .loop.draft_model import DraftModel
-from .loop.memory import make_cache
-from .loop.overlap import make_batcher
-from .loop.policy import make_policy
 from .loop.task import Task
 from .model import Model
 from .sampling import Sampler
+from .startup import build_batcher, refuse_vllm_settings
 from .watchdog import Watchdog
 
 STOP_SECONDS = 30  # how long `stop` waits for a step to return
@@ -104,7 +100,7 @@ class PyTorchRunner:
         return self._ready().model.description
 
     async def start(self) -> ModelInfo:
-        _refuse_vllm_settings(self._config)
+        refuse_vllm_settings(self._config)
         started: Future[tuple[Batcher, ModelInfo]] = Future()
         started.set_running_or_notify_cancel()
         # A daemon, so that a hung step cannot keep the process from exiting.
@@ -247,7 +243,7 @@ class PyTorchRunner:
     ) -> None:
         with contextlib.ExitStack() as stack:
             try:
-                batcher, info = self._build(stack)
+                batcher, info = build_batcher(self._config, self._load, stack)
             except BaseException as error:
                 if not isinstance(error, StartupError):
                     logger.debug("The model did not load.", exc_info=True)
@@ -262,23 +258,6 @@ class PyTorchRunner:
                 if not loop.is_closed():
                     logger.exception("The model thread died.")
                     loop.call_soon_threadsafe(self._shut)
-
-    def _build(self, stack: contextlib.ExitStack) -> tuple[Batcher, ModelInfo]:
-        """Load the models, which `stack` will close, and give them their caches."""
-        config, draft = self._config, None
-        for_draft = draft_config(config) if config.draft_model else None  # refuses before loading
-        model = stack.enter_context(contextlib.closing(self._load(config)))
-        if for_draft:
-            draft = stack.enter_context(
-                contextlib.closing(load_draft(model, for_draft, self._load))
-            )
-            logger.info("Draft model: %s.", draft.description)
-        memory, caches, info = make_cache(model, config, draft)
-        capacity = caches.num_tokens
-        logger.info("PyTorch runner: %s; KV cache of %d tokens.", model.description, capacity)
-        policy = make_policy(model, config)
-        drafts = DraftModel(draft, policy) if draft else None
-        return make_batcher(model, memory, caches, policy, drafts), info
 
     def _serve(self, batcher: Batcher, loop: asyncio.AbstractEventLoop) -> None:
         outcomes: list[Outcome] = []
@@ -295,14 +274,3 @@ class PyTorchRunner:
             self._watchdog.end()
             if not has_work and not self._stopped:
                 self._orders.get()()
-
-
-def _refuse_vllm_settings(config: RunnerConfig) -> None:
-    is_set = {
-        "TENSOR_PARALLEL_SIZE": config.tensor_parallel_size != 1,
-        "PIPELINE_PARALLEL_SIZE": config.pipeline_parallel_size != 1,
-        "VLLM_ARGS": bool(config.vllm_args),
-    }
-    for name, given in is_set.items():
-        if given:
-            raise StartupError(f"TOKENLINE_{name} needs TOKENLINE_BACKEND=vllm")

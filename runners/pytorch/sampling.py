@@ -30,6 +30,8 @@ Row = Floats | Pick  # a row of logits, or what the device made of it
 LARGEST = 1e37  # scores are kept inside float32, with room to add and subtract them
 LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 GROUP_TOKENS = 256
+# Between two tokens' random numbers in the generator's cycle; the step of numpy's own `jumped`.
+RANDOM_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835
 
 
 class Sampler:
@@ -47,7 +49,9 @@ class Sampler:
         special_ids = matcher.special_ids if matcher else ()
         self._special_end_ids = [i for i in job.end_ids if i < vocab_size and i in special_ids]
         entropy = np.random.SeedSequence(None if options.seed is None else options.seed % 2**64)
-        self._seed = int(entropy.generate_state(1, np.uint64)[0]) >> 1
+        self._seed = int(entropy.generate_state(1, np.uint64)[0]) >> 1  # for a device
+        self._bits = np.random.PCG64(entropy)
+        self._first_state, self._random = self._bits.state, np.random.Generator(self._bits)
         self._bias_index = np.array(list(options.logit_bias), dtype=np.intp)
         self._bias = np.array(list(options.logit_bias.values())).clip(-LARGEST, LARGEST)
         self._seen: NDArray[np.bool_] | None = None  # [vocab], prompt and output
@@ -167,8 +171,10 @@ class Sampler:
         if not math.isfinite(best):
             self._checked(NONE_ALLOWED if best == -math.inf else NOT_NUMBERS)
         if self._options.temperature:
-            random = np.random.default_rng([self._num_picked, self._seed])
-            token = _draw_within(self._options.top_p, weigh(scores, best, self._options), random)
+            self._bits.state = self._first_state
+            self._bits.advance(self._num_picked * RANDOM_STRIDE % 2**128)
+            weights = weigh(scores, best, self._options)
+            token = _draw_within(self._options.top_p, weights, self._random)
         self._note(token)
         return token
 

@@ -81,11 +81,11 @@ def _salts(span, positions):
     """What each position's keys depend on, besides the tokens. Earlier ones lack the adapter."""
     before, after = (hash((adapter, span.is_long)) % 2**31 for adapter in (None, span.adapter))
     first = min(span.adapter_start, span.start)
-    return np.where(np.asarray(positions) < first, before, after)
+    return np.where(positions < first, before, after)
 
 
 def _fold(span, token_ids, start, state):
-    salts = _salts(span, range(start, start + len(token_ids)))
+    salts = _salts(span, np.arange(start, start + len(token_ids)))
     return zlib.crc32((np.array(token_ids) ^ salts).tobytes(), state % 2**32)
 
 
@@ -150,7 +150,7 @@ class ToyModel:
         end = span.start + len(span.token_ids)
         if self.cache.page_bytes:
             slots = self.slots[list(span.pages)].reshape(-1, 2)[:end]
-            assert (slots[:, 1] == _salts(span, range(end))).all()
+            assert (slots[:, 1] == _salts(span, np.arange(end))).all()
             history = slots[:, 0].tolist()
         else:
             history = self.tokens_of(span.sequence_id)[: span.start] + list(span.token_ids)
@@ -220,7 +220,7 @@ def _pick(logits, draw):
         sampling=draw.options,
     )
     sampler = Sampler(job, draw.vocab_size)
-    sampler._seed, sampler._num_picked = draw.seed, draw.index
+    sampler._num_picked = draw.index
     scores = np.where(True if draw.allowed is None else draw.allowed, logits, -np.inf)
     scores[list(draw.banned)] = -np.inf
     token = sampler.pick(scores) if draw.given is None else draw.given

@@ -5,8 +5,8 @@ the device works while the host plans, follows grammars and hands out results. A
 out to have ended has had one row too many, which nobody reads.
 """
 
+import contextlib
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 from tokenline.contract import Sampling
@@ -27,10 +27,12 @@ _GREEDY = Sampling(temperature=0)
 class _Launched:
     plan: Plan
     picks: Picks
+    _rows: Sequence[Pick] | None = None
 
-    @functools.cached_property
-    def rows(self) -> Sequence[Pick]:
-        return self.picks.collect()
+    def collect(self) -> Sequence[Pick]:
+        if self._rows is None:
+            self._rows = self.picks.collect()
+        return self._rows
 
 
 class OverlappedBatcher(Batcher):
@@ -44,8 +46,9 @@ class OverlappedBatcher(Batcher):
         return self._launched is not None
 
     def unload_adapter(self, digest: str) -> None:
-        if self._launched:
-            self._launched.rows  # noqa: B018 (waits for the step, which may still use the adapter)
+        if self._launched:  # that step may still use the adapter
+            with contextlib.suppress(Exception):  # the next `run` meets the failure again
+                self._launched.collect()
         super().unload_adapter(digest)
 
     def _step(self, plan: Plan) -> list[Outcome]:
@@ -75,7 +78,7 @@ class OverlappedBatcher(Batcher):
             return []
         for task, _ in launched.plan:
             task.last_row = None
-        return read_rows(launched.plan, launched.rows)
+        return read_rows(launched.plan, launched.collect())
 
     def _draws(self, plan: Plan, outcomes: list[Outcome]) -> list[Draw]:
         """A draw for each row. A task whose grammar fails ends, and joins `outcomes`."""
@@ -128,4 +131,14 @@ def _draws_for(task: Task, span: Span) -> list[Draw]:
 
 def _reporting(task: Task, token: int, num_top: int | None) -> Draw:
     """A draw that picks nothing. It scores a prompt's token, or fills a row that nobody reads."""
-    return Draw(task.id, _GREEDY, task.sampler.vocab_size, 0, 0, (), 0, None, (), num_top, token)
+    return Draw(
+        sequence_id=task.id,
+        options=_GREEDY,
+        vocab_size=task.sampler.vocab_size,
+        seed=0,
+        index=0,
+        token_ids=(),
+        prompt_length=0,
+        num_top=num_top,
+        given=token,
+    )

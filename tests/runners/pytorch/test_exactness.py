@@ -100,7 +100,7 @@ def test_after_preemption(tiny):
 
 def test_with_speculation(tiny):
     # Tokens held to a few recur, so guesses are made, and some are right.
-    sampling = Sampling(seed=0, logprobs=0, logit_bias=dict.fromkeys([5, 6, 7], 50))
+    sampling = Sampling(seed=0, logprobs=0, logit_bias=dict.fromkeys([5, 6], 50))
     jobs = [Job(**{**vars(job), "sampling": sampling}) for job in tiny.jobs[:2]]
     plain = Rig(tiny.model)
     expected = plain.run(*jobs)

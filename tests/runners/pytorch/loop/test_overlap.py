@@ -109,6 +109,17 @@ def test_random_turns_ends_cancels_and_preemptions_leave_every_output_right(kind
         assert rig.ids(task) == whole[:length]
 
 
+def test_an_adapter_is_unloaded_only_once_the_device_is_done_with_it():
+    rig = Rig(ToyDevice())
+    task = rig.add(job(9, adapter="a"))
+    rig.step()
+    rig.scheduler.end(task)
+    rig.model.unload_adapter = rig.model.calls.append
+    rig.batcher.unload_adapter("a")
+    rig.step()
+    assert rig.model.calls == ["launch", "collect", "a"]
+
+
 async def test_the_runner_collects_its_last_step_before_it_sleeps():
     async with running(ToyDevice()) as runner:
         assert await ids(runner.generate(job(10, 5))) == greedy(job(10, 5))

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import random
 
@@ -5,7 +6,8 @@ import numpy as np
 import pytest
 
 from runners.pytorch.model import PAGE_TOKENS
-from tests.support.toy import Rig, ToyModel, copier, greedy, noise, prompt
+from tests.support.grammars import json_grammar
+from tests.support.toy import VOCABULARY, Rig, ToyModel, copier, greedy, noise, prompt
 from tokenline.contract import Job, Sampling
 from tokenline.errors import AdapterError, TokenlineError
 
@@ -117,6 +119,15 @@ def test_preemption_changes_neither_greedy_nor_seeded_output(kind):
     assert all(rig.ids(task) == greedy(task.job) for task in tasks)
     assert rig.ids(seeded) == roomy.ids(*roomy.run(jobs[-1]))
     assert not rig.model.caches
+
+
+def test_a_job_that_is_given_its_earlier_output_goes_on_as_if_never_stopped():
+    options = Sampling(seed=3, top_p=0.8, frequency_penalty=1, min_tokens=25)
+    grammar = json_grammar({"type": "string", "minLength": 20}, VOCABULARY)
+    whole = dataclasses.replace(job(9, 40), sampling=options, grammar=grammar)
+    rig = Rig()
+    expected = rig.ids(*rig.run(whole))
+    assert rig.ids(*rig.run(dataclasses.replace(whole, output_ids=expected[:15]))) == expected[15:]
 
 
 def test_a_crowd_on_a_small_pool_queues_and_computes_nothing_twice():
