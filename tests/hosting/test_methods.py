@@ -15,6 +15,7 @@ from tests.support.wire import assert_whole
 from tokenline.api import streaming
 from tokenline.api.errors import METRICS
 from tokenline.api.exchange import EXCHANGE, Exchange
+from tokenline.callers import Caller
 from tokenline.engine import Engine
 from tokenline.errors import UnavailableError
 from tokenline.hosting.methods import reply_lines
@@ -52,6 +53,15 @@ async def test_lines_are_ascii_and_hold_the_whole_text(runner, lines):
     assert all(line.isascii() for line in sent)
     assert_whole(events := [*map(json.loads, sent)])
     assert joined(events) == text
+
+
+async def test_the_callers_own_limits_apply(started):
+    engine, tenant = started[0], Caller(id="acme", tenant="acme", max_sequences=1)
+    exchange = Exchange(engine, {"prompt": "a", "n": 2}, size_bytes=15, caller=tenant)
+    request = SimpleNamespace(scope={EXCHANGE: exchange, METRICS: engine.metrics})
+    context = SimpleNamespace(request=request, response=SimpleNamespace(headers={}))
+    (error,) = [json.loads(line)["error"] async for line in reply_lines(context)]
+    assert "max_sequences" in error["message"]
 
 
 async def test_a_failure_takes_the_next_seq(runner, lines):
