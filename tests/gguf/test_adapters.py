@@ -111,3 +111,4 @@ def test_check_passes_a_gguf_and_its_adapter(tied, tmp_path):
     arguments = ["check", str(file), "--prompt-tokens", "70", "--adapter", str(tmp_path)]
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert re.findall(r" (ok|MISMATCH)$", result.stdout, re.MULTILINE) == ["ok"] * 2, result.output
+    assert "tolerance  for 8 bits" in result.stdout

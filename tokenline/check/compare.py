@@ -1,5 +1,6 @@
 """How far the runner's logprobs are from the expected ones, and how far they may be."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -30,9 +31,13 @@ def pick_tolerance(
     """By the less precise side. `path` is the runner's description of what it ran."""
     if quantization:
         return BITS_8 if "8" in quantization else BITS_4
-    # The CPU kernels compute in float32, whatever the weights are stored in.
-    is_float32 = dtype == "float32" or path.startswith("compiled model")
-    return FLOAT32 if is_float32 and reference_dtype == "float32" else BITS_16
+    is_compiled = path.startswith("compiled model")
+    if is_compiled and re.search(r"\b(Q\d_|affine)", path):
+        return BITS_8  # both sides have the same weights, but the kernels round the activations
+    # Otherwise the CPU kernels compute in float32, whatever the weights are stored in.
+    is_float32 = dtype == "float32" or (is_compiled and dtype != "bfloat16")
+    is_exact = is_float32 and reference_dtype == "float32" and "float16 KV" not in path
+    return FLOAT32 if is_exact else BITS_16
 
 
 @dataclass(frozen=True)

@@ -31,9 +31,6 @@ def run_check(
     reference = f"transformers {transformers.__version__} in {reference_dtype}"
     if is_widened(settings, folder):
         reference += ", on the file's weights as tokenline reads them"
-        # Both sides have the same weights, but the kernels round the activations to 8 bits.
-        if served.path.startswith("compiled model"):
-            quantization = quantization or "int8"
     tolerance = pick_tolerance(served.path, settings.dtype, quantization, reference_dtype)
     width = max(len(_name(subject)) for subject in served.subjects)
     say(f"model      {settings.model}")
