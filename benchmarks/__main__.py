@@ -2,21 +2,21 @@
 
 import contextlib
 import math
-import platform
 import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-import psutil
 import typer
 from typer import Argument, Option
 
-from benchmarks import report
+from benchmarks import machine, report
 from benchmarks.assets import CACHE
-from benchmarks.cases import CASES, select, with_candidates
-from benchmarks.peers import LlamaCpp, Programs, Transformers, Vllm, usable_cores
+from benchmarks.cases import CASES, KL, NAMES, select
+from benchmarks.comparisons import with_candidates
+from benchmarks.main_cases import LARGEST, SMALL
+from benchmarks.peers import LlamaCpp, Programs, Transformers, Vllm
 from benchmarks.results import Results
 from benchmarks.rounds import Run
 from benchmarks.servers import Pool
@@ -26,7 +26,7 @@ CANDIDATE_HELP = "Flags in place of the chosen ones. Repeat it to compare candid
 
 def main(
     names: Annotated[
-        list[str] | None, Argument(help=f"all, a part before a dash, or: {', '.join(CASES)}.")
+        list[str] | None, Argument(help=f"all, a part before a dash, or: {', '.join(NAMES)}.")
     ] = None,
     rounds: Annotated[int, Option(min=1)] = 3,
     seconds: Annotated[
@@ -48,11 +48,12 @@ def main(
     / "results.json",
     shrink: Annotated[bool, Option("--shrink", help="Tiny sizes, to try the harness.")] = False,
 ) -> None:
-    """Measure tokenline beside its peers; by default on single, batch, adapters and prefix."""
+    """Measure tokenline beside its peers; by default on the main cases, which end with kl."""
     try:
-        cases = select(names or [])
+        chosen = select(names or [])
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
+    cases = {name: CASES[name] for name in chosen if name != KL}
     for name, case in cases.items():
         case = with_candidates(case, LlamaCpp, llama_flags or [])
         case = with_candidates(case, Vllm, vllm_flags or [])
@@ -63,7 +64,7 @@ def main(
         cases[name] = case
 
     saved = Results.load(results) if results.exists() else Results()
-    saved.machine = describe_machine()
+    saved.machine = machine.describe()
     results.parent.mkdir(parents=True, exist_ok=True)
     # A suspended server would outlive us, so these signals must reach the clean-up too.
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -71,23 +72,19 @@ def main(
     programs = Programs(llama_server, vllm_venv.absolute())
     with contextlib.closing(Pool(programs, CACHE / "logs")) as pool:
         Run(pool, saved, results, rounds, seconds, without or ()).play(cases)
+    if KL in chosen:
+        from benchmarks import kl  # imports torch, which takes seconds
 
-    outcomes = {name: saved.cases[name] for name in cases}
+        print(KL, flush=True)
+        saved.cases[KL] = (
+            kl.measure(SMALL, programs, 1) if shrink else kl.measure(LARGEST, programs)
+        )
+        saved.save(results)
+
+    outcomes = {name: saved.cases[name] for name in chosen}
     print(f"\n{report.markdown(Results(machine=saved.machine, cases=outcomes))}")
     notes = [series.note or "" for outcome in outcomes.values() for series in outcome.series]
     sys.exit(any(note.startswith("failed") for note in notes))
-
-
-def describe_machine() -> str:
-    facts = {}
-    with contextlib.suppress(OSError):
-        lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-        facts = {key.strip(): value.strip() for key, _, value in lines}
-    flags = facts.get("flags", "").split()
-    vectors = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else platform.machine()
-    cpu = facts.get("model name", platform.processor())
-    memory = psutil.virtual_memory().total / 2**30
-    return f"{cpu}, {usable_cores()} cores ({vectors}), {memory:.0f} GiB, {platform.system()}"
 
 
 if __name__ == "__main__":

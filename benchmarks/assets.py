@@ -13,6 +13,7 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer
 
 from benchmarks import random_models
 
@@ -21,10 +22,14 @@ CACHE = ROOT / "build" / "bench"
 ALL_LINEAR = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
+class AbsentError(Exception):
+    """A program that is needed was not given. The message says how to give it."""
+
+
 @functools.cache
 def model_folder(model: str) -> Path:
     if fields := random_models.CONFIGS.get(model):
-        return _kept(model, "model", functools.partial(random_models.write_model, fields))
+        return kept(model, "model", functools.partial(random_models.write_model, fields))
     patterns = ["*.json", "*.txt", "model.safetensors"]
     return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
@@ -41,6 +46,7 @@ class AdapterSet:
     rank: int
     modules: tuple[str, ...]
     use_dora: bool = False
+    invocation: str = ""  # the text that activates them, if they are aLoRA
 
     def root(self, model: str) -> Path:
         def write_all(target: Path) -> None:
@@ -48,8 +54,8 @@ class AdapterSet:
             for index in range(self.count):
                 self.write(model_folder(model), target / adapter_name(index), seed=index)
 
-        kind = "-dora" if self.use_dora else ""
-        return _kept(model, f"{self.count}-of-rank-{self.rank}{kind}", write_all)
+        kind = "-dora" if self.use_dora else "-alora" if self.invocation else ""
+        return kept(model, f"{self.count}-of-rank-{self.rank}{kind}", write_all)
 
     def folders(self, model: str) -> list[Path]:
         root = self.root(model)
@@ -75,6 +81,9 @@ class AdapterSet:
             "target_modules": self.modules,
             "use_dora": self.use_dora,
         }
+        if self.invocation:
+            tokenizer = Tokenizer.from_file(str(base / "tokenizer.json"))
+            config["alora_invocation_tokens"] = tokenizer.encode(self.invocation).ids
         target.mkdir()
         (target / "adapter_config.json").write_text(json.dumps(config))
         save_file(tensors, target / "adapter_model.safetensors")
@@ -99,17 +108,15 @@ def gguf_model(model: str) -> Path:
 
         write_model(model_folder(model), target)
 
-    return _kept(model, "f16.gguf", write)
+    return kept(model, "f16.gguf", write)
 
 
 def quantized_gguf_model(model: str, kind: str, llama_quantize: Path) -> Path:
-    source = gguf_model(model)
-
     def write(target: Path) -> None:
-        command = [str(llama_quantize), str(source), str(target), kind]
+        command = [str(llama_quantize), str(gguf_model(model)), str(target), kind]
         subprocess.run(command, check=True, capture_output=True)
 
-    return _kept(model, f"{kind}.gguf", write)
+    return kept(model, f"{kind}.gguf", write)
 
 
 def gguf_adapter(model: str, adapter: Path) -> Path:
@@ -118,17 +125,21 @@ def gguf_adapter(model: str, adapter: Path) -> Path:
 
         write_adapter(model_folder(model), adapter, target)
 
-    return _kept(model, f"{adapter.parent.name}-{adapter.name}.gguf", write)
+    return kept(model, f"{adapter.parent.name}-{adapter.name}.gguf", write)
 
 
-def _kept(model: str, name: str, write: Callable[[Path], None]) -> Path:
+def emptied(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
+def kept(model: str, name: str, write: Callable[[Path], None]) -> Path:
     """A file or folder has its name only once it is whole."""
     path = CACHE / Path(model).name / name
     if not path.exists():
         print(f"Making {path}", flush=True)
-        draft = path.parent / "draft"
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
+        draft = emptied(path.with_name(f"{name}.draft"))
         write(draft / name)
         (draft / name).rename(path)
         draft.rmdir()

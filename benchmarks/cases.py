@@ -1,11 +1,24 @@
-"""Every measurement by name: who takes part, with what settings, and the target."""
+"""Every measurement by name: the main cases, and then those of other models and features."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from benchmarks.assets import ALL_LINEAR, AdapterSet
+from benchmarks.chats import Copying
+from benchmarks.comparisons import Case, Entry, alone, beside
+from benchmarks.main_cases import (
+    BATCH,
+    EIGHT,
+    LARGEST,
+    MAIN_CASES,
+    PEERS,
+    SINGLE,
+    SMALL,
+    VLLM_FLAGS,
+    VLLM_SIZES,
+    ours,
+)
 from benchmarks.peers import (
     LlamaCpp,
-    Setup,
     Tokenline,
     TokenlineOnVllm,
     TokenlineWithAdmin,
@@ -17,7 +30,6 @@ from benchmarks.random_models import GEMMA3, MIXTURE, QWEN3_5
 from benchmarks.results import Target
 from benchmarks.workloads import (
     AdapterLoad,
-    Copying,
     LongPrompt,
     OneAdapter,
     SecondTurn,
@@ -25,16 +37,11 @@ from benchmarks.workloads import (
     Zipf,
 )
 
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-LARGEST = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-EIGHT = AdapterSet(8, rank=16, modules=ALL_LINEAR)
 THOUSAND = AdapterSet(1000, rank=8, modules=("q_proj", "v_proj"))
 LORA = AdapterSet(1, rank=8, modules=ALL_LINEAR)
 DORA = replace(LORA, use_dora=True)
 
-SINGLE = Workload(clients=1)
-BATCH = Workload(clients=16)
 ADAPTERS = replace(BATCH, adapters=EIGHT.count)
 PREFIX = Workload(clients=8, prompt_tokens=32, output_tokens=32, shared_tokens=1024)
 LONG_SINGLE = Workload(clients=1, prompt_tokens=1920)
@@ -43,7 +50,7 @@ LONG_BATCH = Workload(clients=4, prompt_tokens=1920)
 SHORT_SINGLE = Workload(clients=1, prompt_tokens=64, output_tokens=64)
 SHORT_BATCH = Workload(clients=16, prompt_tokens=32, output_tokens=32)
 
-# The fastest of the candidates in docs/performance.md.
+# The fastest of the candidates that docs/performance.md lists.
 LLAMA_FLAGS = {
     SINGLE: "-np 1 -c 2304 -fa on --cache-ram 0",
     BATCH: "-np 16 -c 8192 -fa on --cache-ram 0",
@@ -52,31 +59,9 @@ LLAMA_FLAGS = {
     LONG_SINGLE: "-np 1 -c 2304 -fa on --cache-ram 0",
     LONG_BATCH: "-np 4 -c 9216 -fa on --cache-ram 0",
 }
-VLLM_SIZES = "--dtype float32 --max-model-len 4096 --max-num-seqs 16"
-VLLM_FLAGS = f"{VLLM_SIZES} --kv-cache-memory-bytes {1 << 30}"
 # The same engine arguments twice: as vLLM's flags, and as ours. On a CPU our runner is eager.
 EAGER_VLLM_FLAGS = f"{VLLM_FLAGS} --enforce-eager"
-ON_VLLM_FLAGS = f"{VLLM_SIZES} --kv-cache-bytes {1 << 30}"
-PEERS = ("llama.cpp", "vLLM")
-
-
-@dataclass(frozen=True)
-class Entry:
-    name: str
-    setup: Setup
-    workload: Workload
-
-
-@dataclass(frozen=True)
-class Case:
-    entries: list[Entry]  # the targets are about the first
-    targets: list[Target]
-    restarts: bool = False  # each round has a new server
-
-
-def ours(model: str, flags: str = "") -> Setup:
-    # One server does for every workload, as adapters in a folder cost nothing until they are used.
-    return Tokenline(model, flags, adapters=EIGHT)
+ON_VLLM_FLAGS = f"--dtype float32 {VLLM_SIZES} --kv-cache-bytes {1 << 30}"
 
 
 def against_peers(model: str, workload: Workload, bound: float) -> Case:
@@ -93,7 +78,7 @@ def against_peers(model: str, workload: Workload, bound: float) -> Case:
 
 
 def against_q8(workload: Workload, bound: float) -> Case:
-    llama = LlamaCpp(SMALL, LLAMA_FLAGS[workload], quantization="Q8_0")
+    llama = LlamaCpp(SMALL, LLAMA_FLAGS[workload], gguf="Q8_0")
     case = alone("tokenline int8", ours(SMALL, "--quantization int8"), workload)
     return beside(case, Entry("llama.cpp Q8_0", llama, workload), bound)
 
@@ -114,20 +99,8 @@ def dora_against_lora(clients: int, tokens: int) -> Case:
     return beside(alone("tokenline, DoRA", setup, dora), plain, 0.85)
 
 
-def alone(name: str, setup: Setup, workload: Workload, **bounds: float) -> Case:
-    targets = [Target(bound=bound, metric=metric) for metric, bound in bounds.items()]
-    return Case([Entry(name, setup, workload)], targets)
-
-
-def beside(case: Case, entry: Entry, bound: float, **other_bounds: float) -> Case:
-    """Add an entry, with bounds on the first entry's ratio to it."""
-    over = (entry.name,)
-    targets = [Target(bound=bound, over=over)]
-    targets += [Target(bound=b, over=over, metric=metric) for metric, b in other_bounds.items()]
-    return Case([*case.entries, entry], [*case.targets, *targets])
-
-
 CASES = {
+    **MAIN_CASES,
     "single": beside(
         against_peers(SMALL, SINGLE, 1.15), Entry("transformers", Transformers(SMALL), SINGLE), 2
     ),
@@ -207,25 +180,16 @@ CASES = {
         restarts=True,
     ),
 }
-DEFAULT = ["single", "batch", "adapters", "prefix"]
+KL = "kl"  # no case, as it has no servers or rounds, but it is chosen like one
+NAMES = [*MAIN_CASES, KL, *(name for name in CASES if name not in MAIN_CASES)]
 
 
-def select(words: list[str]) -> dict[str, Case]:
+def select(words: list[str]) -> list[str]:
     """A word is a case's name, the part of several names before the dash, or `all`."""
-    chosen: dict[str, Case] = {}
-    for word in words or DEFAULT:
-        names = [name for name in CASES if word in ("all", name, name.partition("-")[0])]
+    chosen: list[str] = []
+    for word in words or [*MAIN_CASES, KL]:
+        names = [name for name in NAMES if word in ("all", name, name.partition("-")[0])]
         if not names:
-            raise ValueError(f"{word!r} is no case; there are: {', '.join(CASES)}")
-        chosen |= {name: CASES[name] for name in names}
+            raise ValueError(f"{word!r} is no case; there are: {', '.join(NAMES)}")
+        chosen += [name for name in names if name not in chosen]
     return chosen
-
-
-def with_candidates(case: Case, kind: type[Setup], candidates: list[str]) -> Case:
-    """Each server of `kind` takes part once for each candidate's flags, in place of its own."""
-    entries = [
-        replace(entry, setup=replace(entry.setup, flags=flags))
-        for entry in case.entries
-        for flags in (candidates if type(entry.setup) is kind else []) or [entry.setup.flags]
-    ]
-    return replace(case, entries=list(dict.fromkeys(entries)))

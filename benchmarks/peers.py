@@ -3,7 +3,7 @@
 A `Setup` is a value: cases that name equal setups share one process.
 """
 
-import os
+import hashlib
 import secrets
 import shlex
 import sys
@@ -12,11 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from benchmarks import assets
-from benchmarks.assets import AdapterSet, adapter_name
+from benchmarks import assets, machine
+from benchmarks.assets import AbsentError, AdapterSet, adapter_name
 
 BASE_NAME = "base"
 ADMIN_KEY = secrets.token_hex(16)
+TENANT_KEYS = {name: secrets.token_hex(16) for name in ("busy", "other")}
+NO_LLAMA_CPP = "pass --llama-server PATH to include it"
+START_CACHE = assets.CACHE / "start-cache"
 VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -34,19 +37,38 @@ class Programs:
     llama_server: Path | None = None
     vllm_venv: Path = assets.ROOT / ".venv-vllm"
 
+    def llama(self, name: str) -> Path:
+        """One of llama.cpp's programs."""
+        if self.llama_server is None:
+            raise AbsentError(NO_LLAMA_CPP)
+        program = self.llama_server.with_name(name)
+        if not program.exists():
+            raise AbsentError(f"there is no {name} beside llama-server")
+        return program
+
+    def gguf(self, model: str, kind: str) -> Path:
+        return assets.quantized_gguf_model(model, kind, self.llama("llama-quantize"))
+
 
 @dataclass(frozen=True)
 class Setup(ABC):
     model: str
     flags: str = ""
     adapters: AdapterSet | None = None
+    gguf: str | None = None  # it serves the file that llama-quantize makes of this type
 
     ready_path: ClassVar[str] = "/health"
-    environment: ClassVar[dict[str, str]] = {}
+    environment: ClassVar[dict[str, str]] = {}  # the caller's own variables win over these
+    overrides: ClassVar[dict[str, str]] = {}  # and these over the caller's
     timed_start: ClassVar[bool] = False  # it starts with the machine to itself
 
     def absence(self, programs: Programs) -> str | None:
         """Why it cannot run here, if it cannot."""
+        try:
+            if self.gguf:
+                programs.llama("llama-quantize")
+        except AbsentError as error:
+            return str(error)
         return None
 
     @abstractmethod
@@ -69,10 +91,13 @@ class Tokenline(Setup):
     timed_start = True
 
     def command(self, programs: Programs, port: int) -> list[str]:
-        return [sys.executable, *self._arguments(port)]
+        return [sys.executable, *self._arguments(programs, port)]
 
-    def _arguments(self, port: int) -> list[str]:
-        arguments = ["-m", "tokenline", "serve", str(assets.model_folder(self.model))]
+    def _arguments(self, programs: Programs, port: int) -> list[str]:
+        model = (
+            programs.gguf(self.model, self.gguf) if self.gguf else assets.model_folder(self.model)
+        )
+        arguments = ["-m", "tokenline", "serve", str(model)]
         if self.adapters:
             arguments += ["--adapter-dir", str(self.adapters.root(self.model))]
         return [*arguments, "--served-model-name", BASE_NAME, *self._common_flags(port)]
@@ -89,14 +114,56 @@ class TokenlineWithRoom(Tokenline):
         assert self.adapters
         return self.room * self.adapters.bytes_each(self.model)
 
-    def _arguments(self, port: int) -> list[str]:
-        return [*super()._arguments(port), "--adapter-cache-bytes", str(self.adapter_budget_bytes)]
+    def _arguments(self, programs: Programs, port: int) -> list[str]:
+        budget = ["--adapter-cache-bytes", str(self.adapter_budget_bytes)]
+        return [*super()._arguments(programs, port), *budget]
 
 
 class TokenlineWithAdmin(Tokenline):
     """It takes adapters by `PUT`."""
 
     environment: ClassVar[dict[str, str]] = {"TOKENLINE_ADMIN_KEY": ADMIN_KEY}
+
+
+class TokenlineWithStore(TokenlineWithAdmin):
+    """Its adapter store is an empty folder."""
+
+    def _arguments(self, programs: Programs, port: int) -> list[str]:
+        store = assets.emptied(assets.CACHE / "store")
+        return [*super()._arguments(programs, port), "--adapter-store", str(store)]
+
+
+class TokenlineWithTenants(Tokenline):
+    """Its tenants are those of `TENANT_KEYS`, with equal weights and no limits."""
+
+    def _arguments(self, programs: Programs, port: int) -> list[str]:
+        lines = ["version = 1"]
+        for name, key in TENANT_KEYS.items():
+            digest = hashlib.sha256(key.encode()).hexdigest()
+            lines += [f"[tenants.{name}]", f'key_sha256 = "{digest}"']
+        keys_file = assets.emptied(assets.CACHE / "tenants") / "keys.toml"
+        keys_file.write_text("\n".join(lines))
+        return [*super()._arguments(programs, port), "--keys-file", str(keys_file)]
+
+
+class TokenlineLaterStart(Tokenline):
+    """It finds what a `TokenlineFirstStart` has left: kernels, a passed self-check, a tokenizer."""
+
+    overrides: ClassVar[dict[str, str]] = {
+        "NUMBA_CACHE_DIR": str(START_CACHE),
+        "HF_ASSETS_CACHE": str(START_CACHE),
+    }
+
+    def absence(self, programs: Programs) -> str | None:
+        return super().absence(programs) if sys.platform == "linux" else "it needs Linux's /proc"
+
+
+class TokenlineFirstStart(TokenlineLaterStart):
+    """It starts as on a machine where tokenline has never run."""
+
+    def command(self, programs: Programs, port: int) -> list[str]:
+        assets.emptied(START_CACHE)
+        return super().command(programs, port)
 
 
 class Vllm(Setup):
@@ -126,32 +193,23 @@ class TokenlineOnVllm(Tokenline):
 
     def command(self, programs: Programs, port: int) -> list[str]:
         python = programs.vllm_venv / "bin" / "python"
-        return [str(python), *self._arguments(port), "--backend", "vllm"]
+        return [str(python), *self._arguments(programs, port), "--backend", "vllm"]
 
 
-@dataclass(frozen=True)
 class LlamaCpp(Setup):
-    quantization: str | None = None
-
     def absence(self, programs: Programs) -> str | None:
         if programs.llama_server is None:
-            return "pass --llama-server PATH to include it"
-        if self.quantization and not programs.llama_server.with_name("llama-quantize").exists():
-            return "there is no llama-quantize beside llama-server"
-        return None
+            return NO_LLAMA_CPP
+        return super().absence(programs)
 
     def command(self, programs: Programs, port: int) -> list[str]:
-        assert programs.llama_server
-        weights = assets.gguf_model(self.model)
-        if self.quantization:
-            quantize = programs.llama_server.with_name("llama-quantize")
-            weights = assets.quantized_gguf_model(self.model, self.quantization, quantize)
-        command = [str(programs.llama_server), "--model", str(weights)]
+        model = programs.gguf(self.model, self.gguf) if self.gguf else assets.gguf_model(self.model)
+        command = [str(programs.llama_server), "--model", str(model)]
         if self.adapters:
             folders = self.adapters.folders(self.model)
             files = (str(assets.gguf_adapter(self.model, folder)) for folder in folders)
             command += ["--lora", ",".join(files), "--lora-init-without-apply"]
-        return [*command, "--threads", str(usable_cores()), *self._common_flags(port)]
+        return [*command, "--threads", str(machine.usable_cores()), *self._common_flags(port)]
 
     def fields(self, adapter: int | None) -> dict[str, Any]:
         return {} if adapter is None else {"lora": [{"id": adapter, "scale": 1.0}]}
@@ -164,7 +222,3 @@ class Transformers(Setup):
         folder = assets.model_folder(self.model)
         arguments = [str(folder), str(port), *shlex.split(self.flags)]
         return [sys.executable, "-m", "benchmarks.generate_server", *arguments]
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

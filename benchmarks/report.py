@@ -8,6 +8,7 @@ from pathlib import Path
 import typer
 
 from benchmarks.assets import CACHE, ROOT
+from benchmarks.cases import NAMES
 from benchmarks.results import LOWER_IS_BETTER, THROUGHPUT, Outcome, Results, Series, Target
 
 FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- /figures -->)", re.DOTALL)
@@ -21,6 +22,10 @@ LABELS = {
     "load_seconds": "seconds to load",
     "peak_added_mb": "MB added at the peak",
     "left_mb": "MB left after deleting",
+    "peak_extra_gb": "GB at the peak, beyond the file and KV",
+    "flood_slowdown": "time to first token beside a flood / beside a batch",
+    "push_seconds": "seconds from push to answer",
+    "kl": "KL from float32",
 }
 
 
@@ -40,7 +45,7 @@ def markdown(results: Results) -> str:
             f"Measured on: {results.machine}.\n",
             _table(["case", "figure", "measured", "target", "met"], targets),
             _table(
-                ["case", "server", "clients × tokens", "median (range)", "rounds", "flags"],
+                ["case", "server", "workload", "median (range)", "rounds", "flags"],
                 measurements,
             ),
         ]
@@ -86,6 +91,7 @@ def main(
 ) -> None:
     """Rewrite the figures in the page, and the chart beside it."""
     saved = Results.load(results)
+    saved.cases = {name: saved.cases[name] for name in NAMES if name in saved.cases}
     picture = page.with_suffix(".svg")
     figures = f"![Output tokens per second]({picture.name})\n\n{markdown(saved)}"
     text, count = FIGURES.subn(lambda _: figures, page.read_text(encoding="utf-8"))
@@ -98,6 +104,8 @@ def main(
 def _target_row(name: str, outcome: Outcome, target: Target) -> list[str]:
     other = outcome.best(target.over, target.metric)
     figure = LABELS[target.metric]
+    if target.of:
+        figure = f"{target.of}: {figure}"
     if target.over:
         figure += f" against {other.name if other else ' or '.join(target.over)}"
     missing = [peer for peer in target.over if not outcome.best((peer,), target.metric)]

@@ -17,15 +17,20 @@ LOWER_IS_BETTER = {
     "load_seconds",
     "peak_added_mb",
     "left_mb",
+    "peak_extra_gb",
+    "flood_slowdown",
+    "push_seconds",
+    "kl",
 }
 
 
 class Target(BaseModel, frozen=True):
-    """A bound on a case's first entry: on its own figure, or on its ratio to the best of `over`."""
+    """A bound on an entry: on its own figure, or on its ratio to the best of `over`."""
 
     bound: float
     over: tuple[str, ...] = ()
     metric: str = THROUGHPUT
+    of: str | None = None  # the entry's name; by default the case's first
 
     def is_met(self, value: float) -> bool:
         return value <= self.bound if self.metric in LOWER_IS_BETTER else value >= self.bound
@@ -59,7 +64,7 @@ class Outcome(BaseModel):
 
     def reached(self, target: Target) -> float | None:
         """None when a figure that it needs is missing."""
-        ours = self.best((self.series[0].name,), target.metric)
+        ours = self.best((target.of or self.series[0].name,), target.metric)
         other = self.best(target.over, target.metric)
         if ours is None or (target.over and other is None):
             return None

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.cases import Case, Entry
+from benchmarks.comparisons import Case, Entry
 from benchmarks.results import Outcome, Results, Series
 from benchmarks.servers import Pool, ServerError
 from tokenline.loadgen import LoadError
@@ -40,7 +40,7 @@ class Run:
             self.pool.stop({entry.setup for entry in case.entries} - needed)
 
     def _play_case(self, name: str, case: Case) -> None:
-        players = [Player(entry, self._series(entry)) for entry in case.entries]
+        players = [Player(entry, self._series(entry, case)) for entry in case.entries]
         self.results.cases[name] = Outcome(
             model=case.entries[0].setup.model,
             targets=case.targets,
@@ -59,9 +59,10 @@ class Run:
                 self.results.save(self.results_path)
         self.results.save(self.results_path)
 
-    def _series(self, entry: Entry) -> Series:
+    def _series(self, entry: Entry, case: Case) -> Series:
         left_out = any(entry.name.lower().startswith(word.lower()) for word in self.without)
-        absence = "left out of this run" if left_out else entry.setup.absence(self.pool.programs)
+        absence = case.absence or entry.setup.absence(self.pool.programs)
+        absence = "left out of this run" if left_out else absence
         if absence:
             print(f"  {entry.name} is skipped: {absence}", flush=True)
         note = absence and f"skipped: {absence}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import time
@@ -24,6 +25,7 @@ class ServerError(Exception):
 class Server:
     def __init__(self, setup: Setup, programs: Programs, log_folder: Path) -> None:
         self.setup = setup
+        self.programs = programs
         self.port = _free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log_path = log_folder / f"{type(setup).__name__}-{self.port}.log"
@@ -35,7 +37,7 @@ class Server:
             self._process = psutil.Popen(
                 command,
                 cwd=ROOT,
-                env=setup.environment | inherited,
+                env=setup.environment | inherited | setup.overrides,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -66,6 +68,12 @@ class Server:
         sizes: list[int] = []
         self._each_process(lambda process: sizes.append(process.memory_info().rss))
         return sum(sizes)
+
+    def peak_resident_bytes(self) -> int:
+        """Each process's own peak since it began, added up. Only Linux keeps these."""
+        statuses: list[str] = []
+        self._each_process(lambda p: statuses.append(Path(f"/proc/{p.pid}/status").read_text()))
+        return 1024 * sum(map(int, re.findall(r"VmHWM:\s*(\d+) kB", "".join(statuses))))
 
     def get(self, path: str) -> tuple[int, str]:
         with contextlib.closing(HTTPConnection("127.0.0.1", self.port, timeout=5)) as connection:

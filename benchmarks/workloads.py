@@ -2,39 +2,24 @@
 
 import asyncio
 import contextlib
-import difflib
+import json
 import random
 import re
 import statistics
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import aiohttp
 
-from benchmarks.assets import AdapterSet
+from benchmarks.assets import AdapterSet, model_folder
 from benchmarks.peers import ADMIN_KEY, BASE_NAME
 from benchmarks.servers import Server
 from tokenline.loadgen import Endpoint, LoadError, Trace, random_words, request_body, summarize
 
 Sample = dict[str, float]
 Bodies = list[dict[str, Any]]
-
-SENTENCES = [
-    "The ferry leaves the north pier at seven and reaches the island a little before nine.",
-    "Visitors who bring bicycles should buy a second ticket at the window by the gate.",
-    "A gravel path climbs from the harbour to the lighthouse, which was built in 1874.",
-    "The keeper's cottage now holds a small museum with maps, lamps and old photographs.",
-    "Seals rest on the western rocks at low tide, and dogs must be kept on a lead there.",
-    "The only bakery opens on weekdays and usually sells its last loaf by noon.",
-    "Fresh water is scarce in summer, so campers are asked to carry their own.",
-    "In winter the crossing is often cancelled when the wind turns to the east.",
-    "About ninety people live here all year, and most of them fish or keep sheep.",
-    "The school has one teacher, eleven pupils and a garden full of potatoes.",
-    "Every August the village holds a rowing race around the outer buoy.",
-    "The last boat back to the mainland sails at half past five and waits for nobody.",
-]
 
 
 @dataclass(frozen=True)
@@ -78,7 +63,7 @@ class Workload:
         asked = self.shared_tokens + self.prompt_tokens
         if others := {trace.prompt_tokens for trace in traces} - {asked}:
             raise LoadError(f"it read a prompt of {asked} tokens as {others.pop()}")
-        return _figures(traces)
+        return figures(traces)
 
     def _bodies(self, server: Server, rng: random.Random, count: int) -> Bodies:
         shared = random_words(self.shared_tokens, random.Random(0))
@@ -117,21 +102,20 @@ class Zipf(Workload):
         return rng.choices(ranks, weights=[1 / rank for rank in ranks])[0] - 1
 
 
-class Copying(Workload):
-    """A chat that asks for a text to be repeated. The text's sentences come in a fresh order."""
-
-    def __str__(self) -> str:
-        return f"{self.clients} × (a text to repeat, {self.output_tokens} out)"
+class PeakMemory(Workload):
+    """The server's peak memory since its start, less its GGUF file and these requests' KV cache."""
 
     async def measure(self, server: Server, rng: random.Random) -> Sample:
-        text = " ".join(rng.sample(SENTENCES, len(SENTENCES)))
-        prompt = f"Repeat this text word for word.\n\n{text}"
-        body = request_body(BASE_NAME, prompt, self.output_tokens, chat=True)
-        traces = await Endpoint(server.url).load([body] * self.clients, self.clients)
-        reply = traces[0].text.split()
-        runs = difflib.SequenceMatcher(None, text.split(), reply, False).get_matching_blocks()
-        copied = sum(run.size for run in runs if run.size >= 3) / max(len(reply), 1)
-        return _figures(traces) | {"copied_share": copied}
+        await super().measure(server, rng)
+        model, kind = server.setup.model, server.setup.gguf
+        assert kind
+        config = json.loads((model_folder(model) / "config.json").read_bytes())
+        head = config["hidden_size"] // config["num_attention_heads"]
+        values = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head
+        kv_bytes = 2 * values * self.clients * (self.prompt_tokens + self.output_tokens)
+        needed = server.programs.gguf(model, kind).stat().st_size + kv_bytes
+        peak = server.peak_resident_bytes()
+        return {"peak_gb": peak / 1e9, "peak_extra_gb": (peak - needed) / 1e9}
 
 
 class LongPrompt(Workload):
@@ -188,9 +172,9 @@ class OneAdapter(Workload):
     @contextlib.asynccontextmanager
     async def _added(self, server: Server) -> AsyncIterator[str]:
         [folder] = self.source.folders(server.setup.model)
-        await _administer(server, "PUT", folder.name, {"source": str(folder)})
+        await administer(server, "PUT", folder.name, {"source": str(folder)})
         yield folder.name
-        await _administer(server, "DELETE", folder.name)
+        await administer(server, "DELETE", folder.name)
 
 
 class AdapterLoad(OneAdapter):
@@ -229,10 +213,14 @@ class AdapterLoad(OneAdapter):
         }
 
 
-async def _administer(server: Server, method: str, name: str, body: Any = None) -> None:
+async def administer(
+    server: Server, method: str, name: str, body: Any = None, tar: BinaryIO | None = None
+) -> None:
     url, headers = f"{server.url}/v1/adapters/{name}", {"Authorization": f"Bearer {ADMIN_KEY}"}
+    if tar:
+        headers["Content-Type"] = "application/x-tar"
     try:
-        async with aiohttp.request(method, url, json=body, headers=headers) as reply:
+        async with aiohttp.request(method, url, json=body, data=tar, headers=headers) as reply:
             if not reply.ok:
                 raise LoadError(f"{method} {url} answered {reply.status}: {await reply.text()}")
     except (aiohttp.ClientError, TimeoutError) as error:
@@ -256,7 +244,7 @@ def pause_figures(long: Trace, others: Sequence[Trace]) -> Sample:
     }
 
 
-def _figures(traces: Sequence[Trace]) -> Sample:
+def figures(traces: Sequence[Trace]) -> Sample:
     summary = summarize(traces)
     firsts = [trace.seconds_to_first_token for trace in traces]
     counts = {key: summary[key] for key in ("tokens_per_second", "seconds", "cached_tokens")}

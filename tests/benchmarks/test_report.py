@@ -20,6 +20,7 @@ RESULTS = Results(
                 Target(bound=1.5, over=("llama.cpp", "vLLM")),
                 Target(bound=2, over=("vLLM",)),
                 Target(bound=15, metric="ready_seconds"),
+                Target(bound=1, of="llama.cpp", over=("tokenline",)),
             ],
             series=[
                 series("tokenline", 290, 900, 300),
@@ -36,8 +37,18 @@ def test_the_median_is_set_against_the_best_candidate_that_ran():
     table = report.markdown(RESULTS)
     assert "against llama.cpp (vLLM not run) | 1.50× | ≥ 1.5× | yes |" in table
     assert "against vLLM | not measured |" in table
+    assert "llama.cpp: tokens/s against tokenline | 0.667× |" in table
     assert "| 16.0 | ≤ 15 | **no** |" in table
     assert "300 (290–900) tokens/s" in table and r"failed: a \| b" in table
+
+
+def test_the_main_cases_lead_the_page_in_whatever_order_they_ran(tmp_path):
+    page = tmp_path / "performance.md"
+    page.write_text("<!-- figures -->\n<!-- /figures -->")
+    cases = dict.fromkeys(["batch", "q4_0-batch"], RESULTS.cases["batch"])
+    Results(cases=cases).save(tmp_path / "results.json")
+    report.main(tmp_path / "results.json", page)
+    assert page.read_text().index("| q4_0-batch |") < page.read_text().index("| batch |")
 
 
 def test_the_page_keeps_its_text_and_gets_figures_and_a_chart(tmp_path):

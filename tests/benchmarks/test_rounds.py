@@ -7,7 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.cases import CASES, Case, Entry, select, with_candidates
+from benchmarks.cases import CASES, select
+from benchmarks.comparisons import Case, Entry, with_candidates
 from benchmarks.peers import LlamaCpp, Programs, Setup, Tokenline, Vllm
 from benchmarks.results import Results
 from benchmarks.rounds import Run
@@ -78,6 +79,14 @@ def test_absent_and_failing_peers_get_a_note_and_the_others_go_on(play):
         assert cause in each.note and not each.samples
 
 
+def test_a_case_that_the_cpu_cannot_run_starts_no_server(pool, tmp_path):
+    case = Case([Entry("a", Stub("unused", "crashes"), WORKLOAD)], [], absence="no such CPU")
+    results = Results()
+    Run(pool, results, tmp_path / "results.json", 1, math.inf).play({"case": case})
+    assert results.cases["case"].series[0].note == "skipped: no such CPU"
+    assert not list(tmp_path.glob("*.log"))
+
+
 def test_a_server_is_suspended_outside_its_turn_and_gone_at_the_end(pool, tmp_path):
     setup, before = Stub(str(tmp_path / "journal"), "a"), set(psutil.Process().children())
     pool.start([setup, setup])
@@ -101,8 +110,8 @@ def test_only_pauses_during_the_long_prompt_count():
 
 
 def test_cases_are_chosen_by_name_or_family():
-    assert list(select([])) == ["single", "batch", "adapters", "prefix"]
-    assert list(select(["int8", "pause"])) == ["int8-single", "int8-batch", "pause"]
+    assert {"q4_0-single", "push", "kl"} <= set(select([])) < set(select(["all"]))
+    assert select(["int8", "pause", "int8-batch"]) == ["int8-single", "int8-batch", "pause"]
     with pytest.raises(ValueError, match="'quick' is no case"):
         select(["quick"])
 
@@ -110,6 +119,7 @@ def test_cases_are_chosen_by_name_or_family():
 def test_every_target_is_against_entries_of_its_case():
     for case in CASES.values():
         others = {entry.name for entry in case.entries[1:]}
+        assert {target.of for target in case.targets} <= {None, case.entries[0].name, *others}
         assert isinstance(case.entries[0].setup, Tokenline)
         assert case.targets and all(set(target.over) <= others for target in case.targets)
 
