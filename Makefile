@@ -62,7 +62,11 @@ test-arm: install
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m tests.gpu $(ARGS)
 
-test-shipping test-replicas test-image: test-%: install
+test-replicas: install-vllm
+	$(BIN)/pytest tests/shipping -m replicas
+	.venv-vllm/bin/pytest tests/runners/vllm/test_nodes.py -m replicas
+
+test-shipping test-image: test-%: install
 	$(BIN)/pytest tests/shipping -m $*
 
 bench: install

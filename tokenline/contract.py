@@ -221,6 +221,7 @@ class RunnerConfig:
     draft_model: str | None = None  # a folder, like `model`
     trust_remote_code: bool = False
     uses_adapters: bool = True  # false when none can ever be loaded
+    adapter_cache_bytes: int = 0  # the most that loaded adapters take
     max_lora_rank: int = 64  # vLLM only
     vllm_args: Mapping[str, Any] = field(default_factory=dict)
 
