@@ -62,6 +62,15 @@ def test_a_model_is_stored_once_and_without_what_training_left(voiced, home, tmp
         (["--adapter", "odd=."], "adapter 'odd': its folder has no adapter_config.json"),
         (["--backend", "tpu"], "'tpu'"),
         (["--name", "two words"], "--name 'two words'"),
+        (["--max-num-seqs", "many"], "TOKENLINE_MAX_NUM_SEQS='many'"),
+        (["--api-key", "hunter2"], "--api-key is never built into a bento"),
+        (["--keys-file", "keys.toml"], "set TOKENLINE_KEYS_FILE where it runs"),
+        (["--adapter-store", "s3://me:hunter2@bucket/a"], "a password in --adapter-store"),
+        (["--vllm-args", '{"hf-token": "hunter2"}'], "hf_token in --vllm-args"),
+        (["--package", "a @ https://hunter2@example.com/a.whl"], "a password in --package"),
+        (["--package", "a\n--index-url b"], "is not like name"),
+        (["--draft-model", "./absent"], "TOKENLINE_DRAFT_MODEL='./absent'"),
+        (["--backend", "vllm", "--quantization", "INT4"], "cannot serve --quantization int4"),
     ],
 )
 def test_a_bad_build_leaves_one_line_and_stores_nothing(voiced, home, tmp_path, options, cause):
@@ -69,6 +78,7 @@ def test_a_bad_build_leaves_one_line_and_stores_nothing(voiced, home, tmp_path, 
     assert done.returncode == 1
     [line] = done.stderr.splitlines()
     assert cause in line
+    assert "hunter2" not in line
     assert not [*Path(home["BENTOML_HOME"]).glob("models/*")]
 
 

@@ -1,10 +1,5 @@
-"""`tokenline serve`: flags become environment variables, and the process becomes `bentoml serve`.
+"""`tokenline serve`: flags become variables, and the process becomes `bentoml serve`."""
 
-The flags are made from `Settings`, and their values are passed on as text, so a flag and its
-variable are read by the same code.
-"""
-
-import inspect
 import ipaddress
 import os
 import socket
@@ -12,29 +7,21 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic.fields import FieldInfo
 from typer import Argument, Option
 
 from tokenline.cli.common import fail
+from tokenline.cli.flags import add_setting_flags, setting_help
 from tokenline.errors import shown
 from tokenline.layout import IMPORT_FOLDER
-from tokenline.settings import PREFIX, Settings
+from tokenline.settings import PREFIX
 
 WORKING_FOLDER = "_TOKENLINE_WORKING_FOLDER"
 # Paths that a worker reads before `entry.py` has taken it back to the working folder.
 _EARLY_PATHS = ("BENTOML_HOME", "BENTOML_CONFIG", "PYTHONPATH")
 
 
-def _help(field: FieldInfo) -> str:
-    return (
-        f"{field.description}  [default: {field.default}]"
-        if field.default
-        else f"{field.description}"
-    )
-
-
 def serve(
-    model: Annotated[str | None, Argument(help=_help(Settings.model_fields["model"]))] = None,
+    model: Annotated[str | None, Argument(help=setting_help("model"))] = None,
     host: Annotated[str, Option(help="0.0.0.0 listens on every interface.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535)] = 3000,
     adapter: Annotated[
@@ -81,16 +68,4 @@ def _import_variables() -> dict[str, str]:
     return variables
 
 
-def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
-    is_switch = field.annotation is bool
-    option = Option(help=_help(field), metavar=None if is_switch else "VALUE")
-    annotation = (bool if is_switch else str) | None
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[annotation, option]
-    )
-
-
-*_own, _ = inspect.signature(serve).parameters.values()
-_flags = [_flag(name, field) for name, field in Settings.model_fields.items() if name != "model"]
-serve.__signature__ = inspect.Signature([*_own, *_flags])  # type: ignore[attr-defined]
-serve.__annotations__ |= {flag.name: flag.annotation for flag in _flags}
+add_setting_flags(serve)

@@ -6,35 +6,45 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 import bentoml
 import yaml
 from bentoml.exceptions import NotFound
+from uv import find_uv_bin
 
 from tokenline.errors import AdapterError, StartupError, shown
 from tokenline.hosting.bento import Arguments
 from tokenline.hub import model_files, model_folder
 from tokenline.layout import PROJECT, import_part
 from tokenline.repository import GGUF_INDEX
+from tokenline.settings import Settings
+
+_LOCK_PLATFORM = "x86_64-manylinux_2_36"  # Debian 12 or later, as Python's slim images are
 
 
-def build_bento(model: str, adapters: Mapping[str, str], arguments: Arguments, name: str) -> str:
+def build_bento(settings: Settings, arguments: Arguments, name: str) -> str:
     """Return the bento's tag. Nothing is stored until every source has been read."""
-    folder = model_folder(model)
+    folder = model_folder(settings.model)
     files = model_files(folder)
-    if arguments.backend == "vllm" and GGUF_INDEX in files:
-        raise StartupError("--backend vllm cannot serve a GGUF; the pytorch one can")
-    adapter_files = {name: _adapter_files(name, source) for name, source in adapters.items()}
-    model_tag = _store(model.partition("@")[0], folder, files)
-    adapter_tags = {name: _store(name, *found) for name, found in adapter_files.items()}
-    stored = {"model_name": model, "model_tag": model_tag, "adapter_tags": adapter_tags}
+    if arguments.backend == "vllm":
+        _refuse_what_vllm_lacks(settings, files)
+    adapters = {name: _adapter_files(name, source) for name, source in settings.adapters.items()}
+    tags = {}
+    if draft := settings.draft_model:
+        tags["draft_tag"] = _store(draft.partition("@")[0], *_draft_files(draft))
+    tags["model_tag"] = _store(settings.model.partition("@")[0], folder, files)
+    adapter_tags = {name: _store(name, *found) for name, found in adapters.items()}
+    stored = {"model_name": settings.model, "adapter_tags": adapter_tags}
+    if template := settings.chat_template:
+        tags["template_tag"] = _store("chat-template", template.parent, [template.name])
+        stored["template_file"] = template.name
 
     bentofile = yaml.safe_load((PROJECT / "bentofile.yaml").read_text("utf-8"))
     bentofile["name"] = name
-    bentofile["models"] = [model_tag, *adapter_tags.values()]
-    bentofile["args"] = arguments.model_dump(exclude_defaults=True) | stored
+    bentofile["models"] = list(dict.fromkeys([*tags.values(), *adapter_tags.values()]))
+    bentofile["args"] = arguments.model_dump(exclude_defaults=True) | stored | tags
     with tempfile.TemporaryDirectory() as stage:
         _copy_source(Path(stage))
         Path(stage, "bentofile.yaml").write_text(yaml.safe_dump(bentofile), "utf-8")
@@ -45,6 +55,46 @@ def build_bento(model: str, adapters: Mapping[str, str], arguments: Arguments, n
         reason = (built.stderr or built.stdout).strip().rpartition("\n")[2]
         raise StartupError(f"bentoml build failed: {reason}")
     return built.stdout.rpartition("__tag__:")[2].strip()
+
+
+def lock_packages(arguments: Arguments) -> list[str]:
+    """Resolve the image's packages as its own uv would today. No registry is named in them."""
+    # BentoML adds its own version to whatever the image is given.
+    wanted = [*arguments.requirements(), f"bentoml=={bentoml.__version__}"]
+    command = [find_uv_bin(), "pip", "compile", "-", "--quiet", "--no-header", "--no-annotate"]
+    command += ["--python", sys.executable, "--python-platform", _LOCK_PLATFORM]
+    if not arguments.is_for_gpu:
+        command += ["--torch-backend", "cpu"]
+    with tempfile.TemporaryDirectory() as empty:  # or uv would read the settings of a project here
+        done = subprocess.run(
+            command, input="\n".join(wanted), cwd=empty, capture_output=True, text=True
+        )
+    if done.returncode:
+        raise StartupError(f"--lock failed: {' '.join(done.stderr.split())}")
+    return [line for line in done.stdout.splitlines() if line[:1].isalnum()]
+
+
+def _refuse_what_vllm_lacks(settings: Settings, files: list[str]) -> None:
+    """Now, and not once the image is built and its GPU is paid for."""
+    is_given = {
+        "a GGUF": GGUF_INDEX in files,
+        "--draft-model": settings.draft_model,
+        "--quantization int4": settings.quantization == "int4",
+        "--speculative-tokens": settings.speculative_tokens,
+        "--device-map": settings.device_map,
+    }
+    for what, given in is_given.items():
+        if given:
+            raise StartupError(f"--backend vllm cannot serve {what}; the pytorch one can")
+
+
+def _draft_files(source: str) -> tuple[Path, list[str]]:
+    try:
+        folder = model_folder(source)
+        return folder, model_files(folder)
+    except StartupError as error:
+        reason = str(error).replace("TOKENLINE_MODEL", "TOKENLINE_DRAFT_MODEL")
+        raise StartupError(f"--draft-model: {reason}") from None
 
 
 def _adapter_files(name: str, source: str) -> tuple[Path, list[str]]:
