@@ -17,9 +17,18 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 def spare_ram(root: Path = Path("/")) -> int:
     """The bytes that this process can still take, within the tightest limit above it."""
-    limits = _limits(root, "memory", v2=["memory.max"], v1=["memory.limit_in_bytes"])
     resident = psutil.Process().memory_info().rss
-    return max(0, min([psutil.virtual_memory().available, *(n - resident for [n] in limits)]))
+    spare = (limit - resident for limit in _memory_limits(root))
+    return max(0, min([psutil.virtual_memory().available, *spare]))
+
+
+def total_ram(root: Path = Path("/")) -> int:
+    """The bytes that this process could have if nothing else ran."""
+    return min([psutil.virtual_memory().total, *_memory_limits(root)])
+
+
+def _memory_limits(root: Path) -> list[int]:
+    return [n for [n] in _limits(root, "memory", v2=["memory.max"], v1=["memory.limit_in_bytes"])]
 
 
 def _limits(root: Path, controller: str, v2: list[str], v1: list[str]) -> Iterator[list[int]]:

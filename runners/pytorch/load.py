@@ -23,6 +23,7 @@ from .model import Model
 from .models import build_graph
 from .ops import NotCoveredError
 from .selfcheck import TOLERANCES, find_fault, probe_ids, tolerance_for
+from .sizing import check_fit
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _QUANTIZATIONS = ("int4", "int8")
@@ -41,7 +42,8 @@ def load_model(config: RunnerConfig) -> Model:
     device = _pick_device(config.device)
     architecture = read_architecture(config)
     length = context_length(architecture, config.max_model_len)
-    config = dataclasses.replace(config, device=device, max_model_len=length)
+    asked = dataclasses.replace(config, device=device)
+    config = dataclasses.replace(asked, max_model_len=length)
     torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
 
     try:
@@ -56,7 +58,9 @@ def load_model(config: RunnerConfig) -> Model:
             raise StartupError(f"This GGUF cannot be served: {reason}") from None
         _refuse_kernel_settings(config, f"which does not cover this model: {reason}")
         logger.info("This model runs on transformers' modules: %s.", reason)
+        check_fit(asked, architecture, None)
         return _fallback(config, architecture)
+    check_fit(asked, architecture, graph)
     return (
         _compiled(config, graph, checkpoint, length)
         or _cuda(config, architecture, graph, checkpoint, length)

@@ -15,6 +15,8 @@ from ...checkpoints import Checkpoint
 from ...graph import Graph
 from ...model import Model
 
+SLOTS_SHARE = 0.04  # of the device's memory, for adapters' slots
+
 logger = logging.getLogger("tokenline")
 
 

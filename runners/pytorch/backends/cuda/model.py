@@ -17,6 +17,7 @@ from ...graph import Graph
 from ...lora import fit_graph, size_bytes
 from ...model import PAGE_TOKENS, CacheMemory, Draw, Picks, Span
 from ..reference.cache import Cache
+from . import SLOTS_SHARE
 from .fusion import plan_calls
 from .graphs import Graphs
 from .operations import Operations, Patched, Resident
@@ -26,7 +27,6 @@ from .step import Layout, Slots, Step, rows_by_adapter
 from .transfer import upload
 from .weights import FusedWeights
 
-SLOTS_SHARE = 0.04  # of the device's memory
 FEWEST_SLOTS, MOST_SLOTS_IN_ALL = 4, 64
 _LONGEST_DECODED_SPAN = 16  # a token and its drafts; as rows of their own, each reads all keys
 
