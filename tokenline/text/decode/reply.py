@@ -101,6 +101,8 @@ class Reply:
     def _collect(self) -> None:
         """Stop strings see the answer's text alone: not the reasoning, and not the calls."""
         text, reasoning, calls = self._parser.drain()
+        if calls:  # or what is held back would come after the call that it was written before
+            self._text += self._stops.flush()
         self._text += self._stops.push(text, may_stop=self._num_tokens > self._min_tokens)
         self._reasoning += reasoning if self._request.include_reasoning else ""
         self._calls += calls

@@ -72,6 +72,8 @@ class StopFilter:
         return released
 
     def flush(self) -> str:
+        """The text that was held back. No stop string can begin in it any more."""
+        self._state = 0
         text = "".join(self._held)
         self._held.clear()
         return text
