@@ -66,6 +66,8 @@ class Request:
     reasoning_budget: int | None = None  # after this many tokens, the reasoning is closed
     include_reasoning: bool = True  # if not, its text is left out of the reply
     tools: Sequence[Tool] = ()
+    # By a tool's name, the field that its schema came in, if not that of a chat completion.
+    tool_params: Mapping[str, str] = field(default_factory=dict)
     allowed_tools: Sequence[str] | None = None  # the names that may be called; None is all
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True

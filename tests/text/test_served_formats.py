@@ -151,3 +151,25 @@ def test_a_gap_is_filled_until_one_of_its_own_end_tokens(served, kits):
     assert choice["text"] == joined(served.stream(prompt=laid_out, seed=0, max_tokens=16))
     end = tokenizer.convert_tokens_to_ids("[MIDDLE]")
     assert joined(served.stream(**gap, logit_bias={end: 100}), "token_ids") == [end]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_with_tools_a_reply_is_a_call_or_keeps_to_the_pattern(served, name):
+    body = {
+        "model": name,
+        "messages": [{"role": "user", "content": "Rain?"}],
+        "tools": [tool("weather", parameters=PARAMETERS)],
+        "parallel_tool_calls": False,
+        "guided_regex": r"[a-z]-(yes|no)",
+        "reasoning_budget": 2,
+        "max_tokens": 200,
+        "seed": 0,
+        "n": 3,
+    }
+    for choice in served.post("/v1/chat/completions", body).json()["choices"]:
+        message = choice["message"]
+        if choice["finish_reason"] == "tool_calls":
+            [call] = message["tool_calls"]
+            jsonschema.validate(json.loads(call["function"]["arguments"]), PARAMETERS)
+        else:
+            assert re.fullmatch(body["guided_regex"], message["content"])

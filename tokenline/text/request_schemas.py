@@ -13,7 +13,8 @@ from tokenline.text.constraint import (
     plain_pattern_lark,
 )
 
-Callables = Mapping[str, tuple[int, Mapping[str, Any]]]  # each tool's place and function, by name
+# By each tool's name: the field that its schema came in, and its function.
+Callables = Mapping[str, tuple[str, Mapping[str, Any]]]
 
 _ADDS_PROPERTIES = {"$ref", "allOf", "anyOf", "oneOf", "if", "patternProperties", "minProperties"}
 
@@ -24,7 +25,11 @@ def callable_tools(request: Request) -> Callables:
         allowed = [choice.name] if isinstance(choice, NamedTool) else []
     names = None if allowed is None else set(allowed)
     functions = enumerate(tool["function"] for tool in request.tools)
-    return {f["name"]: (place, f) for place, f in functions if names is None or f["name"] in names}
+    return {
+        f["name"]: (request.tool_params.get(f["name"], f"tools[{place}].function.parameters"), f)
+        for place, f in functions
+        if names is None or f["name"] in names
+    }
 
 
 def answer_constraint(request: Request) -> Constraint | None:
@@ -37,9 +42,9 @@ def answer_constraint(request: Request) -> Constraint | None:
     return Constraint([schema], plain_json_lark, is_plain_json=True)
 
 
-def arguments_schema(place: int, function: Mapping[str, Any], *, checks_all: bool) -> RequestSchema:
+def arguments_schema(param: str, function: Mapping[str, Any], *, checks_all: bool) -> RequestSchema:
     """An object; and where the tool lists its parameters, with no others invented."""
-    param, is_strict = f"tools[{place}].function.parameters", bool(function.get("strict"))
+    is_strict = bool(function.get("strict"))
     if not (is_strict or checks_all):
         return RequestSchema(param, {"type": "object"}, strict=False)
     parameters: Schema = function.get("parameters") or {"properties": {}}

@@ -13,6 +13,8 @@ from tests.support.sdk import anthropic_sdk
 USE = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
 RESULT = {"type": "tool_result", "tool_use_id": "a"}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+FORMAT = {"type": "json_schema", "schema": {"type": "object"}}
+UNTYPED = {"name": "f", "strict": True, "input_schema": {"properties": {"a": {"type": "word"}}}}
 PDF = {"type": "document", "source": {"type": "base64", "data": ""}}
 
 
@@ -37,7 +39,11 @@ def said(role, content):
         (said("user", [{"type": ["text"]}]), "is not supported"),
         (said("user", [{"type": "text"}]), "text is needed"),
         (said("user", [IMAGE]), "'image' is not supported"),
-        (said("user", [RESULT | {"content": [IMAGE]}]), "'image' is not supported"),
+        (said("assistant", "{") | {"output_format": FORMAT}, "cannot go with a prefill"),
+        (
+            {"tools": [{"type": "bash_20250124"}, UNTYPED]},
+            "tools[1].input_schema.properties.a.type",
+        ),
         (said("user", [PDF]), "source.type"),
         (said("user", [USE]), "user cannot hold tool_use"),
         (said("user", [RESULT] * 5000), "TOKENLINE_MAX_MESSAGES"),

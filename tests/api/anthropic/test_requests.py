@@ -155,3 +155,11 @@ def test_hosted_tools_and_unknown_fields_are_left_out_and_named(thinker):
     named = "context_management, messages[1].content[0].id, tools[0].web_search_20250305"
     assert reply.headers["X-Tokenline-Ignored"] == named
     assert "web_search" not in load_tokenizer().decode(thinker.runner.jobs[0].prompt_ids)
+
+
+def test_an_image_from_a_tool_is_left_out_and_named(thinker):
+    image = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [text("Shot:"), image]}
+    reply = thinker.post("/v1/messages", HELLO | {"messages": [user(result)]})
+    assert reply.headers["X-Tokenline-Ignored"] == "messages[0].content[0].content[1].source"
+    assert "Shot:\n[An image" in prompt(thinker, messages=[user(result)])

@@ -173,3 +173,30 @@ def test_custom_input_streams_and_is_what_json_reads_however_it_is_cut():
 )
 def test_custom_input_of_another_shape_is_not_lost(arguments, text):
     assert "".join(read_in_parts(arguments, 1)) == text
+
+
+def test_text_that_could_begin_a_stop_string_stays_before_the_call(fake):
+    fake.says("I will look.\n" + call("get_weather", city="Taipei"))
+    plain = written(respond(fake, tools=[WEATHER]))
+    assert written(respond(fake, tools=[WEATHER], stop=["\nObservation:"])) == plain
+    assert [kind for kind, _ in plain] == ["message", "function_call"]
+
+
+def test_an_image_from_a_tool_is_left_out_and_named(fake):
+    parts = [{"type": "input_text", "text": "Shot:"}, {"type": "input_image", "image_url": "data:"}]
+    output = {"type": "function_call_output", "call_id": "a", "output": parts}
+    reply = fake.post("/v1/responses", {"input": [QUESTION, output]})
+    assert reply.headers["X-Tokenline-Ignored"] == "input[1].output[1].image_url"
+    assert "Shot:\n[An image" in last_prompt(fake)
+
+
+def test_a_faulty_schema_is_named_where_the_client_wrote_it(fake):
+    faulty = {"name": "f", "strict": True, "parameters": {"properties": {"a": {"type": "word"}}}}
+    tools = [{"type": "web_search"}, {"type": "namespace", "name": "n", "tools": [WEATHER, faulty]}]
+    error = fake.post("/v1/responses", {"input": "Hi", "tools": tools}).json()["error"]
+    assert error["param"] == "tools[1].tools[1].parameters"
+
+
+def test_the_limit_on_messages_holds_for_items(fake):
+    error = fake.post("/v1/responses", {"input": [QUESTION] * 4097}).json()["error"]
+    assert error["param"] == "input" and "TOKENLINE_MAX_MESSAGES" in error["message"]

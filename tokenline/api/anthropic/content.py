@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tokenline.api.anthropic.signature import omitted_reasoning
 from tokenline.api.body import Body
+from tokenline.api.turns import UNREADABLE, assistant_message, past_call
 from tokenline.errors import UnsupportedError, shown
 from tokenline.request import Message
 
@@ -92,6 +93,14 @@ class ToolReference(Part):
     text: str = Field(alias="tool_name")
 
 
+class Image(Part):
+    """Is taken only in a tool's result. Its `source` is named as ignored."""
+
+    text: ClassVar[str] = UNREADABLE
+
+    type: Literal["image"]
+
+
 Readable = Text | Document | SearchResult | ToolReference
 _READABLE = ("text", "document", "search_result", "tool_reference")
 
@@ -100,9 +109,9 @@ class ToolResult(Part):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[
-        list[Annotated[Readable, Field(discriminator="type")]],
+        list[Annotated[Readable | Image, Field(discriminator="type")]],
         Field(fail_fast=True),
-        blocks_of(*_READABLE),
+        blocks_of(*_READABLE, "image"),
     ] = []
     is_error: bool = False
 
@@ -119,10 +128,6 @@ class ToolUse(Part):
     id: str
     name: str
     input: dict[str, Any] = {}
-
-    def call(self) -> Message:
-        function = {"name": self.name, "arguments": self.input}
-        return {"id": self.id, "type": "function", "function": function}
 
 
 class Thinking(Part):
@@ -188,16 +193,14 @@ def _user_messages(blocks: Sequence[Block]) -> list[Message]:
 def _reply(blocks: Sequence[Block]) -> Message:
     """A reply's blocks were cut from one text, so nothing goes between them."""
     text = "".join(block.text for block in blocks if isinstance(block, Text))
-    calls = [block.call() for block in blocks if isinstance(block, ToolUse)]
+    calls = [past_call(b.id, b.name, b.input) for b in blocks if isinstance(b, ToolUse)]
     reasoning = "".join(
         block.thinking or omitted_reasoning(block.signature)
         for block in blocks
         if isinstance(block, Thinking)
     )
-    optional = {"tool_calls": calls, "reasoning_content": reasoning}
-    message = {"role": "assistant", "content": (text or None) if calls else text}
-    return message | {name: value for name, value in optional.items() if value}
+    return assistant_message(text, reasoning, calls)
 
 
-def _text_of(blocks: Iterable[Block]) -> str:
-    return "\n".join(block.text for block in blocks if isinstance(block, Readable))
+def _text_of(blocks: Iterable[Block | Image]) -> str:
+    return "\n".join(block.text for block in blocks if isinstance(block, Readable | Image))

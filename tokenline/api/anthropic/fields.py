@@ -11,6 +11,7 @@ from tokenline.api.body import Body
 from tokenline.api.chat_fields import FunctionName
 from tokenline.api.dialect import DialectSampling
 from tokenline.api.fields import StopString
+from tokenline.api.turns import check_length
 from tokenline.errors import BadRequestError
 from tokenline.request import Message, NamedTool, Request
 from tokenline.settings import Settings
@@ -125,11 +126,12 @@ class TokenCountBody(DialectSampling, Part):
 
     def to_request(self, adapter: str | None, settings: Settings) -> Request:
         messages, options = _with_prefill(chat_messages(self.system, self.messages))
-        # The guards count only what they see in OpenAI's shape.
-        num_calls = sum(len(message.get("tool_calls", ())) for message in messages)
-        settings.check("max_messages", num_calls, "the number of past calls", "messages")
-        settings.check("max_messages", len(messages), "the number of turns and results", "messages")
+        check_length(messages, settings, "messages")
         output_format = self.output_config.format or self.output_format
+        if output_format and options.get("continue_final_message") is True:
+            message = "output_config.format cannot go with a prefill: it holds a whole answer"
+            raise BadRequestError(message, param="output_config.format")
+        tools = {i: tool for i, tool in enumerate(self.tools) if tool.is_function}
         given = {
             "stop": self.stop_sequences or None,
             "user": self.metadata.user_id,
@@ -142,7 +144,8 @@ class TokenCountBody(DialectSampling, Part):
             adapter=adapter,
             messages=messages,
             chat_template_kwargs=options | self.chat_template_kwargs,
-            tools=[tool.function() for tool in self.tools if tool.is_function],
+            tools=[tool.function() for tool in tools.values()],
+            tool_params={tool.name: f"tools[{i}].input_schema" for i, tool in tools.items()},
             fit_max_tokens=True,
             schema_param="output_config.format",
             **self.tool_choice.request_fields(),

@@ -123,6 +123,7 @@ class ResponseBody(DialectSampling, ReasoningFields, StructuredFields):
             fit_max_tokens=True,
             logprobs=self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None,
             tools=toolbox.functions,
+            tool_params=toolbox.params,
             parallel_tool_calls=self.parallel_tool_calls,
             **toolbox.choice_fields(self.tool_choice),
             **self.reasoning_fields(),

@@ -18,6 +18,7 @@ from tokenline.api.responses.input_items import (
 )
 from tokenline.api.responses.store import ResponseStore, StoredResponse
 from tokenline.api.responses.tools import CUSTOM_INPUT, Tool, flat_name, passed_over
+from tokenline.api.turns import assistant_message, check_length, past_call
 from tokenline.callers import Caller
 from tokenline.errors import NotFoundError, shown
 from tokenline.settings import Settings
@@ -64,7 +65,9 @@ class History:
             else:
                 said.append(item)
         opening = [{"role": "system", "content": instructions}] if instructions else []
-        return opening + _messages(said, Validation(settings)), tools
+        messages = opening + _messages(said, Validation(settings))
+        check_length(messages, settings, "input")
+        return messages, tools
 
     def _add(self, item_id: str | None, item: Json) -> None:
         if not item_id or item_id in self.items:
@@ -111,23 +114,19 @@ def _messages(items: Iterable[Json], validation: Validation) -> list[Json]:
 
 
 def _assistant_message(items: list[Json], validation: Validation) -> Json:
-    """The same message as the chat completions route makes, so the two share cached prefixes."""
     text = "".join(_text(item["content"]) for item in items if item["type"] == "message")
     calls = [_call(item, validation) for item in items if "call_id" in item]
     reasoning = "".join(
         _text(item["content"] or item["summary"]) for item in items if item["type"] == "reasoning"
     )
-    optional = {"tool_calls": calls, "reasoning_content": reasoning}
-    message = {"role": "assistant", "content": (text or None) if calls else text}
-    return message | {name: value for name, value in optional.items() if value}
+    return assistant_message(text, reasoning, calls)
 
 
 def _call(item: Json, validation: Validation) -> Json:
     name = flat_name(item.get("namespace"), item["name"])
     given = {CUSTOM_INPUT: item["input"]} if "input" in item else item["arguments"]
     arguments = CalledFunction.parse({"name": name, "arguments": given}, validation).arguments
-    function = {"name": name, "arguments": arguments}
-    return {"id": item["call_id"], "type": "function", "function": function}
+    return past_call(item["call_id"], name, arguments)
 
 
 def _text(content: str | list[Json]) -> str:

@@ -1,6 +1,6 @@
 """The items of a request's `input`. Each gives the form in which it is stored and listed."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Discriminator, Field
 
@@ -8,6 +8,7 @@ from tokenline.api.body import Body
 from tokenline.api.openai.envelope import Json
 from tokenline.api.responses.tools import Tool, echoed
 from tokenline.api.responses.unions import by_type, marked, tag
+from tokenline.api.turns import UNREADABLE
 
 # Clients send a reply's items back whole, with these in them.
 _SENT_BACK: tuple[str, ...] = (
@@ -32,25 +33,38 @@ class RefusalPart(Body):
     text: str = Field(alias="refusal")
 
 
-Part = Annotated[
+class MediaPart(Body):
+    """Is taken only in a call's output. Its other fields are named as ignored."""
+
+    text: ClassVar[str] = UNREADABLE
+
+    type: Literal["input_image", "input_file"]
+
+
+_TextParts = (
     Annotated[TextPart, tag("input_text")]
     | Annotated[TextPart, tag("output_text")]
     | Annotated[TextPart, tag("text")]
-    | Annotated[RefusalPart, tag("refusal")],
-    by_type("a text part, as images, files and audio are not supported"),
+    | Annotated[RefusalPart, tag("refusal")]
+)
+Part = Annotated[_TextParts, by_type("a text part, as images, files and audio are not supported")]
+OutputPart = Annotated[
+    _TextParts | Annotated[MediaPart, tag("input_image")] | Annotated[MediaPart, tag("input_file")],
+    by_type("a text, image or file part"),
 ]
 Content = Annotated[
     Annotated[str, tag("string")] | Annotated[list[Part], Field(fail_fast=True), tag("list")],
     by_type("a string or a list of text parts"),
 ]
+Output = Annotated[
+    Annotated[str, tag("string")] | Annotated[list[OutputPart], Field(fail_fast=True), tag("list")],
+    by_type("a string or a list of parts"),
+]
 
 
-def _texts(content: Content) -> list[str]:
-    return [content] if isinstance(content, str) else [part.text for part in content]
-
-
-def _input_parts(content: Content) -> list[Json]:
-    return [{"type": "input_text", "text": text} for text in _texts(content)]
+def _input_parts(content: Content | Output) -> list[Json]:
+    texts = [content] if isinstance(content, str) else [part.text for part in content]
+    return [{"type": "input_text", "text": text} for text in texts]
 
 
 class Item(Body):
@@ -100,7 +114,7 @@ class CallOutputItem(Item):
 
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: Content
+    output: Output
 
     def stored(self) -> Json:
         output = self.output if isinstance(self.output, str) else _input_parts(self.output)

@@ -188,8 +188,9 @@ class Toolbox:
     def __init__(self, tools: Sequence[Tool], added: Sequence[Tool] = ()) -> None:
         """`added` come from the chat's items. Of two with one name, the later one is offered."""
         self._callees: dict[str, Callee] = {}
-        earlier = {function["name"]: function for function in self._functions(added)}
-        own = list(self._functions(tools))
+        self.params: dict[str, str] = {}  # where each function's schema stands, by its name
+        earlier = {f["name"]: f for f in self._functions(added, "additional_tools.tools")}
+        own = list(self._functions(tools, "tools"))
         for function in own:
             earlier.pop(function["name"], None)
         self.functions = [{"type": "function", "function": f} for f in (*earlier.values(), *own)]
@@ -215,10 +216,12 @@ class Toolbox:
             if tool.type in ("function", "custom"):
                 yield flat_name(tool.namespace, tool.name or "")
 
-    def _functions(self, tools: Sequence[Tool], namespace: str | None = None) -> Iterator[Json]:
-        for tool in tools:
+    def _functions(
+        self, tools: Sequence[Tool], path: str, namespace: str | None = None
+    ) -> Iterator[Json]:
+        for i, tool in enumerate(tools):
             if isinstance(tool, Namespace):
-                members = list(self._functions(tool.tools, tool.name))
+                members = list(self._functions(tool.tools, f"{path}[{i}].tools", tool.name))
                 if members and tool.description:  # is told once, with the first tool
                     own = members[0].get("description", "")
                     members[0]["description"] = f"{tool.description}\n\n{own}".strip()
@@ -226,4 +229,5 @@ class Toolbox:
             elif not isinstance(tool, HostedTool):
                 name = flat_name(namespace, tool.name)
                 self._callees[name] = Callee(tool.name, namespace, isinstance(tool, CustomTool))
+                self.params[name] = f"{path}[{i}].parameters"
                 yield tool.function() | {"name": name}
