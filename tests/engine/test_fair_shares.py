@@ -272,7 +272,10 @@ async def test_a_flood_gives_up_its_pages_too(start):
 
 
 @pytest.mark.parametrize("seed", range(6))
-async def test_any_mix_of_arrivals_and_hangups_loses_no_token_and_no_place(start, seed):
+async def test_any_mix_of_arrivals_and_hangups_loses_no_token_and_no_place(
+    start, seed, monkeypatch
+):
+    monkeypatch.setattr(places, "REVIEW_SECONDS", 0)  # in every turn of the loop, not by the clock
     rng = random.Random(seed)
     service = await start(
         tenants=seed % 3 > 0, continues_exactly=seed % 2, max_num_seqs=4, max_queue=20

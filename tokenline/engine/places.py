@@ -34,6 +34,7 @@ class Places:
         self._lacks_memory = lacks_memory
         self._backlogged: dict[Share, None] = {}
         self._holders: dict[Share, None] = {}
+        self._leaving: set[Turn] = set()  # stopped, but still in the runner
         # Tokens over weight, by tenant, since the queue was last empty.
         self._use: dict[str, float] = defaultdict(float)
         self._last_seen: dict[str, float] = {}  # the two tenants that had a step most recently
@@ -58,13 +59,14 @@ class Places:
             if not scope.expired():
                 raise
         finally:
+            self._leaving.discard(turn)
             self.withdraw(turn)
             if turn.successor:
                 turn.successor.granted.set()
 
     def withdraw(self, turn: Turn) -> None:
         share = turn.ticket.share
-        if turn in share.running:
+        if turn.has_place:
             self._vacate(turn)
         elif not turn.granted_at and turn in share.waiting:
             share.waiting.remove(turn)
@@ -118,7 +120,9 @@ class Places:
     def _fill_free_places(self) -> None:
         queue = [(self._rank(share), share) for share in self._backlogged]
         heapq.heapify(queue)
-        while queue and self._num_running < self._max_running:
+        # A place that has been promised to a successor is counted once, as the successor's.
+        num_blocked = sum(not (t.successor and t.successor.has_place) for t in self._leaving)
+        while queue and self._num_running + num_blocked < self._max_running:
             _, share = heapq.heappop(queue)
             if share.waiting and self._may_start(share):
                 self._grant(share).granted.set()
@@ -178,6 +182,7 @@ class Places:
     def _stop(self, turn: Turn) -> None:
         assert turn.scope
         self._vacate(turn)
+        self._leaving.add(turn)
         turn.scope.reschedule(0)
 
     def _floods(self) -> list[Share]:

@@ -54,6 +54,10 @@ class Turn:
     successor: "Turn | None" = None  # gets its place once it has left the runner
 
     @property
+    def has_place(self) -> bool:
+        return self in self.ticket.share.running
+
+    @property
     def can_stop(self) -> bool:
         return self.scope is not None and (self.can_go_on or self.is_prefilling)
 
