@@ -38,8 +38,12 @@ def test_a_bento_holds_the_source_and_nothing_else(built, clone):
 
 def test_it_serves_by_tag_and_as_in_a_container_ends_with_its_worker(built, voiced, tmp_path):
     env = built | voiced.settings | {"BENTOML_CONTAINERIZED": "true"}
+    # Its own source must run, and not the installed one, which may be of another version.
+    [worker] = Path(built["BENTOML_HOME"]).glob("bentos/*/*/src/tokenline/hosting/worker.py")
+    worker.write_text(worker.read_text().replace("The playground", "The bento's playground"))
     with serving(*BENTOML, "serve", "tokenline:latest", env=env, cwd=tmp_path) as server:
         voiced.assert_served_by(server)
+        assert "The bento's playground" in server.log
         worker_of(server).kill()
         assert server.process.wait(120) != 0
         assert "No active process found for watcher" in server.log
