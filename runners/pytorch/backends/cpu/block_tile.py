@@ -22,86 +22,128 @@ from .vectors import LINE_BYTES, ByteDot, Tile, Value, Vectors
 # A row's group is its codes, then these float32s: its scale, and sums of the values it stands for.
 SCALE_AT, SUM_AT, HALF_SUMS_AT, GROUP_BYTES = GROUP, GROUP + 4, GROUP + 8, GROUP + 16
 TILE_ROWS = 4
+_MOST_VECTORS = 24  # in a group: twice eight of codes, two of scales and two of offsets
 PASS_ROWS = 32  # taken through a run of panels at a time, so that they stay in the L2 cache
+
+
+Group = list[list[Run]]  # for each of a panel's two vectors of columns
 
 
 def emit_product(v: Vectors, kind: BlockType, args: Sequence[Value]) -> None:
     """y = x @ w.T, for one panel of `depth` blocks."""
-    x, x_bytes, rows, w, depth, y, y_bytes, ahead = args
-    b = v.b
-    with b.if_else(b.icmp_signed("==", rows, WORD(1))) as (one_row, many_rows):
-        with one_row:  # its sums stay in registers
-            sums = [cgutils.alloca_once_value(b, v.floats(None)) for _ in (0, 1)]
-            for weights, offset in _groups(v, kind, w, depth, ahead):
-                _add_group(v, weights, [b.add(x, offset)], [sums])
-            for total, target in zip(sums, _outputs(v, y), strict=True):
-                b.store(b.load(total), target, align=4)
+    with v.b.if_else(v.b.icmp_signed("==", args[2], WORD(1))) as (one_row, many_rows):
+        with one_row:
+            _emit_one_row(v, kind, args)
         with many_rows:
-            with cgutils.for_range(b, rows) as row:
-                for target in _outputs(v, v.offset(y, row.index, y_bytes)):
-                    b.store(v.floats(None), target, align=4)
-            whole = b.sub(rows, b.urem(rows, WORD(TILE_ROWS)))
-            for weights, offset in _groups(v, kind, w, depth, ahead):
-                for start, end, height in ((WORD(0), whole, TILE_ROWS), (whole, rows, 1)):
-                    with cgutils.for_range_slice(b, start, end, WORD(height)) as (first, _):
-                        tile = [b.add(first, WORD(i)) for i in range(height)]
-                        inputs = [v.offset(b.add(x, offset), row, x_bytes) for row in tile]
-                        outputs = [_outputs(v, v.offset(y, row, y_bytes)) for row in tile]
-                        _add_group(v, weights, inputs, outputs)
+            _emit_many_rows(v, kind, args)
 
 
-def _groups(
-    v: Vectors, kind: BlockType, w: Value, depth: Value, ahead: Value
-) -> Iterator[tuple[list[list[Run]], Value]]:
-    """Loop over a panel. Gives a group's runs for each vector, and its offset in a row."""
-    block_bytes, groups = v.tile.columns * kind.size_bytes, kind.inputs // GROUP
-    lines = range(block_bytes, 2 * block_bytes, LINE_BYTES)  # a block is not read in order
-    with cgutils.for_range(v.b, depth) as block:
-        address = v.offset(w, block.index, block_bytes)
-        for group in range(groups):
-            for line in lines[len(lines) * group // groups : len(lines) * (group + 1) // groups]:
-                v.prefetch(v.offset(v.b.add(address, ahead), line))
-            weights = [Block(v, kind, address, vector).runs(group) for vector in (0, 1)]
-            if v.byte_dot_name == "vpdpbusd":
-                weights = [[_unsigned(v, run) for run in runs] for runs in weights]
-            yield weights, v.offset(WORD(group * GROUP_BYTES), block.index, groups * GROUP_BYTES)
+def _emit_one_row(v: Vectors, kind: BlockType, args: Sequence[Value]) -> None:
+    """Codes and sums stay in registers."""
+    (x, _, _, w, depth, y, _, ahead), b = args, v.b
+    sums = [cgutils.alloca_once_value(b, v.floats(None)) for _ in (0, 1)]
+    with cgutils.for_range(b, depth) as block:
+        inputs = v.offset(x, block.index, kind.inputs // GROUP * GROUP_BYTES)
+        address = v.offset(w, block.index, v.tile.columns * kind.size_bytes)
+        for index, group in enumerate(_unpack(v, kind, address)):
+            _prefetch(v, kind, b.add(address, ahead), WORD(index))
+            _add_group(v, group, [v.offset(inputs, index, GROUP_BYTES)], [sums])
+    for total, target in zip(sums, _outputs(v, y), strict=True):
+        b.store(b.load(total), target, align=4)
 
 
-def _add_group(
-    v: Vectors, weights: list[list[Run]], inputs: list[Value], outputs: list[list[Value]]
-) -> None:
-    """Add one group's products to the sums at `outputs`, [row][vector]."""
-    b, parts = v.b, len(weights[0])
-    places = list(itertools.product(range(len(inputs)), (0, 1)))
-    for part, runs in enumerate(zip(*weights, strict=True)):
-        dots = {place: ByteDot(v, runs[0].bits) for place in places}
+def _emit_many_rows(v: Vectors, kind: BlockType, args: Sequence[Value]) -> None:
+    """A block is unpacked once, onto the stack, and tiles of rows go past it."""
+    (x, x_bytes, rows, w, depth, y, y_bytes, ahead), b = args, v.b
+    num_groups, whole = kind.inputs // GROUP, b.sub(rows, b.urem(rows, WORD(TILE_ROWS)))
+    with cgutils.for_range(b, rows) as row:
+        for target in _outputs(v, v.offset(y, row.index, y_bytes)):
+            b.store(v.floats(None), target, align=4)
+    with cgutils.for_range(b, depth) as block:
+        address = v.offset(w, block.index, v.tile.columns * kind.size_bytes)
+        group_at = _stash(v, _unpack(v, kind, address), num_groups)
+        with cgutils.for_range(b, WORD(num_groups)) as group:
+            _prefetch(v, kind, b.add(address, ahead), group.index)
+            place = v.offset(group.index, block.index, num_groups)
+            for start, end, height in ((WORD(0), whole, TILE_ROWS), (whole, rows, 1)):
+                with cgutils.for_range_slice(b, start, end, WORD(height)) as (first, _):
+                    tile = [b.add(first, WORD(i)) for i in range(height)]
+                    inputs = [v.offset(v.offset(x, place, GROUP_BYTES), i, x_bytes) for i in tile]
+                    outputs = [_outputs(v, v.offset(y, i, y_bytes)) for i in tile]
+                    _add_group(v, group_at(group.index), inputs, outputs)
+
+
+def _unpack(v: Vectors, kind: BlockType, address: Value) -> Iterator[Group]:
+    halves = [Block(v, kind, address, vector) for vector in (0, 1)]
+    for index in range(kind.inputs // GROUP):
+        yield [[_for_the_dot(v, run) for run in half.runs(index)] for half in halves]
+
+
+def _prefetch(v: Vectors, kind: BlockType, address: Value, group: Value) -> None:
+    """A group's share of the block after this one. A block's own bytes are not read in order."""
+    block_bytes = v.tile.columns * kind.size_bytes
+    share = block_bytes * GROUP // kind.inputs
+    for line in range(0, share, LINE_BYTES):
+        v.prefetch(v.offset(v.offset(address, block_bytes + line), group, share))
+
+
+def _stash(v: Vectors, groups: Iterator[Group], count: int) -> Callable[[Value], Group]:
+    """Store groups on the stack. Returns what finds one, with pointers in place of its vectors."""
+    stack = cgutils.alloca_once(v.b, v.ints, size=count * _MOST_VECTORS)
+
+    def find(index: Value) -> Group:
+        places = itertools.count()
+
+        def place(vector: Value) -> Value:
+            slot = v.b.gep(stack, [v.offset(WORD(next(places)), index, _MOST_VECTORS)])
+            return v.b.bitcast(slot, vector.type.as_pointer())
+
+        return [[run.map(place) for run in runs] for runs in group]
+
+    for index, group in enumerate(groups):
+        for runs in zip(
+            *map(itertools.chain.from_iterable, (group, find(WORD(index)))), strict=True
+        ):
+            for vector, pointer in zip(*(run.vectors for run in runs), strict=True):
+                v.b.store(vector, pointer)
+    return find
+
+
+def _add_group(v: Vectors, group: Group, inputs: list[Value], outputs: list[list[Value]]) -> None:
+    """Add one group's products to the sums at `outputs`, which is [row][vector]."""
+    b, is_halved = v.b, len(group[0]) > 1
+
+    def get(vector: Value) -> Value:
+        return b.load(vector) if vector.type.is_pointer else vector
+
+    for part, runs in enumerate(zip(*group, strict=True)):
+        dots = [[ByteDot(v, run.bits) for run in runs] for _ in inputs]
         steps = len(runs[0].codes)
         # Step by step across the tile, so that no instruction waits for the one before it.
-        for step, (row, x) in itertools.product(range(steps), enumerate(inputs)):
-            four_inputs = v.splat(v.offset(x, 4 * (part * steps + step)), v.ints)
-            for vector, run in enumerate(runs):
-                dots[row, vector].add(run.codes[step], four_inputs)
-        for row, x in enumerate(inputs):
-            scale = v.splat(v.offset(x, SCALE_AT), v.floats)
-            row_sum = v.splat(
-                v.offset(x, SUM_AT if parts == 1 else HALF_SUMS_AT + 4 * part), v.floats
-            )
-            for vector, run in enumerate(runs):
-                total = b.load(outputs[row][vector], align=4)
+        for step in range(steps):
+            codes = [get(run.codes[step]) for run in runs]
+            for x, row_dots in zip(inputs, dots, strict=True):
+                four_inputs = v.splat(v.offset(x, 4 * (part * steps + step)), v.ints)
+                for dot, code in zip(row_dots, codes, strict=True):
+                    dot.add(code, four_inputs)
+        sum_at = HALF_SUMS_AT + 4 * part if is_halved else SUM_AT
+        for x, row_dots, sums in zip(inputs, dots, outputs, strict=True):
+            scale, row_sum = (v.splat(v.offset(x, at), v.floats) for at in (SCALE_AT, sum_at))
+            for run, dot, target in zip(runs, row_dots, sums, strict=True):
+                total = b.load(target, align=4)
                 if run.offset is not None:
-                    total = v.multiply_add(row_sum, run.offset, total)
-                dot = b.sitofp(dots[row, vector].total(), v.floats)
-                total = v.multiply_add(dot, b.fmul(run.scale, scale), total)
-                b.store(total, outputs[row][vector], align=4)
+                    total = v.multiply_add(row_sum, get(run.offset), total)
+                whole, factor = b.sitofp(dot.total(), v.floats), b.fmul(get(run.scale), scale)
+                b.store(v.multiply_add(whole, factor, total), target, align=4)
 
 
 def _add_product(v: Vectors, first: Value, second: Value, total: Value | None) -> Value:
     return v.b.fmul(first, second) if total is None else v.multiply_add(first, second, total)
 
 
-def _unsigned(v: Vectors, run: Run) -> Run:
-    """Add 128 to signed codes, and take it off again through the offset."""
-    if run.bits < 8:
+def _for_the_dot(v: Vectors, run: Run) -> Run:
+    """VNNI takes no signed codes. Add 128 to them, and take it off again through the offset."""
+    if run.bits < 8 or v.byte_dot_name != "vpdpbusd":
         return run
     codes = [v.b.xor(code, v.ints(0x80 * EACH_BYTE - (1 << 32))) for code in run.codes]
     return Run(codes, 8, run.scale, _add_product(v, run.scale, v.floats(-128.0), run.offset))

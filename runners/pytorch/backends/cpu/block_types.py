@@ -5,6 +5,7 @@ then word 1, and so on. So one load gives each lane four neighbouring codes of i
 A block whose size is no whole number of words has its one lone float16 moved to the end.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,6 +23,14 @@ class Run(NamedTuple):
     scale: Value
     offset: Value | None = None
 
+    @property
+    def vectors(self) -> list[Value]:
+        return [*self.codes, self.scale, *([] if self.offset is None else [self.offset])]
+
+    def map(self, change: Callable[[Value], Value]) -> "Run":
+        offset = None if self.offset is None else change(self.offset)
+        return Run([change(code) for code in self.codes], self.bits, change(self.scale), offset)
+
 
 def lone_float16_at(kind: BlockType) -> int | None:
     """Its place in a stored block, in bytes."""
@@ -36,6 +45,9 @@ class Block:
     def __init__(self, vectors: Vectors, kind: BlockType, address: Value, vector: int) -> None:
         self.v, self.b, self.kind = vectors, vectors.b, kind
         self._address, self._vector = address, vector
+        # All of a block's groups share these, so they are widened once.
+        self.lone_float16 = functools.cache(self._lone_float16)
+        self.float16s = functools.cache(self._float16s)
 
     def runs(self, group: int) -> list[Run]:
         """The weights of one group of inputs."""
@@ -45,12 +57,12 @@ class Block:
         place = 4 * self.v.lanes * (2 * index + self._vector)
         return self.v.load(self.v.offset(self._address, place), self.v.ints)
 
-    def lone_float16(self) -> Value:
+    def _lone_float16(self) -> Value:
         place = 2 * self.v.lanes * (self.kind.size_bytes - 2 + self._vector)
         bits = self.v.load(self.v.offset(self._address, place), self.v.halves)
         return self.v.from_float16(bits)
 
-    def float16s(self, word: int) -> tuple[Value, Value]:
+    def _float16s(self, word: int) -> tuple[Value, Value]:
         low, high = self.word(word), self.b.lshr(self.word(word), self.v.ints(16))
         first, second = (self.v.from_float16(self.b.trunc(x, self.v.halves)) for x in (low, high))
         return first, second

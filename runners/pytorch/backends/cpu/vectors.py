@@ -126,9 +126,8 @@ class Vectors:
             name = "llvm.x86.avx512bf16.dpbf16ps.512"
             return self.call(name, self.floats, total, first, second)
         for half in (1, 0):
-            total = self.multiply_add(
-                *(self.from_bfloat16(x, half) for x in (first, second)), total
-            )
+            factors = self.from_bfloat16(first, half), self.from_bfloat16(second, half)
+            total = self.multiply_add(*factors, total)
         return total
 
     def byte(self, words: Value, index: int) -> Value:

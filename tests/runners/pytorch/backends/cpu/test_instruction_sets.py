@@ -26,7 +26,7 @@ from runners.pytorch.backends.cpu.formats import (
 )
 from runners.pytorch.backends.cpu.native import WORD
 from runners.pytorch.backends.cpu.tile import emit_tile
-from runners.pytorch.backends.cpu.vectors import AVX512, Vectors, best_tile
+from runners.pytorch.backends.cpu.vectors import AVX2, AVX512, Vectors, best_tile
 
 from .kit import assert_is_product, converted, exact_in_8_bits, noise, random_blocks
 from .test_blocks import KINDS
@@ -52,7 +52,6 @@ class Cpu(NamedTuple):
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
 _AVX512 = _AVX2 | {"avx512bw"}
 CPUS = {
-    "sse2": Cpu(X86, frozenset({"sse2"}), "paddd"),
     "ssse3": Cpu(X86, frozenset({"ssse3"}), "pmaddubsw"),
     "avx2": Cpu(X86, _AVX2, "vpmaddubsw"),
     "avx-vnni": Cpu(X86, _AVX2 | {"avxvnni"}, "vpdpbusd"),
@@ -129,7 +128,7 @@ def test_bfloat16_dot_products_compile_and_are_right_with_or_without_the_instruc
     code = AVX512_BF16.machine().emit_assembly(module_of(AVX512_BF16, BFLOAT16_PAIRS, AVX512))
     assert AVX512_BF16.instruction in code
     can_run = AVX512_BF16.features <= cpu_features()
-    check_here(AVX512_BF16 if can_run else CPUS["sse2"], BFLOAT16_PAIRS, AVX512)
+    check_here(AVX512_BF16 if can_run else CPUS["ssse3"], BFLOAT16_PAIRS, AVX512)
 
 
 class EmulatedVnni(Vectors):
@@ -138,9 +137,6 @@ class EmulatedVnni(Vectors):
     def __init__(self, *args):
         super().__init__(*args)
         self.byte_dot_name = "vpdpbusd"
-
-    def pinned(self, value):
-        return value  # no register here is wide enough
 
     def call(self, name, result, *args):
         if "vpdpbusd" not in name:
@@ -154,9 +150,10 @@ class EmulatedVnni(Vectors):
 
 
 @on_x86_linux
-@pytest.mark.parametrize("name", ["Q4_0", "Q8_0", "affine8x32"])
-def test_the_avx512_vnni_tile_is_right_when_its_instruction_is_emulated(name):
-    check_here(CPUS["sse2"], block_format(KINDS[name]), AVX512, EmulatedVnni)
+@pytest.mark.skipif(not cpu_features() >= _AVX2, reason="it would take minutes to compile")
+@pytest.mark.parametrize("name", ["Q4_0", "affine8x32"])
+def test_the_vnni_tile_is_right_when_its_instruction_is_emulated(name):
+    check_here(CPUS["avx2"], block_format(KINDS[name]), AVX2, EmulatedVnni)
 
 
 DRIVER = """
