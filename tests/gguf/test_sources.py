@@ -9,6 +9,7 @@ import huggingface_hub
 import pytest
 import torch
 
+from tests.support.fake import serve_fake
 from tests.support.gguf_files import write_gguf, write_model
 from tests.support.hub import serve_hub
 from tokenline.errors import StartupError
@@ -194,3 +195,11 @@ def test_vllm_is_not_picked_and_is_refused(file, monkeypatch):
     assert choose_backend(read_settings(backend="auto"), folder) == "pytorch"
     with pytest.raises(StartupError, match="vllm cannot serve a GGUF"):
         choose_backend(read_settings(backend="vllm"), folder)
+
+
+def test_openllms_client_is_told_the_backend_that_serves_it(file, monkeypatch):
+    with serve_fake(model=str(file), backend="auto") as server:
+        monkeypatch.setattr("tokenline.layout.importlib.util.find_spec", lambda name: object())
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        assert server.post("/v1/metadata", {}).json()["backend"] == "pt"
+        monkeypatch.undo()

@@ -149,7 +149,7 @@ async def metadata(engine: CurrentEngine) -> dict[str, Any]:
     defaults = LlmConfig.model_construct().model_dump(
         include={"max_new_tokens", "temperature", "top_p", "top_k"}
     ) | engine.defaults.model_dump(exclude_none=True, exclude={"max_new_tokens"})
-    backend = choose_backend(engine.settings)
+    backend = choose_backend(engine.settings, engine.folder)
     return {
         "model_id": engine.model_name,
         "model_name": engine.model_name,

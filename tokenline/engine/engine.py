@@ -51,6 +51,7 @@ logger.addFilter(add_tenant)
 class Engine:
     """Holds the model, its tokenizer and its adapters, and turns each `Request` into events."""
 
+    folder: Path  # the model's
     info: ModelInfo
     codec: Codec
     adapters: "AdapterRegistry"
@@ -75,7 +76,7 @@ class Engine:
         for name in settings.model_names:
             if name in settings.adapters:
                 raise StartupError(f"TOKENLINE_ADAPTERS: {shown(name)} is the model's name")
-        folder = await asyncio.to_thread(model_folder, settings.model)
+        self.folder = folder = await asyncio.to_thread(model_folder, settings.model)
         draft_folder = await asyncio.to_thread(_draft_folder, settings.draft_model)
         if settings.generation_config == "auto":
             self.defaults = GenerationDefaults.read(folder)
@@ -127,8 +128,10 @@ class Engine:
         """The adapters that exist for this caller."""
         return [entry for entry in await self.adapters.entries() if caller.may_use(entry.name)]
 
-    async def codec_for(self, adapter: str | None, caller: Caller = ANYONE) -> Codec:
-        async with self._using(adapter, caller) as (codec, _, _):
+    async def codec_for(
+        self, adapter: str | None, caller: Caller = ANYONE, user: str | None = None
+    ) -> Codec:
+        async with self._using(adapter, caller, user) as (codec, _, _):
             return codec
 
     async def stream(
