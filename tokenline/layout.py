@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -50,6 +51,14 @@ def make_runner(settings: Settings, config: RunnerConfig) -> Runner:
         kind = import_part("runners.pytorch.runner").PyTorchRunner
     runner: Runner = kind(config)
     return runner
+
+
+def follow_if_not_head(settings: Settings, folder: Path) -> None:
+    """On any node but the first of a model that spans machines, this never returns."""
+    names = {name.lstrip("-").replace("-", "_"): v for name, v in settings.vllm_args.items()}
+    if names.get("node_rank") and choose_backend(settings, folder) == "vllm":
+        sys.path.insert(0, str(IMPORT_FOLDER))  # BentoML leaves it there only in its workers
+        import_part("runners.vllm.follower").follow(settings.runner_config(folder))
 
 
 def make_registry(

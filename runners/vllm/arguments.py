@@ -52,6 +52,7 @@ def make_plan(config: RunnerConfig) -> Plan:
     model = AsyncEngineArgs(**copy.deepcopy(arguments)).create_model_config()
     if model.runner_type != "generate":
         raise StartupError(f"TOKENLINE_MODEL cannot be served: {why_no_text(model.hf_config)}")
+    arguments["kv_cache_dtype"] = _kv_cache_dtype(arguments["kv_cache_dtype"], model.dtype)
     if why_no_lora := _why_no_lora(config, model):
         return Plan(arguments, config.max_lora_rank, {}, why_no_lora)
     try:
@@ -96,6 +97,16 @@ def _refuse_what_vllm_lacks(config: RunnerConfig) -> None:
             "TOKENLINE_SPECULATIVE_TOKENS needs the pytorch backend; vLLM's speculation changes "
             "seeded samples, and is set by speculative_config in TOKENLINE_VLLM_ARGS"
         )
+    if config.draft_model:
+        raise StartupError(
+            "TOKENLINE_DRAFT_MODEL needs the pytorch backend; "
+            "vLLM's speculation is set by speculative_config in TOKENLINE_VLLM_ARGS"
+        )
+    if config.quantization == "int4":
+        raise StartupError(
+            "TOKENLINE_QUANTIZATION=int4 needs the pytorch backend; "
+            "for 4 bits on vLLM, serve an AWQ or GPTQ checkpoint"
+        )
     kind, colon, index = config.device.partition(":")
     if kind not in ("auto", current_platform.device_type) or (colon and not index.isdecimal()):
         raise StartupError(
@@ -119,6 +130,7 @@ def _arguments(config: RunnerConfig) -> dict[str, Any]:
         "max_model_len": config.max_model_len or -1,  # the longest that the KV cache holds
         "max_num_seqs": config.max_num_seqs,
         "kv_cache_memory_bytes": config.kv_cache_bytes and int(config.kv_cache_bytes),
+        "kv_cache_dtype": config.kv_cache_dtype,
         "trust_remote_code": config.trust_remote_code,
         "language_model_only": True,  # no memory goes to towers for images or sound
         # The default, xgrammar, passes over some keywords that it cannot enforce.
@@ -159,6 +171,18 @@ def _cpu_dtype(config: RunnerConfig) -> str:
             "Gated DeltaNet layers only in bfloat16"
         )
     return "bfloat16"
+
+
+def _kv_cache_dtype(asked: str, model_dtype: torch.dtype) -> str:
+    """vLLM calls the model's own dtype auto, and has no other name for float32."""
+    own = str(model_dtype).removeprefix("torch.")
+    if asked == own:
+        return "auto"
+    if asked == "float32" or (current_platform.is_cpu() and asked in ("float16", "bfloat16")):
+        raise StartupError(
+            f"TOKENLINE_KV_CACHE_DTYPE={asked}: here vLLM takes the model's {own}, or fp8"
+        )
+    return asked
 
 
 def _set_environment(arguments: Mapping[str, Any]) -> None:

@@ -40,6 +40,7 @@ class Engine:
 
     def __init__(self) -> None:
         self._processes: set[psutil.Process] = set()
+        self._workers: list[psutil.Process] = []  # this machine's, if the model spans several
         self._stats: dict[int, Any] = {}  # the latest of each data-parallel scheduler
         self._request_ids = map(str, itertools.count())
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -52,6 +53,9 @@ class Engine:
         try:
             async with asyncio.timeout(envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS):
                 await engine.llm.collective_rpc("protect_seeds")
+                await engine.llm.collective_rpc("prepare_stage")
+                if config.parallel_config.nnodes_within_dp > 1:
+                    await engine._join_nodes(config)
                 # Otherwise the first request asks this, and would wait for ever on a dead engine.
                 await engine.llm.get_supported_tasks()
         except BaseException:
@@ -90,6 +94,12 @@ class Engine:
             raise error
         self.llm = made.result()
         atexit.register(self._kill)  # without `close`, Python would wait for it at exit
+
+    async def _join_nodes(self, config: Any) -> None:
+        pids = await self.llm.collective_rpc("join_nodes", args=(config.model_config.seed,))
+        self._workers = [
+            psutil.Process(pid) for pid in pids[: config.parallel_config.local_world_size]
+        ]
 
     def _kill(self) -> None:
         kill_trees(self._processes)
@@ -143,6 +153,9 @@ class Engine:
                 # Counted, not timed: a stall of this process is no fault of the engine's.
                 for _ in range(round(envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS / PING_SECONDS)):
                     await asyncio.sleep(PING_SECONDS)
+                    # The engine would go on waiting for the step of a node that is lost.
+                    if not all(worker.is_running() for worker in self._workers):
+                        return "has lost a node"
                     if ping.done() or not self.is_up:
                         break
                 else:

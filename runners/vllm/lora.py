@@ -109,6 +109,12 @@ class LoraStore:
         request = LoRARequest(adapter.digest, number, str(folder))
         try:
             await asyncio.to_thread(_write, adapter, folder, _dtype(engine))
+            seen = engine.llm.collective_rpc("sees_folder", args=(str(folder),))
+            if not all(await engine.call(seen)):
+                raise AdapterError(
+                    "another node of the model cannot read it; "
+                    "point TMPDIR at storage that all nodes share"
+                )
             await engine.call(engine.llm.add_lora(request))
         except Exception as error:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)

@@ -25,6 +25,7 @@ from .grammars import GrammarBudget
 from .jobs import Submission, runs_lark
 from .lora import LoraStore
 from .reaper import Reaper
+from .sizing import warn_of_shortfall
 from .supervisor import Supervisor
 
 logger = logging.getLogger("tokenline")
@@ -68,7 +69,12 @@ class VllmRunner:
     async def _launch(self) -> Engine:
         # An engine writes its ports and cache size into its config, so each gets a new one.
         config = await asyncio.to_thread(engine_config, self._plan, self._context_length)
+        if config.parallel_config.node_rank_within_dp:
+            raise StartupError("TOKENLINE_VLLM_ARGS: a node_rank above 0 needs `tokenline serve`")
         wanted = config.model_config.max_model_len
+        if self._context_length is None:
+            shapes = self._plan.linear_shapes.values()
+            await asyncio.to_thread(warn_of_shortfall, self._config, config, shapes)
         engine = await Engine.launch(config, self._reaper)
         self._context_length = engine.llm.model_config.max_model_len
         if self._context_length != wanted:

@@ -17,7 +17,7 @@ from tokenline.errors import StartupError
 from tokenline.hosting import deaths
 from tokenline.hosting.bento import export_defaults
 from tokenline.hub import model_folder
-from tokenline.layout import choose_backend
+from tokenline.layout import choose_backend, follow_if_not_head
 from tokenline.settings import PREFIX, read_settings, warn_of_unknown_variables
 
 _PID = "_TOKENLINE_SUPERVISOR_PID"
@@ -35,6 +35,7 @@ def prepare() -> None:
         if settings.backend == "vllm":
             choose_backend(settings)
         folder = model_folder(settings.model)
+        follow_if_not_head(settings, folder)
     except StartupError as error:
         raise SystemExit(_line(error)) from None
     deaths.watch_workers()

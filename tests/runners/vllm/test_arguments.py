@@ -50,6 +50,32 @@ def test_settings_and_extra_arguments_reach_the_engines_config(tiny_kit):
     assert config.structured_outputs_config.disable_any_whitespace
 
 
+@pytest.mark.parametrize(("asked", "given"), [("fp8", "fp8"), ("float32", "auto")])
+def test_the_kv_caches_dtype_is_passed_on(tiny_kit, asked, given):
+    config = vllm_config(
+        tiny_kit.config(dtype="float32", kv_cache_dtype=asked, uses_adapters=False)
+    )
+    assert config.cache_config.cache_dtype == given
+
+
+def test_what_will_not_fit_is_named_before_an_engine_starts(tiny_kit, monkeypatch, caplog):
+    from runners.vllm import sizing
+    from runners.vllm.arguments import engine_config, make_plan
+
+    config = tiny_kit.config(max_lora_rank=512)
+    plan = make_plan(config)
+    known = config, engine_config(plan), plan.linear_shapes.values()
+    weights, slots, _ = sizing.estimate(*known)
+    count = models.load_reference(tiny_kit.folder).num_parameters()
+    assert weights.size_bytes == pytest.approx(4 * count, rel=0.05)
+    sizing.warn_of_shortfall(*known)
+    assert "no room" not in caplog.text
+    monkeypatch.setattr(sizing, "spare_ram", lambda: weights.size_bytes + slots.size_bytes // 2)
+    sizing.warn_of_shortfall(*known)
+    assert "no room for adapter slots" in caplog.text
+    assert "lower TOKENLINE_MAX_LORA_RANK" in caplog.text
+
+
 def test_on_a_cpu_it_needs_no_settings(tiny_kit, environment):
     config = vllm_config(tiny_kit.config(dtype="auto", kv_cache_bytes=None, uses_adapters=False))
     assert config.model_config.dtype == torch.float32
@@ -94,12 +120,17 @@ def test_no_two_engines_draw_the_same_samples(tiny_kit):
     [
         ({"device_map": "auto"}, "TOKENLINE_DEVICE_MAP"),
         ({"speculative_tokens": 4}, "TOKENLINE_SPECULATIVE_TOKENS"),
+        ({"draft_model": "/draft"}, "TOKENLINE_DRAFT_MODEL needs the pytorch backend"),
+        ({"quantization": "int4"}, "TOKENLINE_QUANTIZATION=int4 needs the pytorch backend"),
+        ({"kv_cache_dtype": "float16"}, "TOKENLINE_KV_CACHE_DTYPE=float16"),
+        ({"kv_cache_dtype": "int3"}, "cache_dtype"),
         ({"device": "cuda:1"}, "TOKENLINE_DEVICE"),
         ({"max_lora_rank": 513}, "TOKENLINE_MAX_LORA_RANK"),
         ({"quantization": "int8"}, "quantization method: int8"),
         ({"dtype": "float7"}, "dtype"),
         ({"max_model_len": 100_000}, "max_model_len"),
         ({"tensor_parallel_size": 3}, "tensor parallel size"),
+        ({"pipeline_parallel_size": 2, "vllm_args": {"nnodes": 2, "node_rank": 1}}, "node_rank"),
         ({"vllm_args": {"no_such_thing": 1}}, "no_such_thing"),
         ({"vllm_args": {"logprobs_mode": "processed_logprobs"}}, "logprobs_mode"),
         ({"vllm_args": {"structured_outputs_config": {"backend": "x"}}}, "backend"),
