@@ -134,8 +134,8 @@ def test_a_near_miss_gets_400_with_a_hint(fake, path, name, meant):
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/generate", "/tokenize"])
 def test_other_servers_fields_are_no_near_misses(fake, path):
-    names = ["top_a", "models", "usage", "reasoning", "max_retries", "prompt_id", "priority"]
-    names += ["request_id", "cache_salt", "stream_interval", "stream_timeout", "max_input_tokens"]
+    names = ["top_a", "models", "usage", "max_retries", "prompt_id", "priority"]
+    names += ["request_id", "stream_interval", "stream_timeout", "max_input_tokens"]
     assert named(ask(fake, path, **dict.fromkeys(names, 1))) == names
 
 
@@ -153,13 +153,9 @@ def test_every_field_of_the_openai_sdk_is_known(fake, path, params):
 @pytest.mark.parametrize(
     "option",
     [
-        {"guided_json": {"type": "object"}},
-        {"structured_outputs": {"regex": "a"}},
-        {"truncate_prompt_tokens": 5},
         {"bad_words": ["a"]},
         {"allowed_token_ids": [1]},
         {"chat_template": "a"},
-        {"return_token_ids": True},
     ],
     ids=lambda option: next(iter(option)),
 )

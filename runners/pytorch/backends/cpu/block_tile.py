@@ -101,6 +101,7 @@ def _stash(v: Vectors, groups: Iterator[Group], count: int) -> Callable[[Value],
         return [[run.map(place) for run in runs] for runs in group]
 
     for index, group in enumerate(groups):
+        assert sum(len(run.vectors) for runs in group for run in runs) <= _MOST_VECTORS
         for runs in zip(
             *map(itertools.chain.from_iterable, (group, find(WORD(index)))), strict=True
         ):

@@ -22,6 +22,7 @@ import numba
 from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from ...cache_folder import cache_folder
 from ...model import PAGE_TOKENS
@@ -38,8 +39,14 @@ def kernel_folder() -> Path:
 
 def cpu_features() -> set[str]:
     """The instructions that numba compiles for: the host's, unless NUMBA_CPU_NAME says less."""
-    _, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    triple, name, features = cpu_target.target_context.codegen().magic_tuple()
+    found = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    if triple.startswith(("aarch64", "arm64")):
+        # LLVM lists few of an ARM host's features. It takes the rest from the core's name.
+        found.add("neon")
+        if name != "generic" and _multiarray_umath.__cpu_features__.get("ASIMDDP"):
+            found.add("dotprod")
+    return found
 
 
 def fingerprint(sources: Path) -> str:

@@ -121,7 +121,8 @@ def assert_near_in_16_bits(folder, **settings):
     ("name", "dtype"),
     [("qwen3_5_moe", "bfloat16"), ("gpt_oss", "bfloat16"), ("gemma4", "float16")],
 )
-def test_the_reference_runs_in_a_named_dtype(tmp_path, name, dtype):
+def test_the_reference_runs_in_a_named_dtype(tmp_path, monkeypatch, name, dtype):
+    monkeypatch.setattr("runners.pytorch.load._compiled", lambda *_: None)  # it takes bfloat16
     assert_near_in_16_bits(save_family(tmp_path, name), dtype=dtype)
 
 

@@ -53,9 +53,9 @@ def test_a_damaged_file_is_replaced(folder):
 def test_a_change_to_any_source_file_makes_a_new_entry(tmp_path, monkeypatch):
     was_cached()
     sources = shutil.copytree(cache.SOURCES, tmp_path / "sources")
-    monkeypatch.setattr(cache, "_FINGERPRINT", cache.fingerprint(sources))
+    monkeypatch.setattr(cache, "FINGERPRINT", cache.fingerprint(sources))
     assert was_cached()
     with (sources / "tables.py").open("a") as file:
         file.write("BLOCK_ROWS = 48\n")
-    monkeypatch.setattr(cache, "_FINGERPRINT", cache.fingerprint(sources))
+    monkeypatch.setattr(cache, "FINGERPRINT", cache.fingerprint(sources))
     assert not was_cached()
