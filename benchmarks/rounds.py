@@ -61,8 +61,8 @@ class Run:
 
     def _series(self, entry: Entry, case: Case) -> Series:
         left_out = any(entry.name.lower().startswith(word.lower()) for word in self.without)
-        absence = case.absence or entry.setup.absence(self.pool.programs)
-        absence = "left out of this run" if left_out else absence
+        absence = "left out of this run" if left_out else entry.setup.absence(self.pool.programs)
+        absence = case.absence or absence
         if absence:
             print(f"  {entry.name} is skipped: {absence}", flush=True)
         note = absence and f"skipped: {absence}"
