@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet
 
 export BENTOML_DO_NOT_TRACK := true
 
-.PHONY: install install-vllm serve test test-quick test-vllm test-clients test-browser \
+.PHONY: install install-vllm serve test test-quick test-slow test-vllm test-clients test-browser \
 	test-shipping test-replicas test-image test-triton test-arm gpu-check lint bench soak demo
 
 install: .venv/.installed
@@ -41,6 +41,9 @@ test: install
 
 test-quick: install
 	$(BIN)/pytest -m quick
+
+test-slow: install
+	$(BIN)/pytest -m "slow and not vllm and not heavy"
 
 test-vllm: install-vllm
 	.venv-vllm/bin/pytest -m "vllm and not heavy"

@@ -40,6 +40,14 @@ QUICK = (
     "tests/test_docs",
     "tests/test_settings",
 )
+# These start servers of their own, which takes most of their time.
+SLOW = (
+    "tests/adapters/test_manual",
+    "tests/service/test_operations",
+    "tests/service/test_soak",
+    "tests/service/test_startup",
+    "tests/text/test_served",
+)
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -59,6 +67,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(QUICK) and "backend" not in item.fixturenames:
             item.add_marker(pytest.mark.quick)
+        elif item.nodeid.startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

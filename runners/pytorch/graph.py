@@ -22,6 +22,8 @@ class Graph:
                 raise NotCoveredError(f"the sizes of its {type(op).__name__} do not fit together")
         # These run for every token. The rest are needed only for tokens that want logits.
         self.feeds_cache = _with_inputs(op for op in self.ops if _has_cache(op))
+        # These are never rounded: a rounded score would now and then choose another expert.
+        self.routers = {op.scores for op in self.all(ops.Experts)}
 
     def all(self, kind: type[Kind]) -> list[Kind]:
         return [op for op in self.ops if isinstance(op, kind)]

@@ -13,14 +13,11 @@ from tokenline.errors import StartupError
 
 from ..quotas import spare_ram, total_ram
 from ..sizing import Need, kv_need, loaded_bytes, shortfall, stored_bytes, stored_itemsize
-from . import ops
 from .backends.cuda import SLOTS_SHARE
 from .checkpoints import is_gguf
-from .checkpoints.blocks import GGUF_TYPES
+from .checkpoints.bits import bits_by_tensor, block_type_for
 from .graph import Graph
 from .loop.memory import GPU_SHARE, GPU_STEP_BYTES
-
-_BLOCKS = {"int4": GGUF_TYPES["Q4_K"], "int8": GGUF_TYPES["Q8_0"]}
 
 logger = logging.getLogger("tokenline")
 
@@ -85,16 +82,12 @@ def estimate(
 
 def graph_bytes(graph: Graph, itemsize: int, quantization: str | None = None) -> int:
     """The graph's tensors at `itemsize` bytes a number, or with the matrices quantized."""
-    routers = {op.scores for op in graph.all(ops.Experts)}
+    bits = bits_by_tensor(graph, quantization) if quantization else {}
     total = 0.0
-    for op in graph.ops:
-        if isinstance(op, ops.Embed) and op.name == graph.head.tied_to:
-            continue
-        each: float = itemsize
-        if quantization and isinstance(op, ops.Linear | ops.Experts) and op not in routers:
-            block = _BLOCKS["int8" if op is graph.head else quantization]
-            each = block.size_bytes / block.inputs
-        total += each * sum(map(math.prod, op.tensors.values()))
+    for name, shape in graph.tensors.items():
+        if name != f"{graph.head.tied_to}.weight":
+            block = block_type_for(bits[name], shape[-1]) if name in bits else None
+            total += math.prod(shape) * (block.size_bytes / block.inputs if block else itemsize)
     return int(total)
 
 

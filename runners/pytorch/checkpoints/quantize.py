@@ -4,36 +4,32 @@ import gguf
 import torch
 from torch import Tensor
 
-from .blocks import GGUF_TYPES, GROUP, BlockType, Quantized
+from .blocks import GROUP, BlockType, Quantized
 
 _PIECE_WEIGHTS = 1 << 19  # rounded at a time, so that the temporaries stay in the CPU's cache
-_REFITS = 3
+_TOP_CODES = {"Q4_K": 15, "Q5_K": 31}
+_REFITS = 2
 _TINY = 1e-20
-
-
-def block_type_for(quantization: str, inputs: int) -> BlockType | None:
-    """None for rows that cannot be cut into blocks."""
-    names = ("Q4_K", "Q4_1") if quantization == "int4" else ("Q8_0",)
-    return next((GGUF_TYPES[name] for name in names if inputs % GGUF_TYPES[name].inputs == 0), None)
 
 
 def quantize(weight: Tensor, kind: BlockType) -> Quantized:
     def blocks(rows: Tensor) -> Tensor:
-        if kind.name == "Q4_K":  # `gguf` reads this type, but cannot write it
-            return _q4_k(rows.view(-1, kind.inputs // GROUP, GROUP)).view(len(rows), -1)
+        if top := _TOP_CODES.get(kind.name):  # `gguf` reads these types, but cannot write them
+            return _k_blocks(rows.view(-1, kind.inputs // GROUP, GROUP), top).view(len(rows), -1)
         return torch.from_numpy(gguf.quantize(rows.numpy(), gguf.GGMLQuantizationType[kind.name]))
 
     pieces = weight.split(max(1, _PIECE_WEIGHTS // weight.shape[1]))
     return Quantized(kind, torch.cat([blocks(piece.float().contiguous()) for piece in pieces]))
 
 
-def _q4_k(groups: Tensor) -> Tensor:
-    """From [blocks, 8, 32] to uint8 [blocks, 144]. A weight becomes `scale * code - minimum`."""
-    scales, minimums = _fit_lines(groups)
+def _k_blocks(groups: Tensor, top: int) -> Tensor:
+    """From [blocks, 8, 32] to uint8 [blocks, bytes]. A weight becomes `scale * code - minimum`."""
+    scales, minimums = _fit_lines(groups, top)
     scale_unit, scale_factors = _six_bits(scales)
     minimum_unit, minimum_factors = _six_bits(minimums)
     scales, minimums = scale_unit.float() * scale_factors, minimum_unit.float() * minimum_factors
-    pairs = _codes(groups, scales, minimums).to(torch.uint8).unflatten(1, (4, 2))
+    codes = _codes(groups, scales, minimums, top).to(torch.uint8)
+    pairs = (codes & 15).unflatten(1, (4, 2))
 
     # The first four groups' factors have a byte each. The others' are split among what is left.
     (scale_first, scale_last), (minimum_first, minimum_last) = (
@@ -47,27 +43,38 @@ def _q4_k(groups: Tensor) -> Tensor:
         scale_last & 15 | minimum_last << 4,
         (pairs[:, :, 0] | pairs[:, :, 1] << 4).flatten(1),
     ]
+    if top > 15:  # bit g of each of 32 bytes is the fifth bit of a code of group g
+        shifts = torch.arange(codes.shape[1], dtype=torch.uint8)[:, None]
+        fields.insert(-1, (codes >> 4 << shifts).sum(1, dtype=torch.uint8))
     return torch.cat(fields, dim=1)
 
 
-def _fit_lines(groups: Tensor) -> tuple[Tensor, Tensor]:
+def _fit_lines(groups: Tensor, top: int) -> tuple[Tensor, Tensor]:
     """Each group's scale and minimum: first by its range, then by least squares on its codes."""
     minimums = -groups.amin(-1, keepdim=True).clamp_max(0)
-    scales, mean = (groups.amax(-1, keepdim=True) + minimums) / 15, groups.mean(-1, keepdim=True)
+    scales = (groups.amax(-1, keepdim=True) + minimums) / top
+    # Large weights matter most to a model, and an even fit would shrink them.
+    shares = groups.abs() + _TINY
+    shares = shares / shares.sum(-1, keepdim=True) / 2 + 0.5 / GROUP
+
+    def average(values: Tensor) -> Tensor:
+        return (shares * values).sum(-1, keepdim=True)
+
+    mean = average(groups)
     for _ in range(_REFITS):
-        codes = _codes(groups, scales, minimums)
-        mean_code = codes.mean(-1, keepdim=True)
+        codes = _codes(groups, scales, minimums, top)
+        mean_code = average(codes)
         codes -= mean_code
-        spread = codes.square().sum(-1, keepdim=True)
-        fitted = (codes * groups).sum(-1, keepdim=True) / spread
-        is_usable = (spread > 0) & (fitted * mean_code >= mean)  # a minimum cannot be negative
+        spread = average(codes.square())
+        fitted = average(codes * groups) / spread
+        is_usable = (spread > 0.1) & (fitted * mean_code >= mean)  # a minimum cannot be negative
         scales = torch.where(is_usable, fitted, scales)
         minimums = torch.where(is_usable, fitted * mean_code - mean, minimums)
     return scales, minimums
 
 
-def _codes(groups: Tensor, scales: Tensor, minimums: Tensor) -> Tensor:
-    return (groups + minimums).mul_(1 / scales.clamp_min(_TINY)).round_().clamp_(0, 15)
+def _codes(groups: Tensor, scales: Tensor, minimums: Tensor, top: int) -> Tensor:
+    return (groups + minimums).mul_(1 / scales.clamp_min(_TINY)).round_().clamp_(0, top)
 
 
 def _six_bits(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from .. import ops
 from ..cache_folder import cache_folder, weights_identity
 from ..graph import Graph
+from .bits import bits_by_tensor, block_type_for
 from .blocks import Quantized
 from .checkpoint import Checkpoint
 from .files import Weight
-from .quantize import block_type_for, quantize
+from .quantize import quantize
 
-FORMAT_VERSION = 1  # of the cache; raise it when the rounding changes
+FORMAT_VERSION = 2  # of the cache; raise it when the rounding changes
 
 logger = logging.getLogger("tokenline")
 
@@ -26,19 +26,9 @@ class QuantizingCheckpoint(Checkpoint):
     """Gives the weights of linear layers and experts as int4 or int8 blocks."""
 
     def __init__(self, folder: Path, graph: Graph, quantization: str) -> None:
-        self._wanted: dict[str, str] = {}
+        self._bits: dict[str, int] = {}
         super().__init__(folder, graph)
-        # A rounded score would now and then choose another expert.
-        routers = {op.scores for op in graph.all(ops.Experts)}
-        for linear in graph.all(ops.Linear):
-            if linear not in routers:
-                self._wanted[f"{linear.name}.weight"] = quantization
-        for op in graph.all(ops.Experts):
-            self._wanted[f"{op.name}.gate_up_proj"] = quantization
-            self._wanted[f"{op.name}.down_proj"] = quantization
-        # No later layer evens out the head's errors, so it keeps 8 bits.
-        self._head = f"{graph.head.name}.weight"
-        self._wanted[self._head] = "int8"
+        self._bits, self._head = bits_by_tensor(graph, quantization), f"{graph.head.name}.weight"
         self._tied_table = f"{graph.head.tied_to}.weight" if self.is_tied else None
         name = f"v{FORMAT_VERSION}-{quantization}-{weights_identity(folder)}"
         self._cache = cache_folder("tokenline-weights") / name
@@ -52,9 +42,9 @@ class QuantizingCheckpoint(Checkpoint):
         return self._quantized(super().stored_expert(name, index), name, f"{name}.{index}.npy")
 
     def _quantized(self, weight: Weight, name: str, file: str) -> Weight:
-        if isinstance(weight, Quantized) or name not in self._wanted:
+        if isinstance(weight, Quantized) or name not in self._bits:
             return weight
-        if (kind := block_type_for(self._wanted[name], weight.shape[1])) is None:
+        if (kind := block_type_for(self._bits[name], weight.shape[1])) is None:
             return weight
         with contextlib.suppress(OSError, ValueError, EOFError):
             kept = Quantized(kind, torch.from_numpy(np.load(self._cache / file, mmap_mode="c")))

@@ -56,8 +56,6 @@ class Weights:
         self.tables: dict[ops.Embed, Table] = {}
         self.vectors: dict[ops.Op, tuple[Floats, ...]] = {}
         self._arena = Arena()
-        # A rounded score would now and then choose another expert.
-        self._routers = {op.scores for op in graph.all(ops.Experts)}
 
         siblings: dict[object, list[ops.Linear]] = {}
         for linear in graph.all(ops.Linear):
@@ -84,7 +82,7 @@ class Weights:
         """Linear layers run as one if this is the same."""
         if op is self.graph.head:
             return op
-        return op.x, op in self.graph.feeds_cache, op in self._routers
+        return op.x, op in self.graph.feeds_cache, op in self.graph.routers
 
     def _add_module(self, name: str, op: ops.Op, column: int = 0) -> Module:
         return self.modules.setdefault(name, Module(op, len(self.modules), column))
@@ -110,7 +108,7 @@ class Weights:
                 biases[-1][: op.outputs] = self._read(f"{op.name}.bias")
         has_bias = any(op.bias for op in group)
         bias = self._arena.vector(np.concatenate(biases)) if has_bias else NO_FLOATS
-        is_router = group[0] in self._routers
+        is_router = group[0] in self.graph.routers
         form = exact_format(parts) if is_router else self.precision.format_for(parts)
         weight, order = form.pack(parts, self.tile, self._arena), self._input_order(parts[0], form)
         layer = Layer(weight, form, bias, group[0].x.width, modules, order)

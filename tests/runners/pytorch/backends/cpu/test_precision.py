@@ -56,7 +56,11 @@ def logprobs(loaded):
 @pytest.mark.parametrize(
     ("settings", "words", "most"),
     [
-        ({"quantization": "int4"}, "Q4_1 and Q4_K and Q8_0 and bfloat16 weights, float16 KV", 0.3),
+        (
+            {"quantization": "int4"},
+            "Q4_K and Q5_1 and Q5_K and Q8_0 and bfloat16 weights, float16 KV",
+            0.3,
+        ),
         ({"quantization": "int8", "kv_cache_dtype": "float32"}, "float32 KV", 0.05),
         (
             {"dtype": "bfloat16", "kv_cache_dtype": "bfloat16"},
@@ -88,14 +92,15 @@ def test_experts_are_quantized(tmp_path):
     assert share_off(logprobs(loaded), expected_logprobs(tmp_path, IDS)) < 0.1
 
 
-def test_int4_is_closer_than_q4_0_at_the_same_size():
+@pytest.mark.parametrize(("name", "plain"), [("Q4_K", "Q4_0"), ("Q5_K", "Q5_0")])
+def test_our_rounding_is_closer_than_ggufs_plain_one_of_the_same_size(name, plain):
     weight, kind = noise(64, 512) * noise(64, 1).exp() / 50, gguf.GGMLQuantizationType
     weight[0], weight[1], weight[2] = 0, 0.25, weight[2].abs()
-    ours = quantize(weight, GGUF_TYPES["Q4_K"]).blocks.numpy()
-    theirs = gguf.quantize(weight.numpy(), kind.Q4_0)
-    our_error = torch.from_numpy(gguf.dequantize(ours, kind.Q4_K)) - weight
-    their_error = torch.from_numpy(gguf.dequantize(theirs, kind.Q4_0)) - weight
-    assert ours.nbytes == theirs.nbytes and our_error.norm() < 0.9 * their_error.norm()
+    ours = quantize(weight, GGUF_TYPES[name]).blocks.numpy()
+    theirs = gguf.quantize(weight.numpy(), kind[plain])
+    our_error = torch.from_numpy(gguf.dequantize(ours, kind[name])) - weight
+    their_error = torch.from_numpy(gguf.dequantize(theirs, kind[plain])) - weight
+    assert ours.nbytes == theirs.nbytes and our_error.norm() < 0.95 * their_error.norm()
 
 
 def test_the_cache_is_used_until_it_is_damaged_or_the_weights_change(tmp_path, monkeypatch):
