@@ -114,7 +114,7 @@ def test_a_grammar_still_holds_after_the_budget(served, kits, name):
         return [choice["message"] for choice in reply["choices"]]
 
     answers = messages(guided_regex=r"\d{3}-(yes|no)")
-    assert all(re.fullmatch(r"\d{3}-(yes|no)", message["content"]) for message in answers)
+    assert all(re.fullmatch("[0-9]{3}-(yes|no)", message["content"]) for message in answers)
     assert all(message["reasoning"] for message in answers)
     hidden = messages(guided_regex=r"\d{3}-(yes|no)", reasoning={"exclude": True})
     assert hidden == [{k: v for k, v in m.items() if "reasoning" not in k} for m in answers]

@@ -58,7 +58,8 @@ def _as_lark(pattern: Pattern) -> str:
         # One terminal, as the parser is slow with many alternatives and the lexer is not.
         return f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, dict.fromkeys(source)))}"
     if pattern.kind == "regex":
-        return f"start: /{regex_to_lark(_portable(pattern, source))}/" if source else 'start: ""'
+        regex = regex_to_lark(_portable(pattern, source), use_ascii="d")
+        return f"start: /{regex}/" if source else 'start: ""'
     source = source.removeprefix("\ufeff").replace("\r\n", "\n")
     if _GBNF_ROOT.search(source):
         try:
