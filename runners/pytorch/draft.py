@@ -30,6 +30,7 @@ def draft_config(config: RunnerConfig) -> RunnerConfig:
         max_model_len=None,
         quantization=None,
         device_map=None,
+        uses_adapters=False,  # or on a GPU it would take memory for their slots
     )
 
 

@@ -9,10 +9,11 @@ import signal
 import subprocess
 import sys
 import time
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
+import transformers
+import triton
 
 from tests.gpu.table import render
 
@@ -89,7 +90,7 @@ def main():
     results = [json.loads(line) for line in workers.results.read_text().splitlines()]
     name = "A dry run, whose figures mean nothing"
     name = name if options.dry_run else torch.cuda.get_device_name()
-    versions = (f"{package} {version(package)}" for package in ("torch", "triton", "transformers"))
+    versions = (f"{each.__name__} {each.__version__}" for each in (torch, triton, transformers))
     table = render(f"{name}; {', '.join(versions)}", results, workers.notes)
     (options.out / "gpu-check.md").write_text(table)
     print(table)

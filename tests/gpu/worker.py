@@ -34,6 +34,7 @@ PROMPT_TOKENS = OUTPUT_TOKENS = 128
 
 
 def run_tests(report, device, share, shares):
+    torch.set_num_threads(1)  # several run at once, and a container may see all of a host's cores
     cases = {
         f"{name} ({dtype})": partial(case, dtype=getattr(torch, dtype))
         for dtype in ("float32", "bfloat16")

@@ -32,6 +32,7 @@ async def test_a_draft_model_with_other_padding_drafts_and_changes_nothing(
 
     def load(config):
         loaded = load_model(config)
+        assert config.uses_adapters == (config.model == model)
         if config.model == draft:
             forward = loaded.forward
             loaded.forward = lambda spans: (forward(spans), drafted.append(spans))[0]

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...graph import Graph
 from ...lora.patch import Patch
 from ...model import Span
-from ...selfcheck import attach_scratch, find_fault, probe_ids, tolerance_for
+from ...selfcheck import ROUNDED_TOLERANCE, attach_scratch, find_fault, probe_ids, tolerance_for
 from ..reference.model import logits_in_one_pass
 from .kernels.lora import SLOT_RANK
 from .model import CudaModel
@@ -23,8 +23,11 @@ def find_cuda_fault(model: CudaModel, graph: Graph) -> str | None:
     """Say what is wrong, or return None. The probes reach both prefill and replayed graphs."""
     probes = probe_ids(model.info)
     expected = logits_in_one_pass(graph, model.weights, probes)
-    tolerance = tolerance_for(graph, model.weights.dtype)
-    fault = find_fault(model, lambda ids: expected[probes.index(list(ids))], tolerance)
+    dtype = model.weights.dtype
+    tolerance = tolerance_for(graph, dtype)
+    # Fused kernels round to 16 bits in other places than plain PyTorch, and layers amplify that.
+    allowed = tolerance if dtype == torch.float32 else ROUNDED_TOLERANCE
+    fault = find_fault(model, lambda ids: expected[probes.index(list(ids))], allowed)
     if fault or not model.slots.count:
         return fault
     patches, vocab_size = _random_lora(model), model.info.vocab_size

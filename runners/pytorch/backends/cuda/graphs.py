@@ -47,9 +47,11 @@ class Graphs:
             if pool is not None:
                 self.write(size, layout)
                 call()  # compiles kernels and sets up cuBLAS, which a capture cannot
-                graph = torch.cuda.CUDAGraph()
-                stream = _capture_stream(device)
-                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
+                with (
+                    torch.cuda.stream(stream),  # a failed capture would not leave its stream
+                    torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
+                ):
                     call()
                 self._replays[size] = graph.replay
 

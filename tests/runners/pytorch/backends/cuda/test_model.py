@@ -11,6 +11,7 @@ from adapters.folder import read_folder
 from runners.pytorch import load
 from runners.pytorch.backends.cuda import graphs, load_on_cuda, operations
 from runners.pytorch.backends.cuda.kernels import attention
+from runners.pytorch.backends.cuda.model import CudaModel
 from tests.gpu.kernels import CPU
 from tests.gpu.models import CONTEXT, check_family, check_loop, check_start, cuda_model, read
 from tests.runners.pytorch.lora.kinds import TIED_KINDS
@@ -100,6 +101,21 @@ def test_the_self_check_passes(dtype):
     check_start("qwen3", dtype, CPU, num_hidden_layers=1, **FEW_HEADS)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "factor", "passes"),
+    [(torch.float16, 1.15, True), (torch.float16, 2, False), (torch.float32, 1.15, False)],
+    ids=str,
+)
+def test_only_16_bits_may_be_as_far_off_as_rounding_takes_a_deep_model(
+    tmp_path, monkeypatch, dtype, factor, passes
+):
+    base = save_family(tmp_path, "llama", num_hidden_layers=1, **FEW_HEADS)
+    forward = CudaModel.forward
+    monkeypatch.setattr(CudaModel, "forward", lambda *args: forward(*args) * factor)
+    config = RunnerConfig(model=str(base), device="cpu", uses_adapters=False)
+    assert bool(load_on_cuda(config, *read(base), CONTEXT, dtype)) == passes
+
+
 def _no_compiler(*_):
     raise RuntimeError("no C compiler")
 
@@ -133,6 +149,7 @@ def test_the_reference_back_end_takes_over(tmp_path, monkeypatch, caplog):
         return reference(dataclasses.replace(config, device="cpu"), *rest)
 
     monkeypatch.setattr(load, "_pick_device", lambda name: "cuda:99")
+    monkeypatch.setattr(load, "check_fit", lambda *_: None)  # which asks the device for its memory
     monkeypatch.setattr(load, "_reference", on_the_cpu)
     config = RunnerConfig(model=str(save_family(tmp_path, "llama")), dtype="float32")
     assert load.load_model(config).description.startswith("reference model")
