@@ -8,7 +8,7 @@ when the runner took more than was foreseen, or old weights are kept in case the
 import asyncio
 import contextlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tokenline.contract import Runner
@@ -35,7 +35,6 @@ class Held:
     vocab_size: int
     tokenizer_files: Mapping[str, bytes]  # empty if it brings none
     tokenizer_digest: str
-    invocation_ids: Sequence[int]
     size_bytes: int
     pins: int
 
@@ -111,7 +110,6 @@ class Cache:
             vocab_size=loaded.vocab_size,
             tokenizer_files=contents.tokenizer_files,
             tokenizer_digest=contents.tokenizer_digest,
-            invocation_ids=contents.adapter.invocation_ids,
             size_bytes=loaded.size_bytes + contents.tokenizer_bytes,
             pins=1,
         )

@@ -168,12 +168,18 @@ def is_stack(name: str) -> bool:
     return name.endswith(tuple(f".experts.{stack}" for stack in STACKS))
 
 
+# A `rank_pattern` may name every module, which is more than the libraries' own caches hold.
+@functools.lru_cache(maxsize=2048)
+def _compiled(pattern: str) -> regex.Pattern[str]:
+    re.compile(pattern)  # what peft would reject raises `re.error` here too
+    return regex.compile(pattern)
+
+
 def _match(pattern: str, module: str, *, whole: bool = False) -> regex.Match[str] | None:
     """A pattern may come from an upload, so it gets a time limit, and must not hold the GIL."""
-    re.compile(pattern)  # what peft would reject raises `re.error` here too
-    match = regex.fullmatch if whole else regex.match
     try:
-        return match(pattern, module, timeout=PATTERN_SECONDS, concurrent=True)
+        match = _compiled(pattern).fullmatch if whole else _compiled(pattern).match
+        return match(module, timeout=PATTERN_SECONDS, concurrent=True)
     except TimeoutError:
         raise AdapterError(f"its config's pattern {shown(pattern)} takes too long") from None
     except regex.error as error:

@@ -36,6 +36,11 @@ class Entry:
     persistent: bool = True
     refusal: str | None = None
 
+    @property
+    def takes_requests(self) -> bool:
+        """False for a name whose versions have no traffic yet. Only a folder has no ETag."""
+        return bool(self.traffic) or self.etag is None
+
 
 class AdapterRegistry:
     """The one way to adapters, for requests and for the routes that change them."""
@@ -124,10 +129,10 @@ class AdapterRegistry:
         terms: Terms = _NO_TERMS,
         *,
         activate: bool = True,
-        is_trusted: bool = True,
+        check_files: sources.CheckFiles | None = None,
     ) -> Entry:
-        """Like `put`. Only a trusted sender's weights may be a pickle."""
-        receiving = sources.receive(tar, self._limits, allow_pickle=is_trusted)
+        """Like `put`. `check_files` runs on a thread, before any file is parsed, and may raise."""
+        receiving = sources.receive(tar, self._limits, check_files)
         return await self._push(name, receiving, terms, activate=activate, param=None)
 
     async def set_traffic(

@@ -89,8 +89,9 @@ class Release:
 
     @property
     def rollback_number(self) -> int | None:
-        """The version that had all traffic before the newest one that has any now."""
-        suspect = max(self.traffic, default=None)
+        """The last version that had all traffic, but for the canary, or else the newest in use."""
+        canaries = self.traffic.keys() - self.promoted
+        suspect = max(canaries or self.traffic, default=None)
         candidates = [*reversed(self.promoted), *self.traffic]
         return next((number for number in candidates if number != suspect), None)
 

@@ -7,7 +7,7 @@ the weights that it pinned, whatever happens to the name.
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -40,7 +40,6 @@ class Used:
     vocab_size: int
     tokenizer_files: Mapping[str, bytes]
     tokenizer_digest: str
-    invocation_ids: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,6 @@ class Resolver:
                 vocab_size=held.vocab_size,
                 tokenizer_files=held.tokenizer_files,
                 tokenizer_digest=held.tokenizer_digest,
-                invocation_ids=held.invocation_ids,
             )
         finally:
             self._loader.unpin(held)

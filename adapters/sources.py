@@ -24,6 +24,7 @@ from .folder import (
 )
 from .tensors import WEIGHT_FILES
 
+CheckFiles = Callable[[Files], None]
 NAME_RULE = "1 to 128 printable characters, with no slash and no dot at the start"
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?", re.ASCII)
 
@@ -69,13 +70,12 @@ def list_subfolders(directory: Path) -> list[str]:
 
 @contextlib.asynccontextmanager
 async def receive(
-    chunks: AsyncIterable[bytes], limits: Limits, *, allow_pickle: bool
+    chunks: AsyncIterable[bytes], limits: Limits, check_files: CheckFiles | None
 ) -> AsyncIterator[Incoming]:
     def read() -> Files:
         files = read_tar(tar, limits.adapter_bytes)
-        # A pickle's size says nothing of the memory that it takes.
-        if not allow_pickle and WEIGHT_FILES[0] not in files:
-            raise AdapterError(f"this key may only upload weights as {WEIGHT_FILES[0]}")
+        if check_files:
+            check_files(files)
         return files
 
     with temporary_file() as tar:

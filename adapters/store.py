@@ -19,6 +19,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from tokenline.errors import StartupError, UnavailableError, first_line, shown
 
+from .disk import write_synced
 from .objects import FAILURES, SCHEMES, download, open_url, scheme_of
 from .releases import Change, Release
 
@@ -63,6 +64,7 @@ class Store:
             message = f"{shown(scheme)} is not a folder or one of {', '.join(SCHEMES)}"
             raise StartupError(f"TOKENLINE_ADAPTER_STORE: {message}")
         self._place = place
+        self._folder: Path | None = None
         self._has_tested_conditions = False
 
     async def open(self) -> Snapshot:
@@ -71,8 +73,8 @@ class Store:
             if scheme_of(self._place) in SCHEMES:
                 self._objects = open_url(self._place)
             else:
-                folder = Path(self._place.removeprefix("file://")).expanduser().absolute()
-                self._objects = LocalStore(folder, mkdir=True)
+                self._folder = Path(self._place.removeprefix("file://")).expanduser().absolute()
+                self._objects = LocalStore(self._folder, mkdir=True)
         if (marker := await self._read("layout.json", _MARKER)) is None:
             await self._write_marker()
         elif marker.layout != LAYOUT:
@@ -101,11 +103,11 @@ class Store:
     async def write_snapshot(self, snapshot: Snapshot) -> None:
         """Any snapshot is true, so it does no harm if a slow replica's replaces a newer one."""
         with _failures():
-            await self._objects.put_async("snapshot.json", _SNAPSHOT.dump_json(snapshot))
+            await self._put("snapshot.json", _SNAPSHOT.dump_json(snapshot), overwrite=True)
 
     async def write_content(self, digest: str, tar: IO[bytes]) -> None:
         with _failures():
-            await self._objects.put_async(_content_key(digest), tar, max_concurrency=4)
+            await self._put(_content_key(digest), tar, overwrite=True)
 
     async def read_content(self, digest: str, tar: IO[bytes]) -> None:
         with _failures():
@@ -118,10 +120,18 @@ class Store:
         with _failures():
             try:
                 async with asyncio.timeout(REQUEST_SECONDS):
-                    await self._objects.put_async(key, data + b"\n", mode="create")
-            except AlreadyExistsError:
+                    await self._put(key, data + b"\n", overwrite=False)
+            except (AlreadyExistsError, FileExistsError):
                 return False
         return True
+
+    async def _put(self, key: str, content: bytes | IO[bytes], *, overwrite: bool) -> None:
+        if self._folder:
+            await asyncio.to_thread(write_synced, self._folder / key, content, overwrite=overwrite)
+        elif overwrite:
+            await self._objects.put_async(key, content, max_concurrency=4)
+        else:
+            await self._objects.put_async(key, content, mode="create")
 
     async def _read(
         self, key: str, shape: TypeAdapter[T], seconds: float = REQUEST_SECONDS

@@ -29,6 +29,7 @@ may_push = ["shared", "acme-*"]
 """
 BAD = {
     "not valid TOML": GOOD + "[",
+    "not valid TOML: Exceeds": GOOD + "weight = " + "9" * 5000,
     "is not a field; the fields there are key_sha256": GOOD.replace("key_sha256", "key"),
     "'tenant' is not a field": GOOD.replace("tenants.", "tenant."),
     "must be a key's SHA-256": GOOD.replace(ACME, "acme-key"),
@@ -77,7 +78,9 @@ def test_a_bad_file_stops_the_start_and_shows_no_key(path, reason):
     assert "acme-key" not in message and "\n" not in message
 
 
-@pytest.mark.parametrize("content", [GOOD.encode() + b"[", b"", b"# \xe9\xe9 caf\xe9", None])
+@pytest.mark.parametrize(
+    "content", [GOOD.encode() + b"[", b"", codecs.BOM_UTF8, b"# \xe9\xe9 caf\xe9", None]
+)
 async def test_a_bad_edit_keeps_the_old_keys_until_a_good_one(path, content, caplog):
     file = KeysFile(path)
     path.unlink() if content is None else path.write_bytes(content)

@@ -16,6 +16,7 @@ class Caller:
     tenant: str | None = None
     usable_adapters: Sequence[str] = ("*",)  # glob patterns
     own_adapters: Sequence[str] = ()  # the same, for those that it may also change
+    may_push_templates: bool = False  # asked only of a tenant
     weight: float = 1.0
     max_sequences: int | None = None  # running and waiting together
     tokens_per_minute: int | None = None
@@ -27,13 +28,10 @@ class Caller:
     def may_change(self, adapter_name: str) -> bool:
         return self.may_use(adapter_name) and _matches(adapter_name, self.own_adapters)
 
-    def check_use(self, adapter_name: str) -> None:
-        """To a tenant, another's adapter does not exist, so this is the error of a wrong name."""
+    def check_change(self, adapter_name: str) -> None:
+        """To a tenant, another's adapter does not exist, so it gets the error of a wrong name."""
         if not self.may_use(adapter_name):
             raise NotFoundError(f"there is no adapter named {shown(adapter_name)}", param="adapter")
-
-    def check_change(self, adapter_name: str) -> None:
-        self.check_use(adapter_name)
         if not self.may_change(adapter_name):
             raise ForbiddenError(f"this key may not change the adapter {shown(adapter_name)}")
 

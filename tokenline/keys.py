@@ -55,6 +55,7 @@ class Tenant(BaseModel):
     key_sha256: Annotated[list[Digest], BeforeValidator(_one_or_more)]
     adapters: Patterns = []
     may_push: bool | Patterns = False
+    may_push_templates: bool = False
     weight: float = Field(1.0, ge=0.001, le=1000)
     max_sequences: int | None = Field(None, ge=1)
     tokens_per_minute: int | None = Field(None, ge=1)
@@ -82,10 +83,10 @@ def decode(content: bytes) -> str:
 def parse_tenants(text: str) -> dict[str, Tenant]:
     try:
         tenants = _Contents.model_validate(tomllib.loads(text)).tenants
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise KeysFileError(f"it is not valid TOML: {first_line(error)}") from None
     except ValidationError as error:
         raise KeysFileError(_explain(error)) from None
+    except (ValueError, RecursionError) as error:
+        raise KeysFileError(f"it is not valid TOML: {first_line(error)}") from None
     owners: dict[str, str] = {}
     for name, tenant in tenants.items():
         for digest in tenant.key_sha256:
@@ -120,6 +121,7 @@ def _callers_by_digest(tenants: dict[str, Tenant]) -> dict[str, Caller]:
             tenant=name,
             usable_adapters=tuple(tenant.adapters),
             own_adapters=tuple(own_adapters),
+            may_push_templates=tenant.may_push_templates,
             weight=tenant.weight,
             max_sequences=tenant.max_sequences,
             tokens_per_minute=tenant.tokens_per_minute,
@@ -134,7 +136,7 @@ class KeysFile:
     def __init__(self, path: Path) -> None:
         self.is_refused = False  # what is in the file now is not what is in force
         self._path = path
-        self._content: bytes | None = None
+        self._text: str | None = None
         self._callers: dict[str, Caller] = {}
         self._last_problem: str | None = None
         self._checked_at = time.monotonic()
@@ -173,10 +175,11 @@ class KeysFile:
             raise KeysFileError(f"it cannot be read: {error.strerror}") from None
         if len(content) > MAX_FILE_BYTES:
             raise KeysFileError(f"it is over the limit of {MAX_FILE_BYTES} bytes")
-        if self._callers and not content.strip():  # as it is for a moment while an editor saves
+        text = decode(content)
+        if self._callers and not text.strip():  # as it is for a moment while an editor saves
             raise KeysFileError(f"it is empty; to remove every tenant, leave `version = {VERSION}`")
-        if content != self._content:
-            tenants = parse_tenants(decode(content))
-            self._callers, self._content = _callers_by_digest(tenants), content
+        if text != self._text:
+            tenants = parse_tenants(text)
+            self._callers, self._text = _callers_by_digest(tenants), text
             logger.info("Read %d tenants from TOKENLINE_KEYS_FILE.", len(tenants))
         self.is_refused, self._last_problem = False, None

@@ -38,7 +38,7 @@ class Request:
     # from one list of prompts share theirs.
     id: str = field(default_factory=lambda: f"gen-{secrets.token_hex(16)}")
     caller: Caller = ANYONE
-    user: str | None = None  # the end user, who keeps getting one side of a weighted alias
+    user: str | None = None  # the end user, who stays on one version when traffic is split
     cache_salt: str | None = None  # requests with different salts share no cached prefix
     prompt: str | Sequence[int] | None = None  # exactly one of `prompt` and `messages` is set
     messages: Sequence[Message] | None = None

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import os
 import shutil
 
 import pytest
@@ -100,6 +101,17 @@ async def test_layout_1_is_as_documented(replica, folders, store):
         await replica()
 
 
+async def test_a_push_to_a_folder_is_on_the_disk_before_it_is_acknowledged(
+    replica, folders, store, monkeypatch
+):
+    registry, synced = await replica(), []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    digest = (await registry.put("x", folders[0])).digest
+    content, entry = store / f"content/{digest}.tar", store / "changes/000000000001.json"
+    inodes = [path.stat().st_ino for path in (content, content.parent, entry, entry.parent)]
+    assert synced[:2] + synced[-2:] == inodes
+
+
 async def test_a_store_that_cannot_be_used_stops_the_start(replica, folders):
     for place, cause in [("ftp://x/y", "'ftp' is not"), (f"{folders[0]}/adapter_config.json", "")]:
         with pytest.raises(StartupError, match=f"TOKENLINE_ADAPTER_STORE: {cause}"):
@@ -142,9 +154,9 @@ async def test_a_write_whose_answer_was_lost_counts_once(replica, folders, monke
 async def test_a_store_that_ignores_conditions_or_lost_its_log_takes_no_change(
     replica, folders, store, monkeypatch
 ):
-    registry, put = await replica(), LocalStore.put_async
+    registry, put = await replica(), Store._put
     with monkeypatch.context() as patch, pytest.raises(StoreError) as caught:
-        patch.setattr(LocalStore, "put_async", lambda self, key, data, **_: put(self, key, data))
+        patch.setattr(Store, "_put", lambda *arguments, **_: put(*arguments, overwrite=True))
         await registry.put("x", folders[0])
     assert "ignores conditional writes" in caught.value.detail
     await registry.put("x", folders[0])

@@ -77,7 +77,9 @@ def test_an_inactive_version_answers_only_by_its_number(fake, http, push, name):
     push(1, activate=False)
     reply = fake.post("/v1/stream", {"prompt": "Hi", "adapter": name})
     assert reply.status_code == 404 and f"{name}@1" in reply.text
+    assert name not in http.get(f"{fake.url}/v1/models").text
     http.put(f"{name}/traffic", json={"1": 100})
+    assert name in http.get(f"{fake.url}/v1/models").text
     assert push(2, activate=False).json()["traffic"] == {"1": 100}
     assert [version_of(fake, choice) for choice in (name, f"{name}@2")] == [1, 2]
     assert push(3, activate="perhaps").json()["error"]["param"] == "activate"
@@ -88,6 +90,16 @@ def test_a_user_stays_on_one_version_of_a_split(fake, http, push, name):
     http.put(f"{name}/traffic", json={"1": 50, "2": 50})
     seen = [{version_of(fake, name, user=user) for _ in range(3)} for user in "abcdefgh"]
     assert {frozenset(versions) for versions in seen} == {frozenset([1]), frozenset([2])}
+
+
+def test_an_echo_is_decoded_by_the_version_that_answers(fake, http, push, name, monkeypatch):
+    push(1), push(2)
+    http.put(f"{name}/traffic", json={"1": 50, "2": 50})
+    chosen, choose = [], Release.choose
+    monkeypatch.setattr(Release, "choose", lambda *args: chosen.append(choose(*args)) or chosen[-1])
+    for user in [None, "a"] * 6:
+        fake.post("/v1/completions", {"model": name, "prompt": [5], "echo": True, "user": user})
+    assert len(chosen) == 24 and chosen[::2] == chosen[1::2]
 
 
 def release_after(*splits):
@@ -117,6 +129,7 @@ def test_shares_are_kept_and_a_growing_canary_keeps_its_users():
         ([{1: 100}, {2: 100}, {1: 90, 2: 10}], 1),
         ([{1: 100}, {2: 100}, {3: 100}, {2: 100}], 1),
         ([{1: 100}, {2: 100}, {1: 100}, {3: 100}], 1),
+        ([{1: 100}, {3: 100}, {2: 10, 3: 90}], 3),
         ([{2: 50, 3: 50}], 2),
     ],
 )
@@ -188,6 +201,12 @@ def test_a_cut_oversize_or_stalled_upload_changes_nothing(
     reply = http.put(name, content=iter([whole]), headers=TAR)  # with no declared length
     assert reply.status_code == 413 and "TOKENLINE_MAX_ADAPTER_UPLOAD_BYTES" in reply.text
     assert shares(http, name) == {1: 100}
+
+
+def test_a_tar_without_its_content_type_is_told_which_to_send(http, name, tmp_path):
+    reply = http.put(name, content=tar_of(write_adapter(tmp_path)))
+    assert reply.status_code == 400 and "send Content-Type: application/x-tar" in reply.text
+    assert "x-tar" not in http.put(f"{name}/traffic", content=b"[").text
 
 
 def test_vllms_routes_load_replace_and_unload(fake, http, name, tmp_path):

@@ -189,6 +189,15 @@ async def test_a_flood_gives_up_its_newest_places_in_the_queue(start):
     await service.finish()
     assert [error_code(task) for task in flood] == [None] * 4 + ["queue_full"] * 5
     assert [error_code(task) for task in light] == [None] * 4 + ["queue_full"]
+    assert service.engine.accounts.totals["flood"][None].requests == 4
+
+
+async def test_the_choice_that_scores_the_prompt_keeps_its_place_until_it_has(start):
+    """Or its siblings, which wait for the scores, could hold every place that it may have."""
+    service = await start(max_num_seqs=1)
+    await service.ask(FLOOD, n=2, sampling=Sampling(prompt_logprobs=0))
+    await service.ask(LIGHT)
+    assert service.running == {"flood": 1}
 
 
 @pytest.mark.parametrize("tenants", [True, False])

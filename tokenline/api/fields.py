@@ -29,7 +29,7 @@ class CallerFields(Body):
     """What a caller says about who a request is for."""
 
     user: str | None = Field(
-        None, description="The end user, who keeps getting the same side of a weighted alias."
+        None, description="The end user, who stays on one version when traffic is split."
     )
     cache_salt: str | None = Field(
         None, min_length=1, description="Requests with different salts share no cached prefix."

@@ -22,6 +22,9 @@ def new(
         list[str] | None, Option(help="Glob patterns of the adapters it may use, split by commas.")
     ] = None,
     may_push: Annotated[bool, Option("--may-push", help="Let it push its own adapters.")] = False,
+    may_push_templates: Annotated[
+        bool, Option("--may-push-templates", help="Let those bring their own chat templates.")
+    ] = False,
     weight: Annotated[float | None, Option(help="Its share of a busy service; 1 if unset.")] = None,
     max_sequences: Annotated[int | None, Option(help="Running and waiting at once.")] = None,
     tokens_per_minute: Annotated[int | None, Option(help="Prompt and output tokens.")] = None,
@@ -40,6 +43,7 @@ def new(
         "key_sha256": keys.key_digest(key.encode()),
         "adapters": [pattern for pattern in patterns if pattern],
         "may_push": may_push or None,
+        "may_push_templates": may_push_templates or None,
         "weight": weight,
         "max_sequences": max_sequences,
         "tokens_per_minute": tokens_per_minute,

@@ -70,7 +70,6 @@ class Generation:
         if choices[0].job.sampling.prompt_logprobs is None:
             self._scored.set()
         self._allowance.spend(self._prompt_tokens)
-        self._totals.requests += 1
         try:
             async with asyncio.TaskGroup() as group:
                 self._choices = [group.create_task(self._run_choice(each)) for each in choices]
@@ -93,7 +92,8 @@ class Generation:
         """A choice that loses its place to another caller waits again, and then goes on."""
         was_stopped = False
         while choice.index not in self.finish_reasons:
-            turn = Turn(self._ticket, choice.num_uncached_tokens, choice.can_go_on)
+            is_awaited = choice.index == 0 and len(self._replies) > 1 and not self._scored.is_set()
+            turn = Turn(self._ticket, choice.num_uncached_tokens, choice.can_go_on, is_awaited)
             async with self._places.hold(turn, was_stopped=was_stopped):
                 self.num_running += 1
                 try:
@@ -128,6 +128,7 @@ class Generation:
             self._metrics.time_to_first_token.observe(time.monotonic() - self.began)
             self._cached_tokens = step.cached_tokens
             self._metrics.tokens.update(prompt=self._prompt_tokens, cached=step.cached_tokens)
+            self._totals.requests += 1
             self._totals.prompt_tokens += self._prompt_tokens
             self._totals.cached_tokens += step.cached_tokens
         if step.prompt_logprobs is not None:

@@ -47,6 +47,7 @@ class Turn:
     ticket: Ticket
     num_tokens: int  # that the runner has to read before its first step
     can_go_on: bool  # if stopped after a step, it would go on with the same text
+    is_awaited: bool  # other choices keep their places until it has had its first step
     granted: asyncio.Event = field(default_factory=asyncio.Event)
     granted_at: float = 0.0
     is_prefilling: bool = False
@@ -59,7 +60,9 @@ class Turn:
 
     @property
     def can_stop(self) -> bool:
-        return self.scope is not None and (self.can_go_on or self.is_prefilling)
+        if self.scope is None:
+            return False
+        return not self.is_awaited if self.is_prefilling else self.can_go_on
 
 
 def may_take_place(claimant: Share, holder: Share, *, has_used_less: bool) -> bool:

@@ -77,6 +77,13 @@ class Codec:
                 codec._use_template(template, check=True)
         return codec
 
+    def has_other_template(self, adapter_files: Mapping[str, bytes]) -> bool:
+        """Whether an adapter's chat template is more than a copy of the model's. None is run."""
+        own = (self._tokenizer.chat_template, self._template.source if self._template else None)
+        with failing_as(lambda _: AdapterError("the adapter's tokenizer files cannot be read")):
+            brought = files.template_texts(files.adapter_template(adapter_files))
+        return bool(brought.difference(*map(files.template_texts, own)))
+
     def _use_template(self, source: Source | None, *, check: bool = False) -> None:
         added_ids = self.vocabulary.added_ids
         self._template = (

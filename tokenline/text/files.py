@@ -71,6 +71,12 @@ def template_text(data: bytes) -> str:
     return data.decode("utf-8-sig")
 
 
+def template_texts(source: Source | None) -> set[str]:
+    """For comparing templates, so without the line endings and blank ends that editors change."""
+    texts = [source] if isinstance(source, str) else (source or {}).values()
+    return {text.replace("\r\n", "\n").strip() for text in texts}
+
+
 def adapter_template(files: Mapping[str, bytes]) -> Source | None:
     if "chat_template.jinja" in files:
         default = template_text(files["chat_template.jinja"])

@@ -8,7 +8,7 @@ import pytest
 from tests.support.fake import serve_fake
 
 TENANTS = {
-    "acme": 'adapters = ["acme-*", "shared"]\nmay_push = true',
+    "acme": 'adapters = ["acme-*", "shared"]\nmay_push = true\nmay_push_templates = true',
     "beta": 'adapters = ["beta-*", "shared"]\nmay_push = true',
     "reader": 'adapters = ["reader-*", "shared"]',
     "narrow": "max_sequences = 2",

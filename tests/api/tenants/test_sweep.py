@@ -1,12 +1,11 @@
 """Every route, as two tenants. A new route fails the first test until it is listed here."""
 
-import io
 import json
-import tarfile
 from contextlib import closing
 
 import pytest
 
+from tests.support.adapters import tar_of, write_adapter
 from tests.support.fake import eventually
 from tokenline.api.app import create_app
 from tokenline.api.guards.access import is_open
@@ -120,18 +119,37 @@ def test_no_listing_holds_a_hint_of_another_tenant(call):
 
 
 def test_a_tenant_pushes_only_its_own_adapters_and_only_as_uploads(call, adapter_folder):
-    with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
-        tar.add(adapter_folder, ".")
     for case in CHANGING:
         assert naming(call, "beta", case, "shared").status_code == 403, case
         assert naming(call, "reader", case, "reader-new").status_code == 403, case
         assert naming(call, "api", case, "shared").status_code == 403, case
     source = {"source": str(adapter_folder)}
     assert call("beta", "PUT /v1/adapters/beta-new", source).status_code == 403
-    assert call("beta", "PUT /v1/adapters/beta-new", archive.getvalue()).json()["version"] == 1
+    assert call("beta", "PUT /v1/adapters/beta-new", tar_of(adapter_folder)).json()["version"] == 1
     assert naming(call, "beta", GENERATING[0], "beta-new").status_code == 200
     assert naming(call, "acme", GENERATING[0], "beta-new").status_code == 404
     assert call("beta", "DELETE /v1/adapters/beta-new").status_code == 204
+
+
+def test_a_tenant_needs_leave_to_push_a_template_that_is_not_the_models(service, call, tmp_path):
+    def push(who, file_name, text):
+        folder = write_adapter(tmp_path / file_name)
+        (folder / file_name).write_bytes(text.encode())
+        reply = call(who, f"PUT /v1/adapters/{who}-chat", tar_of(folder))
+        call(who, f"DELETE /v1/adapters/{who}-chat")
+        return reply
+
+    own, other = service.engine.codec._template.source, "{{ messages[0].content }}"
+    for file in [
+        ("chat_template.jinja", other),
+        ("tokenizer_config.json", json.dumps({"chat_template": other})),
+    ]:
+        refused = push("beta", *file)
+        assert refused.status_code == 403 and "may_push_templates" in refused.text
+        assert push("acme", *file).status_code == 200
+    saved_on_windows = f"\ufeff{own}\n".replace("\n", "\r\n")
+    assert push("beta", "chat_template.jinja", saved_on_windows).status_code == 200
+    assert push("beta", "tokenizer_config.json", "[").status_code == 400
 
 
 def assert_private(call, routes, secret_id):

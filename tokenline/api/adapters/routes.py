@@ -5,6 +5,7 @@ A name with a slash must reach the registry, which says what is wrong with it.
 
 import asyncio
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query, Response
@@ -19,14 +20,15 @@ from tokenline.api.adapters.shapes import (
     VersionEntry,
     VersionList,
 )
+from tokenline.api.adapters.tenants import check_may_name_source, check_may_upload
 from tokenline.api.exchange import CurrentExchange, Exchange, ParsedRoute
-from tokenline.errors import BadRequestError, ForbiddenError, shown
+from tokenline.api.guards.body import TAR
+from tokenline.errors import BadRequestError, shown
 from tokenline.layout import import_part
 
 if TYPE_CHECKING:
     from adapters.releases import Release, Terms
 
-TAR = "application/x-tar"
 STALL_SECONDS = 60.0
 router = APIRouter(prefix="/v1/adapters", tags=["adapters"], route_class=ParsedRoute)
 
@@ -53,13 +55,6 @@ CheckedTerms = Annotated[Any, Depends(_checked_terms)]
 def check_new_name(exchange: Exchange, name: str) -> None:
     if name in exchange.engine.settings.model_names:
         raise BadRequestError(f"{shown(name)} is the name of the base model", param="name")
-
-
-def check_may_name_source(exchange: Exchange, param: str) -> None:
-    """With a source, a tenant could read whatever the server can, such as another's weights."""
-    if exchange.caller.tenant is not None:
-        message = f"a tenant's key cannot name a source: upload the adapter as {TAR}"
-        raise ForbiddenError(message, param=param)
 
 
 def _request_body(content: dict[str, Any]) -> dict[str, Any]:
@@ -125,9 +120,8 @@ async def put_adapter(
     if http.headers["content-type"] == TAR:
         declared = http.headers.get("content-length", "")
         adapters.check_upload_size(int(declared) if declared.isdecimal() else 0)
-        is_trusted = exchange.caller.tenant is None
-        chunks = _until_stalled(http.stream())
-        entry = await adapters.upload(name, chunks, terms, activate=activate, is_trusted=is_trusted)
+        chunks, check = _until_stalled(http.stream()), partial(check_may_upload, exchange)
+        entry = await adapters.upload(name, chunks, terms, activate=activate, check_files=check)
     else:
         check_may_name_source(exchange, "source")
         body = await exchange.validate(AdapterBody)

@@ -4,8 +4,9 @@ from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from tokenline.api.adapters.routes import check_may_name_source, check_new_name, terms_for
+from tokenline.api.adapters.routes import check_new_name, terms_for
 from tokenline.api.adapters.shapes import Source
+from tokenline.api.adapters.tenants import check_may_name_source
 from tokenline.api.body import Body
 from tokenline.api.exchange import CurrentExchange, ParsedRoute
 from tokenline.errors import BadRequestError, PreconditionError, shown

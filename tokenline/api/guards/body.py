@@ -11,6 +11,7 @@ from starlette.types import Message, Receive
 from tokenline.errors import BadRequestError, OverloadedError, TooLargeError
 from tokenline.settings import Settings
 
+TAR = "application/x-tar"
 READ_SECONDS = 120.0
 SMALL_BODY_BYTES = 64 << 10
 LARGE_BODIES_SHARE = 0.75  # of the budget; the rest is kept for small ones

@@ -16,14 +16,13 @@ from tokenline.api import ignored
 from tokenline.api.errors import METRICS, error_response
 from tokenline.api.exchange import EXCHANGE, Exchange
 from tokenline.api.guards.access import PROBES, check_key, check_origin, is_listed_origin, is_open
-from tokenline.api.guards.body import BodyReader, Inbox, Upload
+from tokenline.api.guards.body import TAR, BodyReader, Inbox, Upload
 from tokenline.api.guards.parsing import parse_json
 from tokenline.callers import CURRENT_CALLER, Caller
 from tokenline.engine import Engine
 from tokenline.engine.offload import MEDIUM_BYTES, offload_unless_tiny
-from tokenline.errors import TokenlineError
+from tokenline.errors import TokenlineError, TooLargeError
 
-ARCHIVE = "application/x-tar"
 DIGEST_HEADER = "X-Adapter-Digest"
 _REPLACED_HEADERS = (b"content-type", b"content-length", b"transfer-encoding")
 
@@ -70,26 +69,40 @@ class Guards:
     async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[METRICS] = self._engine.metrics
         request, path = Request(scope, receive), scope["path"]
-        route = f"{request.method} {path}"
-        takes_json = bool(self._json_routes.fullmatch(route))
-        takes_either = not takes_json and bool(self._archive_routes.fullmatch(route))
+        takes_json, takes_archive = self._bodies_taken(scope)
         media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-        inbox = Inbox(is_archive=takes_either and media_type == ARCHIVE)
+        inbox = Inbox(is_archive=takes_archive and media_type == TAR)
         with self._bodies.upload() as upload:
             try:
                 check_origin(request.headers, self._engine.settings)
                 caller = await self._check_key(request)
-                if (takes_json or takes_either) and not inbox.is_archive:
+                if takes_json and not inbox.is_archive:
                     await self._bodies.read(request, upload)
             except ClientDisconnect:
                 return
             except TokenlineError as error:
-                await error_response(scope, error)(scope, receive, send)
+                await self._refuse(error, scope, receive, send)
                 return
             run = functools.partial(self._run_route, scope, caller, upload, inbox)
             await (
                 run(send) if is_open(path) else self._run_until_hangup(run, inbox, receive, send)
             )
+
+    def _bodies_taken(self, scope: Scope) -> tuple[bool, bool]:
+        """Whether the route takes JSON, and whether it also takes a tar archive."""
+        route = f"{scope['method']} {scope['path']}"
+        if self._json_routes.fullmatch(route):
+            return True, False
+        takes_either = bool(self._archive_routes.fullmatch(route))
+        return takes_either, takes_either
+
+    async def _refuse(
+        self, error: TokenlineError, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        _, takes_archive = self._bodies_taken(scope)
+        if takes_archive and error.code in ("invalid_json", TooLargeError.code):
+            error.message += f"; to upload a tar, send Content-Type: {TAR}"
+        await error_response(scope, error)(scope, receive, send)
 
     async def _check_key(self, request: Request) -> Caller:
         engine, path = self._engine, request.scope["path"]
@@ -125,12 +138,12 @@ class Guards:
     ) -> None:
         replaced = (b"content-type",) if inbox.is_archive else _REPLACED_HEADERS
         headers = [header for header in scope["headers"] if header[0] not in replaced]
-        media_type = ARCHIVE if inbox.is_archive else "application/json"
+        media_type = TAR if inbox.is_archive else "application/json"
         scope["headers"] = [*headers, (b"content-type", media_type.encode())]
         try:
             exchange = Exchange(self._engine, await self._parse(upload), upload.size_bytes, caller)
         except TokenlineError as error:
-            await error_response(scope, error)(scope, inbox.receive, send)
+            await self._refuse(error, scope, inbox.receive, send)
             return
 
         held_back: list[Message] = []
@@ -183,6 +196,6 @@ def _routes_with_body(api: FastAPI, *, takes_archive: bool) -> re.Pattern[str]:
         for path, operations in api.openapi()["paths"].items()
         for method, operation in operations.items()
         if "requestBody" in operation
-        and (ARCHIVE in operation["requestBody"]["content"]) == takes_archive
+        and (TAR in operation["requestBody"]["content"]) == takes_archive
     )
     return re.compile("|".join(routes), re.DOTALL)

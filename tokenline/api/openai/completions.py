@@ -138,7 +138,9 @@ class _Choices:
         async with aclosing(events):
             async for event in events:
                 if isinstance(event, Start):  # the prompts' ids have now been checked
-                    self._codec = await self._engine.codec_for(self._adapter, self._exchange.caller)
+                    # In a split, this leads to the version that the engine chose for the request.
+                    caller, user = self._exchange.caller, self._body.user or event.id
+                    self._codec = await self._engine.codec_for(self._adapter, caller, user)
                     await offload_unless_tiny(8 * len(event.prompt_ids), self._read_texts)
                 yield event
 

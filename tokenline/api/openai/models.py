@@ -25,7 +25,8 @@ async def list_models(
 ) -> dict[str, Any]:
     """The names that `model` may take."""
     engine = exchange.engine
-    adapters = [entry.name for entry in await engine.adapter_entries(exchange.caller)]
+    entries = await engine.adapter_entries(exchange.caller)
+    adapters = [entry.name for entry in entries if entry.takes_requests]
     names = dict.fromkeys([*engine.settings.model_names, *adapters])
     models = [_entry(name, engine, http) for name in names]
     if speaks_anthropic(http.scope):
