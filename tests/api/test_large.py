@@ -7,7 +7,9 @@ import pytest
 
 from tests.support.fake import eventually, serve_fake
 from tests.support.wire import posted
-from tokenline.api import chat_fields, fields, replies
+from tokenline.api import replies
+from tokenline.api.fields.chat import ChatMessage
+from tokenline.api.fields.generation import SamplingFields
 from tokenline.api.guards import parsing
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -49,8 +51,8 @@ def test_a_large_body_is_worked_on_by_the_thread_for_large_ones(fake, monkeypatc
         monkeypatch.setattr(owner, name, watched)
 
     watch(parsing, "from_json")
-    watch(fields.SamplingFields, "build_request")
-    watch(chat_fields.ChatMessage, "normalised")
+    watch(SamplingFields, "build_request")
+    watch(ChatMessage, "normalised")
     watch(fake.engine.codec, "encode")
     assert fake.post(path, None, content=json.dumps(body).ljust(300_000)).status_code == 200
     assert threads == {"large-work_0"}

@@ -2,9 +2,10 @@
 
 from fastapi import FastAPI, Response
 
-from tokenline.api import adapters, openai, openllm, playground, tokenize, usage, vllm_demo
+from tokenline.api import adapters, openai, playground, tokenize, usage
 from tokenline.api.anthropic import routes as anthropic
 from tokenline.api.errors import ErrorReply, add_error_handlers
+from tokenline.api.legacy import openllm, vllm_demo
 from tokenline.api.native import routes as native
 from tokenline.api.native.resume import ResumableStreams
 from tokenline.api.replies import CurrentEngine

@@ -9,11 +9,11 @@ from fastapi import Response
 from pydantic import Field, model_validator
 
 from tokenline.api.body import Body, field_names, unknown_field
-from tokenline.api.chat_fields import ChatFields, ChatMessage
 from tokenline.api.exchange import Exchange
-from tokenline.api.fields import SamplingFields
-from tokenline.api.near_miss import meant_field
-from tokenline.api.options import GENERATION_OPTIONS
+from tokenline.api.fields.chat import ChatFields, ChatMessage
+from tokenline.api.fields.generation import SamplingFields
+from tokenline.api.fields.near_miss import meant_field
+from tokenline.api.fields.options import GENERATION_OPTIONS
 from tokenline.api.replies import dump, dump_rendered
 from tokenline.api.streaming import Chunks, Framing, StreamedReply
 from tokenline.engine import Engine

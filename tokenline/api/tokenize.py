@@ -6,11 +6,11 @@ from typing import Self
 from fastapi import APIRouter, Response
 from pydantic import ConfigDict, Field, model_validator
 
-from tokenline.api.chat_fields import Messages
 from tokenline.api.dialect import DialectBody, TemplateFields, model_codec, spelling
 from tokenline.api.exchange import CurrentExchange, ParsedRoute
-from tokenline.api.fields import TokenIds
-from tokenline.api.options import PROMPT_OPTIONS
+from tokenline.api.fields.chat import Messages
+from tokenline.api.fields.generation import TokenIds
+from tokenline.api.fields.options import PROMPT_OPTIONS
 from tokenline.api.replies import json_reply
 from tokenline.contract import ModelInfo
 from tokenline.engine.offload import offload

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 
 from tokenline.contract import Sampling
 
-from ..grammar import prepare_mask
 from ..model import CacheMemory, Draw, Model, Pick, Picks, SamplingModel, Span
 from .batcher import Batcher, Outcome, count_computed, read_rows, sampling_error
 from .caches import Caches
 from .draft_model import DraftModel
+from .grammar_masks import prepare_mask
 from .policy import Policy
 from .scheduler import Plan
 from .task import Task

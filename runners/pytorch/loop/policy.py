@@ -5,8 +5,8 @@ import logging
 
 from tokenline.contract import RunnerConfig
 
-from ..grammar import MASK_SECONDS_PER_STEP
 from ..model import Model, SamplingModel
+from .grammar_masks import MASK_SECONDS_PER_STEP
 from .task import Task
 
 # Work is counted in tokens at position 0. Attention about doubles a token's cost by this position.

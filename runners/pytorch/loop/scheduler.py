@@ -13,10 +13,10 @@
 from collections import OrderedDict, deque
 from collections.abc import Callable
 
-from ..grammar import with_masks_ready
 from ..model import Span
 from .caches import LOOKAHEAD_TASKS, Caches, Hit
 from .drafting import Drafter
+from .grammar_masks import with_masks_ready
 from .policy import SMALLEST_CHUNK, Policy, work_per_token
 from .shares import Shares
 from .speculation import Draft

@@ -8,9 +8,9 @@ from pydantic import ConfigDict, Field, model_validator
 
 from tokenline.api.anthropic.content import Part, Texts, Turn, chat_messages
 from tokenline.api.body import Body
-from tokenline.api.chat_fields import FunctionName
 from tokenline.api.dialect import DialectSampling
-from tokenline.api.fields import StopString
+from tokenline.api.fields.chat import FunctionName
+from tokenline.api.fields.generation import StopString
 from tokenline.api.turns import check_length
 from tokenline.errors import BadRequestError
 from tokenline.request import Message, NamedTool, Request

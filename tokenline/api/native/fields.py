@@ -5,10 +5,10 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from tokenline.api.body import expecting
-from tokenline.api.chat_fields import ChatFields, Messages
-from tokenline.api.fields import PromptField, SamplingFields
-from tokenline.api.reasoning_fields import ReasoningFields
-from tokenline.api.text_fields import TextFields
+from tokenline.api.fields.chat import ChatFields, Messages
+from tokenline.api.fields.generation import PromptField, SamplingFields
+from tokenline.api.fields.reasoning import ReasoningFields
+from tokenline.api.fields.text import TextFields
 from tokenline.request import Request
 
 MAX_BLEND_NAMES = 64  # the registry has the true limit; this one spares checking them all

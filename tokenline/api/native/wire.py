@@ -6,10 +6,10 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from tokenline.api.fields.text import ID_BYTES
 from tokenline.api.ignored import listed
 from tokenline.api.replies import dump, dump_rendered, finite, json_size
 from tokenline.api.streaming import Chunks, Framing
-from tokenline.api.text_fields import ID_BYTES
 from tokenline.errors import TokenlineError
 from tokenline.events import Completion, Delta, Event, Start, TokenLogprob, Usage
 

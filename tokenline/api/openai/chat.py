@@ -5,7 +5,6 @@ from typing import Self
 from fastapi import APIRouter, Response
 from pydantic import ConfigDict, Field, model_validator
 
-from tokenline.api.chat_fields import Messages
 from tokenline.api.dialect import (
     SSE_OR_JSON,
     TemplateFields,
@@ -14,10 +13,11 @@ from tokenline.api.dialect import (
     sse_reply,
 )
 from tokenline.api.exchange import CurrentExchange, ParsedRoute
+from tokenline.api.fields.chat import Messages
+from tokenline.api.fields.text import ID_BYTES
 from tokenline.api.openai import envelope, logprobs
 from tokenline.api.openai.envelope import Json, OpenAIFields
 from tokenline.api.replies import json_reply, json_size
-from tokenline.api.text_fields import ID_BYTES
 from tokenline.events import Completion, Delta, ToolCallDelta, collect
 from tokenline.request import Request
 

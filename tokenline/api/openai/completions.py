@@ -9,17 +9,17 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from pydantic import ConfigDict, Field, model_validator
 
-from tokenline.api import vllm_demo
 from tokenline.api.body import expecting
 from tokenline.api.dialect import SSE_OR_JSON, adapter_named, model_events, sse_reply
 from tokenline.api.exchange import CurrentExchange, Exchange, ParsedRoute
-from tokenline.api.fields import TokenIds
-from tokenline.api.format_fields import FormatFields
+from tokenline.api.fields.generation import TokenIds
+from tokenline.api.fields.output_format import FormatFields
+from tokenline.api.fields.text import ID_BYTES
+from tokenline.api.legacy import vllm_demo
 from tokenline.api.openai import envelope, logprobs
 from tokenline.api.openai.envelope import Json, OpenAIFields
 from tokenline.api.openai.merge import merge
 from tokenline.api.replies import check_echo, json_reply, json_size
-from tokenline.api.text_fields import ID_BYTES
 from tokenline.engine.offload import offload_unless_tiny
 from tokenline.errors import BadRequestError
 from tokenline.events import Delta, Event, Start, collect

@@ -10,8 +10,8 @@ from pydantic import Field, field_validator, model_validator
 
 from tokenline.api.body import Body
 from tokenline.api.dialect import SSE_DONE, DialectSampling, finish_reason, sse, sse_rendered
+from tokenline.api.fields.text import ID_BYTES, TextFields
 from tokenline.api.replies import dump, json_size
-from tokenline.api.text_fields import ID_BYTES, TextFields
 from tokenline.events import Delta, Event, Start, Usage
 
 Json = dict[str, Any]

@@ -7,9 +7,9 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from tokenline.api.body import Body, Validation, invalid_field
 from tokenline.api.dialect import DialectSampling
-from tokenline.api.format_fields import StructuredFields
+from tokenline.api.fields.output_format import StructuredFields
+from tokenline.api.fields.reasoning import Reasoning, ReasoningFields
 from tokenline.api.openai.envelope import Json
-from tokenline.api.reasoning_fields import Reasoning, ReasoningFields
 from tokenline.api.responses.input_items import Input
 from tokenline.api.responses.tools import (
     EchoedSchema,

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pydantic_core import from_json
 
 from tokenline.api.body import Validation
-from tokenline.api.chat_fields import CalledFunction
+from tokenline.api.fields.chat import CalledFunction
 from tokenline.api.openai.envelope import Json
 from tokenline.api.replies import dump
 from tokenline.api.responses import ids

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Discriminator, Field
 
 from tokenline.api.body import Body
-from tokenline.api.chat_fields import FunctionName
+from tokenline.api.fields.chat import FunctionName
 from tokenline.api.openai.envelope import Json
 from tokenline.api.replies import dump
 from tokenline.api.responses.unions import by_type, marked, tag

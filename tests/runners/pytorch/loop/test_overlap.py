@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from runners.pytorch import grammar
+from runners.pytorch.loop import grammar_masks
 from tests.runners.pytorch.loop.test_caches import KINDS
 from tests.runners.pytorch.loop.test_scheduler import fail, job
 from tests.runners.pytorch.test_runner import IDLE, ids, running
@@ -30,7 +30,7 @@ def test_a_step_is_launched_before_the_last_is_collected_and_none_runs_past_max_
 def test_every_option_gives_the_steps_of_the_host(
     speculative_tokens, slow_mask_seconds, monkeypatch
 ):
-    monkeypatch.setattr(grammar, "SLOW_MASK_SECONDS", slow_mask_seconds)
+    monkeypatch.setattr(grammar_masks, "SLOW_MASK_SECONDS", slow_mask_seconds)
     schema = json_grammar({"type": "string", "minLength": 20}, VOCABULARY)
     ends = frozenset(range(0, 300, 10))
     jobs = [

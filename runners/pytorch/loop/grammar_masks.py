@@ -5,7 +5,7 @@ of its choices. So masks are computed before a step is planned, and tasks that m
 that step out. They queue fairly: the task that has lately used the least time goes first.
 """
 
-from .loop.task import Task
+from .task import Task
 
 MASK_SECONDS_PER_STEP = 0.2
 HEAD_START_SECONDS = 0.02

@@ -7,9 +7,9 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import from_json
 
 from tokenline.api.body import Body, Validation, expecting
-from tokenline.api.format_fields import FormatFields
+from tokenline.api.fields.output_format import FormatFields
+from tokenline.api.fields.reasoning import ReasoningFields
 from tokenline.api.guards.parsing import count_objects
-from tokenline.api.reasoning_fields import ReasoningFields
 from tokenline.request import Message, NamedTool
 
 FunctionName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]

@@ -12,7 +12,6 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from tokenline.api.body import expecting, field_names, unknown_field
-from tokenline.api.chat_fields import Messages
 from tokenline.api.dialect import (
     SSE,
     SSE_DONE,
@@ -23,8 +22,9 @@ from tokenline.api.dialect import (
     sse_reply,
 )
 from tokenline.api.exchange import CurrentExchange, ParsedRoute
-from tokenline.api.fields import StopString
-from tokenline.api.options import PROMPT_OPTIONS
+from tokenline.api.fields.chat import Messages
+from tokenline.api.fields.generation import StopString
+from tokenline.api.fields.options import PROMPT_OPTIONS
 from tokenline.api.replies import CurrentEngine, dump, finite, json_reply, json_size
 from tokenline.engine.offload import offload
 from tokenline.errors import BadRequestError, GoneError

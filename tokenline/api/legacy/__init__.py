@@ -1,0 +1,1 @@
+"""The dialects of older servers, kept so that their clients still work."""
