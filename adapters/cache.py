@@ -11,7 +11,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tokenline.contract import Runner
+from tokenline.contract import AdapterHost
 from tokenline.errors import TokenlineError
 
 from .folder import Contents, check_size
@@ -40,7 +40,7 @@ class Held:
 
 
 class Cache:
-    def __init__(self, runner: Runner, budget_bytes: int) -> None:
+    def __init__(self, runner: AdapterHost, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes
         self.stats = Stats()
         self.turn = asyncio.Lock()

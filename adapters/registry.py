@@ -5,7 +5,7 @@ from collections.abc import AsyncIterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokenline.contract import Runner
+from tokenline.contract import AdapterHost
 from tokenline.errors import BadRequestError, StartupError, TokenlineError, shown
 
 from . import sources
@@ -47,7 +47,7 @@ class AdapterRegistry:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: AdapterHost,
         sources: Mapping[str, str],
         directory: Path | None,
         budget_bytes: int,

@@ -248,7 +248,17 @@ class RunnerStatus:
     kv_usage: float = 0.0  # the share of KV pages that jobs hold
 
 
-class Runner(Protocol):
+class AdapterHost(Protocol):
+    """What the adapter registry needs of a runner."""
+
+    async def load_adapter(self, adapter: Adapter) -> LoadedAdapter:
+        """Make `adapter.digest` usable, or raise `AdapterError`. Running jobs do not stall."""
+
+    async def unload_adapter(self, digest: str) -> None:
+        """Forget an adapter that no job uses."""
+
+
+class Runner(AdapterHost, Protocol):
     """All methods are called on one event loop, and none of them blocks it."""
 
     async def start(self) -> ModelInfo:
@@ -258,12 +268,6 @@ class Runner(Protocol):
         """End open jobs with `UnavailableError`, and release threads and processes."""
 
     def status(self) -> RunnerStatus: ...
-
-    async def load_adapter(self, adapter: Adapter) -> LoadedAdapter:
-        """Make `adapter.digest` usable, or raise `AdapterError`. Running jobs do not stall."""
-
-    async def unload_adapter(self, digest: str) -> None:
-        """Forget an adapter that no job uses."""
 
     async def check(self, job: Job) -> None:
         """Raise `BadRequestError`, naming the field, for a job that cannot be run as asked."""
