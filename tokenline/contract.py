@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from tokenline.errors import AdapterError, shown
 
 if TYPE_CHECKING:
+    import PIL.Image
     from torch import Tensor
 
 
@@ -61,6 +62,31 @@ class Grammar:
     mask_seconds: float = 0.0  # the same for one token's mask, in the slowest part that was tried
 
 
+@dataclass(frozen=True)
+class Image:
+    """An image of a request. It is its content: caches key on `digest`."""
+
+    digest: str  # SHA-256 of the file, in hex
+    # Returns upright RGB pixels, or raises `BadRequestError`. It blocks, so runners call it on a
+    # thread, and only when their caches lack the image.
+    decode: Callable[[], "PIL.Image.Image"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreparedImage:
+    """An image, and how the model's processor writes it into a prompt.
+
+    The text layer replaces `placeholder` with `markup` before it encodes the prompt, since markup
+    may begin or end with plain text that merges with its neighbours.
+    """
+
+    image: Image
+    placeholder: str  # what the chat template writes for an image, such as `<image>`
+    markup: str  # special tokens and line breaks; it has the token `token_id` `num_tokens` times
+    token_id: int  # each one in a prompt stands for the next of the images' embeddings
+    num_tokens: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """One choice of one request. Its ids are in the vocabulary, and it fits the context."""
@@ -74,7 +100,9 @@ class Job:
     # What a job that was stopped had written. It goes on as if it had just picked these ids: they
     # count for `max_tokens`, `min_tokens`, penalties and the grammar, and are not yielded again.
     output_ids: Sequence[int] = ()
-    cache_salt: str = ""  # jobs with different salts share no cached prefix
+    # In the prompt's order. With any, `prompt_ids` has their `token_id` for their embeddings only.
+    images: Sequence[PreparedImage] = ()
+    cache_salt: str = ""  # jobs with different salts share no cached prefix, and no cached image
     caller: str = ""  # callers share the runner's time in proportion to their `weight`
     weight: float = 1.0
 
@@ -237,6 +265,7 @@ class ModelInfo:
     # If not, a job with `output_ids` starts its seed, penalties and grammar afresh.
     continues_exactly: bool = True
     adapters_per_batch: int | None = None  # None is any number
+    why_no_images: str | None = "this model reads only text"  # None if it reads images
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -268,6 +297,12 @@ class Runner(AdapterHost, Protocol):
         """End open jobs with `UnavailableError`, and release threads and processes."""
 
     def status(self) -> RunnerStatus: ...
+
+    async def prepare_image(self, image: Image, cache_salt: str = "") -> PreparedImage:
+        """Run the model's processor on an image, or raise `BadRequestError`.
+
+        It is quick for an image that was seen under this salt. The vision tower runs in `generate`.
+        """
 
     async def check(self, job: Job) -> None:
         """Raise `BadRequestError`, naming the field, for a job that cannot be run as asked."""
