@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
 from benchmarks import random_models
+from tokenline import hub
 
 ROOT = Path(__file__).parents[1]
 CACHE = ROOT / "build" / "bench"
@@ -30,8 +30,7 @@ class AbsentError(Exception):
 def model_folder(model: str) -> Path:
     if fields := random_models.CONFIGS.get(model):
         return kept(model, "model", functools.partial(random_models.write_model, fields))
-    patterns = ["*.json", "*.txt", "model.safetensors"]
-    return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    return hub.model_folder(model)
 
 
 def adapter_name(index: int) -> str:

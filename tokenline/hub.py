@@ -2,20 +2,23 @@
 
 import atexit
 import contextlib
-import glob
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import HfApi, cached_assets_path, snapshot_download
+from huggingface_hub import HfApi, cached_assets_path, hf_hub_download, snapshot_download
 from huggingface_hub.errors import RevisionNotFoundError
 
 from tokenline import repository
 from tokenline.errors import StartupError, first_line, hub_refusal, shown
 from tokenline.gguf.names import is_gguf, parts_of, pick
+
+PARALLEL_DOWNLOADS = 8
 
 
 def model_folder(source: str) -> Path:
@@ -39,6 +42,19 @@ def model_files(folder: Path) -> list[str]:
     if not (weights := repository.weight_files(folder, names)):
         raise StartupError(f"the model cannot be stored: {repository.NO_WEIGHTS}")
     return [*repository.small_files(names), *weights]
+
+
+def download_files(repo: str, files: Sequence[str], revision: str | None = None) -> Path:
+    """Fetch files of one commit into the hub's cache, and return that commit's folder.
+
+    `snapshot_download` would list the repository again by its commit, which some mirrors cannot do.
+    """
+    fetch = partial(
+        hf_hub_download, repo, revision=HfApi().resolve_revision(repo, revision=revision)
+    )
+    with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
+        first_path, *_ = pool.map(fetch, files)
+    return Path(first_path).parents[files[0].count("/")]
 
 
 def _locate(source: str) -> tuple[Path, str | None]:
@@ -141,34 +157,28 @@ def _download(source: str, name: str, revision: str | None, tag: str) -> Path:
 
 
 def _snapshot(source: str, name: str, revision: str | None, tag: str) -> Path:
-    def fetch(files: Iterable[str], revision: str | None, *, offline: bool = False) -> Path:
-        patterns = [glob.escape(file) for file in files]
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=patterns, local_files_only=offline
-            )
-        )
-
     try:
         listing = HfApi().model_info(name, revision=revision, timeout=10)
     except RevisionNotFoundError:
         raise
     except Exception as unreachable:
         try:
-            return fetch([], revision, offline=True)
+            return Path(
+                snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True)
+            )
         except Exception:
             raise unreachable from None
     names = [file.rfilename for file in listing.siblings or ()]
     if tag:
-        return fetch(_pick(source, names, tag), revision)
+        return download_files(name, _pick(source, names, tag), revision)
     # The small files say whether this is a language model, and which weights are its own.
-    folder = fetch(repository.small_files(names), revision)
+    folder = download_files(name, repository.small_files(names) or names[:1], revision)
     if _is_only_gguf(folder, names):
-        return fetch(_pick(source, names, None), folder.name)
+        return download_files(name, _pick(source, names, None), folder.name)
     _check_kind(source, folder, names)
     if not (weights := repository.weight_files(folder, names)):
         raise FileNotFoundError(repository.NO_WEIGHTS)
-    return fetch(weights, folder.name)  # the same commit, even if the branch has moved
+    return download_files(name, weights, folder.name)  # the same commit, if the branch has moved
 
 
 def _pick(source: str, names: list[str], tag: str | None) -> list[str]:

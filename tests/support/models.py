@@ -5,9 +5,10 @@ from pathlib import Path
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files
 
 import runners  # noqa: F401 (its import keeps a reference's cosines exact, too)
+from tokenline.hub import download_files
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_SIZES = {
@@ -29,8 +30,9 @@ TINY_SIZES = {
 
 @functools.cache
 def hub_folder(name=SMOL):
-    patterns = ["*.json", "*.txt", "*.model", "model.safetensors"]
-    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    wanted = (".json", ".txt", ".model", "model.safetensors")
+    files = [file for file in list_repo_files(name) if file.endswith(wanted) and "/" not in file]
+    return download_files(name, files)
 
 
 @functools.cache
