@@ -1,9 +1,10 @@
-"""Turn saved results into the tables and the chart of `docs/performance.md`."""
+"""Turns saved results into the table and the chart of `docs/performance.md`."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
+from typing import NamedTuple
 
 import typer
 
@@ -29,58 +30,48 @@ LABELS = {
 }
 
 
-def markdown(results: Results) -> str:
-    targets = [
-        _target_row(name, outcome, target)
-        for name, outcome in results.cases.items()
-        for target in outcome.targets
-    ]
-    measurements = [
-        _series_row(name, outcome, series)
-        for name, outcome in results.cases.items()
-        for series in outcome.series
-    ]
-    return "\n".join(
-        [
-            f"Measured on: {results.machine}.\n",
-            _table(["case", "figure", "measured", "target", "met"], targets),
-            _table(
-                ["case", "server", "workload", "median (range)", "rounds", "flags"],
-                measurements,
-            ),
-        ]
-    )
+class Row(NamedTuple):
+    """One line of the table, as it is shown."""
+
+    case: str
+    figure: str
+    measured: str
+    against: str = ""
+    ratio: str = ""
+    target: str = ""
+    met: str = ""
 
 
-def chart(results: Results) -> str:
-    """A bar for each server's median and a line for its range. Each case has its own scale."""
+def markdown(results: Results, earlier: Sequence[Row] = ()) -> str:
+    """The machine and the table. Rows in `earlier` stay, unless their case was run again."""
+    rows = _merged_rows(results, earlier)
+    return f"{_machine_line(results)}\n\n{_table(Row._fields, rows)}"
+
+
+def chart(rows: Sequence[Row]) -> str:
+    """A bar for each case whose rate is set against another server's."""
+    ratios = {
+        row.case: float(row.ratio.removesuffix("×"))
+        for row in rows
+        if row.figure.endswith("/s") and row.ratio and not row.against.startswith("tokenline")
+    }
+    left, scale = 170, 480 / max([1.0, *ratios.values()])  # in pixels
     shapes, y = [], 34
-    for name, outcome in results.cases.items():
-        names = dict.fromkeys(series.name for series in outcome.series)
-        bars = [best for each in names if (best := outcome.best((each,), THROUGHPUT))]
-        if len(bars) < 2:
-            continue
-        scale = 380 / max(value for series in bars for value in series.values(THROUGHPUT))
-        shapes.append(f'<text x="10" y="{y + 12}" font-weight="bold">{escape(name)}</text>')
-        for series in bars:
-            values, median = series.values(THROUGHPUT), series.median(THROUGHPUT)
-            low, high = 290 + min(values) * scale, 290 + max(values) * scale
-            colour = "#2563eb" if series.name == outcome.series[0].name else "#a8b0bd"
-            shapes += [
-                f'<text x="282" y="{y + 12}" text-anchor="end">{escape(series.name)}</text>',
-                f'<rect x="290" y="{y}" width="{median * scale:.1f}" height="15" fill="{colour}"/>',
-                f'<path d="M{low:.1f} {y + 7.5}H{high:.1f}" stroke="#111"/>',
-                f'<text x="{high + 6:.1f}" y="{y + 12}">{_number(median)}</text>',
-            ]
-            y += 18
-        y += 10
+    for case, ratio in ratios.items():
+        shapes += [
+            f'<text x="{left - 8}" y="{y + 12}" text-anchor="end">{escape(case)}</text>',
+            f'<rect x="{left}" y="{y}" width="{ratio * scale:.1f}" height="15" fill="#2563eb"/>',
+            f'<text x="{left + ratio * scale + 6:.1f}" y="{y + 12}">{_number(ratio)}×</text>',
+        ]
+        y += 20
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{y}"'
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{y + 6}"'
             ' font-family="sans-serif" font-size="12">',
             '<rect width="100%" height="100%" fill="white"/>',
-            '<text x="10" y="20">Output tokens per second: median and range</text>',
+            '<text x="10" y="20">Speed, as a multiple of the fastest peer\'s (the line)</text>',
             *shapes,
+            f'<path d="M{left + scale:.1f} 30V{y}" stroke="#111"/>',
             "</svg>\n",
         ]
     )
@@ -89,46 +80,69 @@ def chart(results: Results) -> str:
 def main(
     results: Path = CACHE / "results.json", page: Path = ROOT / "docs" / "performance.md"
 ) -> None:
-    """Rewrite the figures in the page, and the chart beside it."""
-    saved = Results.load(results)
-    saved.cases = {name: saved.cases[name] for name in NAMES if name in saved.cases}
-    picture = page.with_suffix(".svg")
-    figures = f"![Output tokens per second]({picture.name})\n\n{markdown(saved)}"
-    text, count = FIGURES.subn(lambda _: figures, page.read_text(encoding="utf-8"))
-    if not count:
+    """Write the saved cases into the page's table, and draw the chart beside it again.
+
+    Rows of other cases stay if they were measured on the same kind of machine.
+    """
+    saved, text = Results.load(results), page.read_text(encoding="utf-8")
+    if not (section := FIGURES.search(text)):
         raise typer.BadParameter(f"{page} has no <!-- figures --> section")
-    page.write_text(text, encoding="utf-8")
-    picture.write_text(chart(saved), encoding="utf-8")
+    earlier = _read_table(section[0]) if _machine_line(saved) in section[0] else []
+    picture = page.with_suffix(".svg")
+    figures = f"![Speed against the fastest peer]({picture.name})\n\n{markdown(saved, earlier)}"
+    page.write_text(text[: section.start()] + figures + text[section.end() :], encoding="utf-8")
+    picture.write_text(chart(_merged_rows(saved, earlier)), encoding="utf-8")
 
 
-def _target_row(name: str, outcome: Outcome, target: Target) -> list[str]:
-    other = outcome.best(target.over, target.metric)
-    figure = LABELS[target.metric]
-    if target.of:
-        figure = f"{target.of}: {figure}"
-    if target.over:
-        figure += f" against {other.name if other else ' or '.join(target.over)}"
-    missing = [peer for peer in target.over if not outcome.best((peer,), target.metric)]
-    if other and missing:
-        figure += f" ({', '.join(missing)} not run)"
+def _machine_line(results: Results) -> str:
+    return f"Measured on: {results.machine}."
+
+
+def _merged_rows(results: Results, earlier: Sequence[Row]) -> list[Row]:
+    rows = [row for row in earlier if row.case not in results.cases]
+    rows += [row for case, outcome in results.cases.items() for row in _rows(case, outcome)]
+    places = {case: place for place, case in enumerate(NAMES)}
+    return sorted(rows, key=lambda row: places.get(row.case, len(places)))
+
+
+def _rows(case: str, outcome: Outcome) -> Iterator[Row]:
+    """A row for each target, and then for each server that no target mentions."""
+    shown = set()
+    for target in outcome.targets:
+        yield _target_row(case, outcome, target)
+        shown |= {target.of or outcome.series[0].name, *target.over}
+    metric = outcome.targets[0].metric if outcome.targets else THROUGHPUT
+    for name in dict.fromkeys(series.name for series in outcome.series):
+        if name not in shown:
+            yield Row(case, f"{name}: {LABELS[metric]}", _measurement(outcome, name, metric))
+
+
+def _target_row(case: str, outcome: Outcome, target: Target) -> Row:
+    metric, value = target.metric, outcome.reached(target)
     unit = "×" if target.over else ""
-    bound = f"{'≤' if target.metric in LOWER_IS_BETTER else '≥'} {target.bound:g}{unit}"
-    value = outcome.reached(target)
-    if value is None:
-        return [name, figure, "not measured", bound, ""]
-    return [name, figure, _number(value) + unit, bound, "yes" if target.is_met(value) else "**no**"]
+    return Row(
+        case,
+        figure=f"{target.of}: {LABELS[metric]}" if target.of else LABELS[metric],
+        measured=_measurement(outcome, target.of or outcome.series[0].name, metric),
+        against="; ".join(f"{name}: {_measurement(outcome, name, metric)}" for name in target.over),
+        ratio=_number(value) + unit if value is not None and target.over else "",
+        target=f"{'≤' if metric in LOWER_IS_BETTER else '≥'} {target.bound:g}{unit}",
+        met="not measured" if value is None else "yes" if target.is_met(value) else "**no**",
+    )
 
 
-def _series_row(name: str, outcome: Outcome, series: Series) -> list[str]:
-    figures = []
-    for metric in dict.fromkeys([THROUGHPUT, *(target.metric for target in outcome.targets)]):
-        if values := series.values(metric):
-            low, high = min(values), max(values)
-            spread = f" ({_number(low)}–{_number(high)})" if low < high else ""
-            figures.append(f"{_number(series.median(metric))}{spread} {LABELS[metric]}")
-    figure = series.note or "; ".join(figures)
-    flags = f"`{series.flags}`" if series.flags and not series.note else ""
-    return [name, series.name, series.workload, figure, str(len(series.samples)), flags]
+def _measurement(outcome: Outcome, name: str, metric: str) -> str:
+    """The figure of the server's best candidate, or why it has none."""
+    if best := outcome.best((name,), metric):
+        return _median(best, metric) + (f" with `{best.flags}`" if best.flags else "")
+    notes = (series.note for series in outcome.series if series.name == name and series.note)
+    return next(notes, "not run")
+
+
+def _median(series: Series, metric: str) -> str:
+    values = series.values(metric)
+    spread = f" ({_number(min(values))}–{_number(max(values))}, {len(values)} rounds)"
+    return _number(series.median(metric)) + (spread if len(values) > 1 else "")
 
 
 def _number(value: float) -> str:
@@ -139,6 +153,12 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     cells = ([cell.replace("|", r"\|") for cell in line] for line in lines)
     return "".join(f"| {' | '.join(line)} |\n" for line in cells)
+
+
+def _read_table(text: str) -> list[Row]:
+    lines = [line for line in text.splitlines() if line.startswith("|")][2:]  # past the header
+    cells = (re.split(r"(?<!\\)\|", line)[1:-1] for line in lines)
+    return [Row(*(cell.strip().replace(r"\|", "|") for cell in line)) for line in cells]
 
 
 if __name__ == "__main__":
