@@ -1,4 +1,4 @@
-"""Adapters as tar files. Members are read into memory, and never unpacked onto a disk."""
+"""Reads and writes adapters as tar files. Members go to memory, and are never unpacked to disk."""
 
 import asyncio
 import io
@@ -30,7 +30,7 @@ _EXTENDED_HEADERS = (
 
 @contextmanager
 def temporary_file() -> Iterator[IO[bytes]]:
-    """It has no name on the disk, so even a killed process leaves nothing behind."""
+    """Open a file that has no name on the disk, so even a killed process leaves nothing behind."""
     try:
         with tempfile.TemporaryFile() as file:
             yield file
@@ -47,6 +47,7 @@ def check_upload_size(size_bytes: int, max_bytes: int) -> None:
 
 
 async def spool(chunks: AsyncIterable[bytes], file: IO[bytes], max_bytes: int) -> None:
+    """Write an upload to `file` without blocking the event loop."""
     size_bytes, pending = 0, bytearray()
     async for chunk in chunks:
         size_bytes += len(chunk)
@@ -68,7 +69,11 @@ def write_tar(files: Files, file: IO[bytes]) -> None:
 
 
 def read_tar(file: IO[bytes], max_bytes: int) -> Files:
-    """The files of the adapter nearest the top, as a trainer keeps checkpoints in subfolders."""
+    """Read an adapter's files from a tar.
+
+    If it holds several adapters, the least nested one counts: a trainer keeps its checkpoints in
+    subfolders.
+    """
     members = _list_members(file)
     folders = sorted(
         (path.parent for path in members if path.name == CONFIG_FILE), key=lambda p: len(p.parts)
@@ -77,7 +82,11 @@ def read_tar(file: IO[bytes], max_bytes: int) -> Files:
         first, second = (shown(str(folder)) for folder in folders[:2])
         raise AdapterError(f"its tar holds several adapters, such as {first} and {second}")
     root = folders[0] if folders else PurePosixPath()
-    inside = {str(p.relative_to(root)): m for p, m in members.items() if p.is_relative_to(root)}
+    inside = {
+        str(path.relative_to(root)): member
+        for path, member in members.items()
+        if path.is_relative_to(root)
+    }
 
     def read(name: str) -> bytes:
         file.seek(inside[name].offset_data)
@@ -87,7 +96,7 @@ def read_tar(file: IO[bytes], max_bytes: int) -> Files:
 
 
 def _list_members(file: IO[bytes]) -> dict[PurePosixPath, tarfile.TarInfo]:
-    """The regular files, once the whole tar is known to be sound."""
+    """Check the whole tar, and return its regular files by path."""
     file.seek(0)
     start = file.read(4)
     for magic, kind in _COMPRESSED.items():
@@ -126,6 +135,8 @@ def _checked_path(member: tarfile.TarInfo) -> PurePosixPath:
 
 
 class _Tar(tarfile.TarFile):
+    """A tar that counts the bytes of its extended headers, for `_Member`."""
+
     header_bytes = 0
 
 

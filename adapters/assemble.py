@@ -1,4 +1,4 @@
-"""From peft's config and tensor names to an `Adapter`.
+"""Builds an `Adapter` from peft's config and named tensors.
 
 Every tensor is either used, known to play no part in inference, or the cause of a refusal.
 """
@@ -16,7 +16,7 @@ from torch import Tensor
 from tokenline.contract import Adapter, Lora, TokenRows
 from tokenline.errors import AdapterError, shown
 
-from .config import STACKS, Config, is_stack
+from .config import EXPERT_WEIGHTS, LoraConfig, is_expert_weight
 from .tensors import Array, check_finite, check_update
 
 _PREFIX = "base_model.model."
@@ -37,8 +37,8 @@ _UNUSED = re.compile(
 )
 
 
-def assemble(config: Config, arrays: Mapping[str, Array], tokenizer_digest: str) -> Adapter:
-    """Takes over `arrays`, and scales some of them in place."""
+def assemble(config: LoraConfig, arrays: Mapping[str, Array], tokenizer_digest: str) -> Adapter:
+    """Build the adapter. It keeps the memory of `arrays`, and scales some of them in place."""
     parts: dict[str, dict[str, Array]] = defaultdict(dict)
     parameters: dict[str, Tensor] = {}
     token_rows: dict[str, TokenRows] = {}
@@ -48,7 +48,7 @@ def assemble(config: Config, arrays: Mapping[str, Array], tokenizer_digest: str)
         if name == key:
             raise AdapterError(f"its tensor {shown(key, 160)} does not start with {_PREFIX!r}")
         if part in _LORA_PARTS:
-            parts[_wrapped(config, module)][_LORA_PARTS[part]] = array
+            parts[_adapted_name(config, module)][_LORA_PARTS[part]] = array
         elif _UNUSED.search(name):
             continue
         elif is_lora:
@@ -65,8 +65,30 @@ def assemble(config: Config, arrays: Mapping[str, Array], tokenizer_digest: str)
         raise AdapterError("its config sets trainable_token_indices, but it has no rows for them")
 
     loras = {module: _lora(config, module, found) for module, found in parts.items()}
-    untied = frozenset(filter(config.saves, (name.rpartition(".")[0] for name in parameters)))
-    # The digest is of what was read, so spacing, key order and file format leave it as it is.
+    parameter_modules = {name.rpartition(".")[0] for name in parameters}
+    untied = frozenset(module for module in parameter_modules if config.saves(module))
+    adapter = Adapter(
+        digest=_digest(config, arrays, token_rows, tokenizer_digest),
+        loras=loras,
+        parameters=parameters,
+        token_rows=token_rows,
+        untied=untied,
+        is_target=_target_test(config, list(loras), untied),
+    )
+    return _activated(adapter, config) if config.alora_invocation_tokens else adapter
+
+
+def _digest(
+    config: LoraConfig,
+    scaled_arrays: Mapping[str, Array],
+    token_rows: Mapping[str, TokenRows],
+    tokenizer_digest: str,
+) -> str:
+    """Hash the parsed adapter, so that spacing, key order and file format make no difference.
+
+    Stored versions are checked against this digest, so it must never change for a given adapter.
+    """
+    used = [(key, scaled_arrays[key]) for key in sorted(scaled_arrays) if not _UNUSED.search(key)]
     # Which modules are targeted counts too, since that can be why an adapter is refused.
     targeting = [config.target_modules, config.exclude_modules, config.layers_to_transform]
     if config.target_parameters:
@@ -78,26 +100,22 @@ def assemble(config: Config, arrays: Mapping[str, Array], tokenizer_digest: str)
             for x in (*targeting, config.modules_to_save)
         ],
         [(module, tokens.token_ids) for module, tokens in token_rows.items()],
-        [(key, array.shape) for key, array in _used(arrays)],
+        [(key, array.shape) for key, array in used],
     ]
     if config.alora_invocation_tokens:
         facts.append(config.alora_invocation_tokens)
     digest = hashlib.sha256(ascii(facts).encode())
-    for _, array in _used(arrays):
+    for _, array in used:
         digest.update(array.data)
-    adapter = Adapter(
-        digest=digest.hexdigest(),
-        loras=loras,
-        parameters=parameters,
-        token_rows=token_rows,
-        untied=untied,
-        is_target=_target_test(config, list(loras), untied),
-    )
-    return _activated(adapter, config) if config.alora_invocation_tokens else adapter
+    return digest.hexdigest()
 
 
-def _activated(adapter: Adapter, config: Config) -> Adapter:
-    """peft holds back only LoRA on linear layers; anything else would change the whole prompt."""
+def _activated(adapter: Adapter, config: LoraConfig) -> Adapter:
+    """Make it an activated LoRA, which applies only from its invocation tokens on.
+
+    peft delays only LoRA on linear layers. Any other change would apply to the whole prompt, so it
+    is refused.
+    """
     unbiased = {name: dataclasses.replace(lora, bias=None) for name, lora in adapter.loras.items()}
     extras = dataclasses.replace(adapter, loras=unbiased).extras
     if extras or adapter.has_stacks:
@@ -115,29 +133,29 @@ def tensors_of(adapter: Adapter) -> Iterator[Tensor]:
     yield from (tokens.rows for tokens in adapter.token_rows.values())
 
 
-def _used(arrays: Mapping[str, Array]) -> list[tuple[str, Array]]:
-    return [(key, arrays[key]) for key in sorted(arrays) if not _UNUSED.search(key)]
+def _adapted_name(config: LoraConfig, module: str) -> str:
+    """Return what a LoRA pair adapts: its module, or one fused weight of that module's experts.
 
-
-def _wrapped(config: Config, module: str) -> str:
-    """What a pair of tensors adapts: their module, or one of its stacks of experts.
-
-    peft wraps the experts once for each targeted stack, the first one innermost. Only the number
+    peft wraps the experts once for each targeted weight, the first one innermost. Only the number
     of `base_layer`s in a name says which wrapper it is.
     """
     experts, *depth = module.split(".base_layer")
-    names = [f"{experts}.{stack}" for stack in reversed(STACKS)]
-    targeted = [name for name in names if is_stack(name) and config.targets(name)]
+    names = [f"{experts}.{weight}" for weight in reversed(EXPERT_WEIGHTS)]
+    targeted = [name for name in names if is_expert_weight(name) and config.targets(name)]
     return targeted[len(depth)] if len(depth) < len(targeted) and not any(depth) else module
 
 
-def _lora(config: Config, module: str, parts: Mapping[str, Array]) -> Lora:
+def _lora(config: LoraConfig, module: str, parts: Mapping[str, Array]) -> Lora:
+    """Check one module's tensors against the config, and fold the LoRA scale into B."""
     name = shown(module, 160)
     if config.targets(module) is False:
         raise AdapterError(f"it has tensors for {name}, which its config does not target")
     is_embedding = "lora_embedding_A" in parts
     expected = ["lora_embedding_A", "lora_embedding_B"] if is_embedding else ["lora_A", "lora_B"]
-    expected += ["lora_B.bias"] * config.lora_bias + ["lora_magnitude_vector"] * config.use_dora
+    if config.lora_bias:
+        expected.append("lora_B.bias")
+    if config.use_dora:
+        expected.append("lora_magnitude_vector")
     if parts.keys() != set(expected):
         raise AdapterError(
             f"its config calls for {', '.join(expected)} in {name}, "
@@ -147,10 +165,12 @@ def _lora(config: Config, module: str, parts: Mapping[str, Array]) -> Lora:
     rank = config.rank(module)
     if a.ndim != 2 or b.ndim != 2:
         raise AdapterError(f"its tensors for {name} are not those of a linear or embedding layer")
-    if is_stack(module) and (vectors or is_embedding):
+    if is_expert_weight(module) and (vectors or is_embedding):
         raise AdapterError(f"its tensors for {name} are not plain LoRA, which experts need")
-    count = max(1, len(a) // rank) if is_stack(module) else 1  # of experts
-    if {len(a), b.shape[1]} != {count * rank} or any(v.shape != b.shape[:1] for v in vectors):
+    num_experts = max(1, len(a) // rank) if is_expert_weight(module) else 1
+    # a: [num_experts * rank, in_features], b: [out_features, rank * num_experts]
+    has_rank = len(a) == b.shape[1] == num_experts * rank
+    if not has_rank or any(vector.shape != b.shape[:1] for vector in vectors):
         shapes = ", ".join(str(array.shape) for array in (a, b, *vectors))
         raise AdapterError(f"its config gives {name} rank {rank}, but its tensors are {shapes}")
     bias, magnitude = parts.get("lora_B.bias"), parts.get("lora_magnitude_vector")
@@ -159,9 +179,9 @@ def _lora(config: Config, module: str, parts: Mapping[str, Array]) -> Lora:
         with np.errstate(over="ignore", invalid="ignore"):
             array *= scale
         check_finite(module, array)
-    if is_stack(module):  # peft orders A's rows by expert, and B's columns by rank
-        a = a.reshape(count, rank, a.shape[1])
-        b = np.ascontiguousarray(b.reshape(len(b), rank, count).transpose(2, 0, 1))
+    if is_expert_weight(module):  # peft orders A's rows by expert, and B's columns by rank
+        a = a.reshape(num_experts, rank, a.shape[1])
+        b = np.ascontiguousarray(b.reshape(len(b), rank, num_experts).transpose(2, 0, 1))
     check_update(module, a, b)
     return Lora(
         torch.from_numpy(a),
@@ -172,7 +192,7 @@ def _lora(config: Config, module: str, parts: Mapping[str, Array]) -> Lora:
     )
 
 
-def _token_rows(config: Config, module: str, rows: Array) -> TokenRows:
+def _token_rows(config: LoraConfig, module: str, rows: Array) -> TokenRows:
     token_ids = config.token_ids(module)
     if rows.ndim != 2 or not token_ids or len(rows) != len(token_ids):
         raise AdapterError(
@@ -183,13 +203,15 @@ def _token_rows(config: Config, module: str, rows: Array) -> TokenRows:
 
 
 def _target_test(
-    config: Config, modules: Collection[str], saved: Collection[str]
+    config: LoraConfig, modules: Collection[str], saved: Collection[str]
 ) -> Callable[[str], bool]:
+    """Return a test of whether the adapter should have a LoRA pair for a given module."""
+
     def without_numbers(module: str) -> str:
         return re.sub(r"\.\d+\.", ".", module)
 
     def is_target(module: str) -> bool:
-        if config.saves(module) and not is_stack(module):
+        if config.saves(module) and not is_expert_weight(module):
             return module not in saved
         if (verdict := config.targets(module)) is not None:
             return verdict

@@ -14,7 +14,7 @@ import torch
 from tokenline.contract import Adapter, Lora
 from tokenline.errors import AdapterError, BadRequestError, UnsupportedError, shown
 
-from .folder import GENERATION_CONFIG, Contents, check_tokenizer
+from .folder import GENERATION_CONFIG, AdapterContents, digest_tokenizer
 from .tensors import check_finite, check_update
 
 MAX_PARTS = 4
@@ -31,12 +31,13 @@ def check_weights(weights: Mapping[str, float]) -> None:
 
 
 def blend_digest(parts: Iterable[tuple[str, float]]) -> str:
-    """From each part's digest and weight, in any order."""
+    """Return a blend's digest from each part's digest and weight. Their order does not count."""
     facts = sorted((digest, float(weight)) for digest, weight in parts)
     return hashlib.sha256(f"blend {facts}".encode()).hexdigest()
 
 
-def blend(parts: Mapping[str, Contents], weights: Mapping[str, float]) -> Contents:
+def blend(parts: Mapping[str, AdapterContents], weights: Mapping[str, float]) -> AdapterContents:
+    """Build the weighted sum of `parts`. Both mappings are keyed by the parts' names."""
     invocations = {tuple(part.adapter.invocation_ids) for part in parts.values()}
     if len(invocations) > 1:
         raise UnsupportedError(
@@ -60,12 +61,14 @@ def blend(parts: Mapping[str, Contents], weights: Mapping[str, float]) -> Conten
         loras={module: _concatenate(module, found) for module, found in terms.items()},
         invocation_ids=invocations.pop(),
     )
-    return Contents(adapter, tokenizer_files, check_tokenizer(tokenizer_files), stamp={})
+    return AdapterContents(adapter, tokenizer_files, digest_tokenizer(tokenizer_files), stamp={})
 
 
 def _merge_tokenizer_files(parts: list[Mapping[str, bytes]]) -> dict[str, bytes]:
-    """The tokenizer that the parts share. Whatever ends a part's replies ends the blend's."""
-    tokenizers = [{k: v for k, v in part.items() if k != GENERATION_CONFIG} for part in parts]
+    """Return the tokenizer that the parts share, with the end tokens of all of them."""
+    tokenizers = [
+        {name: data for name, data in part.items() if name != GENERATION_CONFIG} for part in parts
+    ]
     files = max(tokenizers, key=len)
     if any(other and other != files for other in tokenizers):
         raise AdapterError("its parts have different tokenizers or chat templates")
@@ -87,7 +90,7 @@ def _end_ids(generation_config: bytes) -> list[int]:
 def _concatenate(module: str, terms: list[tuple[Lora, float]]) -> Lora:
     a = np.concatenate([lora.a.numpy() for lora, _ in terms], axis=-2)
     with np.errstate(over="ignore"):
-        b = np.concatenate([lora.b.numpy() * np.float32(x) for lora, x in terms], axis=-1)
+        b = np.concatenate([lora.b.numpy() * np.float32(weight) for lora, weight in terms], axis=-1)
     check_finite(module, b)
     check_update(module, a, b)
     return Lora(torch.from_numpy(a), torch.from_numpy(b))

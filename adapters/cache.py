@@ -1,8 +1,9 @@
-"""The adapters that a runner holds, by digest: least recently used first, within a byte budget.
+"""Keeps adapters loaded in the runner, within a byte budget.
 
-Only the holder of `turn` loads or unloads, so loads go one at a time and in order of arrival. An
-adapter with pins is never unloaded. The budget is passed only while one load is being settled:
-when the runner took more than was foreseen, or old weights are kept in case the new ones fail.
+Only the holder of `AdapterCache.lock` loads or unloads, so loads go one at a time and in order of
+arrival. A request pins the adapter that it uses, and a pinned adapter is never unloaded. The budget
+is exceeded only during one load: when the runner took more memory than was estimated, or when old
+weights are kept in case the new ones fail.
 """
 
 import asyncio
@@ -14,13 +15,15 @@ from dataclasses import dataclass
 from tokenline.contract import AdapterHost
 from tokenline.errors import TokenlineError
 
-from .folder import Contents, check_size
+from .folder import AdapterContents, check_size
 
 logger = logging.getLogger("tokenline")
 
 
 @dataclass
-class Stats:
+class CacheStats:
+    """The cache's counters, for the metrics."""
+
     loads: int = 0
     hits: int = 0
     evictions: int = 0
@@ -28,7 +31,7 @@ class Stats:
 
 
 @dataclass(eq=False)
-class Held:
+class CachedAdapter:
     """A loaded adapter, with what a request needs to know of it."""
 
     digest: str
@@ -36,102 +39,111 @@ class Held:
     tokenizer_files: Mapping[str, bytes]  # empty if it brings none
     tokenizer_digest: str
     size_bytes: int
-    pins: int
+    num_pins: int
 
 
-class Cache:
+class AdapterCache:
+    """The loaded adapters by digest. It evicts the least recently used one that is not pinned."""
+
     def __init__(self, runner: AdapterHost, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes
-        self.stats = Stats()
-        self.turn = asyncio.Lock()
+        self.stats = CacheStats()
+        self.lock = asyncio.Lock()
         self._runner = runner
-        self._held: dict[str, Held] = {}
+        self._by_digest: dict[str, CachedAdapter] = {}  # least recently used first
         # A load waits for these, so they take no new pins: steady traffic would starve it.
-        self._draining: set[Held] = set()
+        self._draining: set[CachedAdapter] = set()
         self._unpinned = asyncio.Event()
 
-    def get(self, digest: str | None) -> Held | None:
-        return self._held.get(digest or "")
+    def get(self, digest: str | None) -> CachedAdapter | None:
+        return self._by_digest.get(digest or "")
 
-    def pin(self, digest: str | None) -> Held | None:
-        """Count a hit, or return None if the caller must take its turn."""
-        held = self.get(digest)
-        if held is None or held in self._draining:
+    def pin(self, digest: str | None) -> CachedAdapter | None:
+        """Pin a loaded adapter. Return None if the caller must take the lock and call `load`."""
+        cached = self.get(digest)
+        if cached is None or cached in self._draining:
             return None
-        held.pins += 1
-        self._held[held.digest] = self._held.pop(held.digest)
+        cached.num_pins += 1
+        self._by_digest[cached.digest] = self._by_digest.pop(cached.digest)
         self.stats.hits += 1
-        return held
+        return cached
 
-    def unpin(self, held: Held) -> None:
-        held.pins -= 1
-        if not held.pins:
+    def unpin(self, cached: CachedAdapter) -> None:
+        cached.num_pins -= 1
+        if not cached.num_pins:
             self._unpinned.set()
 
-    async def load(self, contents: Contents, replacing: Held | None = None) -> Held:
-        """Return it pinned, once there is room. The caller has the turn."""
-        if held := self.pin(contents.adapter.digest):
-            return held
+    async def load(
+        self, contents: AdapterContents, replacing: CachedAdapter | None = None
+    ) -> CachedAdapter:
+        """Load an adapter once there is room, and return it pinned. The caller holds the lock.
+
+        `replacing` stays in memory until the load has succeeded, if the budget allows that.
+        """
+        if cached := self.pin(contents.adapter.digest):
+            return cached
         size_bytes = contents.size_bytes
         check_size(size_bytes, self.budget_bytes)
         await self._make_room(size_bytes, keep=replacing)
-        loading = asyncio.create_task(self._hand_over(contents))
+        loading = asyncio.create_task(self._load_into_runner(contents))
         try:
-            held = await asyncio.shield(loading)
-            check_size(held.size_bytes, self.budget_bytes)
-            if replacing:  # now the first to go
-                self._held = {replacing.digest: replacing, **self._held}
+            cached = await asyncio.shield(loading)
+            check_size(cached.size_bytes, self.budget_bytes)
+            if replacing:  # move it to the front, to be evicted first
+                self._by_digest = {replacing.digest: replacing, **self._by_digest}
             await self._make_room(0)
         except BaseException:
-            # A runner's load cannot be called off, so see it through and undo it.
+            # A runner's load cannot be cancelled, so wait for its end and undo it.
             with contextlib.suppress(Exception):
                 await self.unload(await loading)
             raise
-        self._held[held.digest] = held
-        return held
+        self._by_digest[cached.digest] = cached
+        return cached
 
-    async def unload(self, held: Held) -> None:
-        """The caller has the turn."""
-        self._held.pop(held.digest, None)
-        self.stats.size_bytes -= held.size_bytes
-        unloading = asyncio.create_task(self._runner.unload_adapter(held.digest))
+    async def unload(self, cached: CachedAdapter) -> None:
+        """Free an adapter in the runner. The caller holds the lock."""
+        self._by_digest.pop(cached.digest, None)
+        self.stats.size_bytes -= cached.size_bytes
+        unloading = asyncio.create_task(self._runner.unload_adapter(cached.digest))
         try:
             await asyncio.shield(unloading)
         except TokenlineError as error:
             logger.warning("The runner could not unload an adapter: %s", error)
         except asyncio.CancelledError:
-            await asyncio.wait([unloading])  # the next in turn may load the same digest
+            await asyncio.wait([unloading])  # the lock's next holder may load the same digest
             raise
 
-    async def _hand_over(self, contents: Contents) -> Held:
+    async def _load_into_runner(self, contents: AdapterContents) -> CachedAdapter:
         loaded = await self._runner.load_adapter(contents.adapter)
-        held = Held(
+        cached = CachedAdapter(
             digest=contents.adapter.digest,
             vocab_size=loaded.vocab_size,
             tokenizer_files=contents.tokenizer_files,
             tokenizer_digest=contents.tokenizer_digest,
             size_bytes=loaded.size_bytes + contents.tokenizer_bytes,
-            pins=1,
+            num_pins=1,
         )
-        self.stats.size_bytes += held.size_bytes
+        self.stats.size_bytes += cached.size_bytes
         self.stats.loads += 1
-        return held
+        return cached
 
-    async def _make_room(self, size_bytes: int, keep: Held | None = None) -> None:
+    async def _make_room(self, size_bytes: int, keep: CachedAdapter | None = None) -> None:
+        """Evict adapters until `size_bytes` more fit. If all are pinned, wait for them."""
         try:
             while (excess := self.stats.size_bytes + size_bytes - self.budget_bytes) > 0:
-                others = [held for held in self._held.values() if held is not keep]
-                if keep and not keep.pins and excess <= keep.size_bytes:
+                others = [cached for cached in self._by_digest.values() if cached is not keep]
+                if keep and not keep.num_pins and excess <= keep.size_bytes:
                     return  # its room is enough, and is taken once the load has succeeded
-                if idle := next((held for held in others if not held.pins), None):
+                if idle := next((cached for cached in others if not cached.num_pins), None):
                     self.stats.evictions += 1
                     await self.unload(idle)
                     continue
-                for held in [keep, *others] if keep else others:
+                # All are pinned. Drain just enough of them, the replaced one first.
+                for cached in [keep, *others] if keep else others:
                     if sum(draining.size_bytes for draining in self._draining) < excess:
-                        self._draining.add(held)
+                        self._draining.add(cached)
                 self._unpinned.clear()
                 await self._unpinned.wait()
-                self._draining.intersection_update(self._held.values())
+                self._draining.intersection_update(self._by_digest.values())
         finally:
             self._draining.clear()

@@ -1,7 +1,8 @@
-"""peft's `LoraConfig`, read without importing peft.
+"""Reads `adapter_config.json` without importing peft.
 
-Each of its fields is honoured (`Config`), has no effect on inference (`NO_EFFECT`), or is refused
-(`REFUSED`). Any other key is ignored, as peft ignores it: a new variant shows in its tensors.
+Each field of peft's config is honoured (`LoraConfig`), has no effect on inference (`NO_EFFECT`), or
+is refused (`REFUSED`). Any other key is ignored, as peft ignores it: a new variant of LoRA is
+recognised by its tensors.
 """
 
 import functools
@@ -52,7 +53,7 @@ REFUSED = {
     "use_bdlora": "block-diagonal LoRA",
     "use_qalora": "QA-LoRA",
 }
-# They too write an `adapter_config.json`, and each is known by a key in it.
+# Other libraries that write an `adapter_config.json`, by a key that only theirs has.
 _OTHER_LIBRARIES = {
     "lora_parameters": "mlx-lm",
     "fine_tune_type": "mlx-lm",
@@ -62,13 +63,16 @@ _OTHER_LIBRARIES = {
 }
 _INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")
-STACKS = ("gate_up_proj", "down_proj")  # the weights of fused experts, in their module's order
+EXPERT_WEIGHTS = (
+    "gate_up_proj",
+    "down_proj",
+)  # the weights of fused experts, in their module's order
 PATTERN_SECONDS = 2.0  # of the whole process's CPU time, for one module's name
 MAX_UNROLLED_PATTERN = 200_000  # characters
 logger = logging.getLogger("tokenline")
 
 
-def _compiles(value: Any, validate: Any) -> Any:
+def _check_pattern(value: Any, validate: Any) -> Any:
     checked = validate(value)
     try:
         re.compile(checked)  # peft's dialect
@@ -80,17 +84,17 @@ def _compiles(value: Any, validate: Any) -> Any:
 
 
 def _unrolled_length(pattern: str) -> float:
-    """At most how long it is with its repeats written out, as `regex` does to compile it."""
-    packed = "".join(pattern.split())  # a verbose pattern may have spaces anywhere
-    counts = [float(count) + 1 for count in re.findall(r"\{(\d+)", packed)]
-    return len(pattern) * math.prod([*counts, *[2.0] * packed.count(")+")])
+    """Return an upper bound on a pattern's length once `regex` has written out its repeats."""
+    compact = "".join(pattern.split())  # a verbose pattern may have spaces anywhere
+    counts = [float(count) + 1 for count in re.findall(r"\{(\d+)", compact)]
+    return len(pattern) * math.prod([*counts, *[2.0] * compact.count(")+")])
 
 
-Pattern = Annotated[str, WrapValidator(_compiles)]
+Pattern = Annotated[str, WrapValidator(_check_pattern)]
 TokenIds = list[NonNegativeInt]
 
 
-class Config(BaseModel, frozen=True):
+class LoraConfig(BaseModel, frozen=True):
     """The fields that decide the output, with peft's defaults and its rules for matching names."""
 
     peft_type: str
@@ -114,15 +118,15 @@ class Config(BaseModel, frozen=True):
     alora_invocation_tokens: TokenIds = []
 
     def rank(self, module: str) -> int:
-        return int(_by_pattern(self.rank_pattern, self._target(module), self.r))
+        return int(_by_pattern(self.rank_pattern, self._name_to_match(module), self.r))
 
     def scale(self, module: str) -> float:
         rank = self.rank(module)
-        alpha = _by_pattern(self.alpha_pattern, self._target(module), self.lora_alpha)
+        alpha = _by_pattern(self.alpha_pattern, self._name_to_match(module), self.lora_alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def saves(self, module: str) -> bool:
-        """The module is one of `modules_to_save`, or lies inside one."""
+        """Return whether the module is one of `modules_to_save`, or lies inside one."""
         return any(f".{name}." in f".{module}." for name in self.modules_to_save)
 
     def token_ids(self, module: str) -> list[int]:
@@ -132,10 +136,10 @@ class Config(BaseModel, frozen=True):
         return next((ids for name, ids in indices.items() if f".{module}".endswith(f".{name}")), [])
 
     def targets(self, module: str) -> bool | None:
-        """Whether peft gives the module a LoRA pair. None: that depends on the base model."""
-        if is_stack(module):
+        """Return whether peft gives the module a LoRA pair, or None if the base model decides."""
+        if is_expert_weight(module):
             return _matches(self.target_parameters, module)
-        if self._target(module) != module:
+        if self._name_to_match(module) != module:
             return True
         targets = self.target_modules
         if _matches(self.exclude_modules, module) or self.saves(module):
@@ -147,25 +151,27 @@ class Config(BaseModel, frozen=True):
             return None if self.ensure_weight_tying and is_outside_layers else False
         return isinstance(targets, str) or module in targets or self._is_in_chosen_layer(module)
 
-    def _target(self, module: str) -> str:
-        """What patterns are matched with: the module's weight, if that is how it is targeted."""
+    def _name_to_match(self, module: str) -> str:
+        """Return the module's name, or that of its weight if `target_parameters` has it."""
         weight = f"{module}.weight"
         return weight if _matches(self.target_parameters, weight) else module
 
     def _is_in_chosen_layer(self, module: str) -> bool:
-        chosen, lists = self.layers_to_transform, self.layers_pattern
+        chosen, pattern = self.layers_to_transform, self.layers_pattern
         layers = {chosen} if isinstance(chosen, int) else chosen
         if not layers:
             return True
-        names = [lists] if lists and isinstance(lists, str) else lists
-        for prefix in [rf"(?:^|.*?\.){name}" for name in names] or [r".*?\.[^.]*"]:
+        # The layer's number follows the name of a list of layers: a given name, or else any.
+        list_names = [pattern] if pattern and isinstance(pattern, str) else pattern
+        for prefix in [rf"(?:^|.*?\.){name}" for name in list_names] or [r".*?\.[^.]*"]:
             if (found := _match(prefix + r"\.(?P<layer>\d+)\.", module)) and found["layer"]:
                 return int(found["layer"]) in layers
         return False
 
 
-def is_stack(name: str) -> bool:
-    return name.endswith(tuple(f".experts.{stack}" for stack in STACKS))
+def is_expert_weight(name: str) -> bool:
+    """Return whether the name is that of a fused tensor that holds a weight of every expert."""
+    return name.endswith(tuple(f".experts.{stack}" for stack in EXPERT_WEIGHTS))
 
 
 # A `rank_pattern` may name every module, which is more than the libraries' own caches hold.
@@ -176,7 +182,7 @@ def _compiled(pattern: str) -> regex.Pattern[str]:
 
 
 def _match(pattern: str, module: str, *, whole: bool = False) -> regex.Match[str] | None:
-    """A pattern may come from an upload, so it gets a time limit, and must not hold the GIL."""
+    """Match with a time limit and without the GIL, because a pattern may come from an upload."""
     try:
         match = _compiled(pattern).fullmatch if whole else _compiled(pattern).match
         return match(module, timeout=PATTERN_SECONDS, concurrent=True)
@@ -187,6 +193,7 @@ def _match(pattern: str, module: str, *, whole: bool = False) -> regex.Match[str
 
 
 def _matches(names: str | frozenset[str], module: str) -> bool:
+    """Match as peft does: a string is a pattern for the whole name, and a set holds suffixes."""
     if isinstance(names, str):
         return _match(names, module, whole=True) is not None
     while module and module not in names:
@@ -195,6 +202,7 @@ def _matches(names: str | frozenset[str], module: str) -> bool:
 
 
 def _by_pattern(values: dict[str, Any], module: str, default: float) -> float:
+    """Look a module up in `rank_pattern` or `alpha_pattern`. The first key that matches counts."""
     found = (value for key, value in values.items() if _match(rf"(.*\.)?({key})$", module))
     return next(found, default)
 
@@ -207,7 +215,7 @@ def parse_json(name: str, data: bytes) -> Any:
 
 
 @functools.lru_cache(maxsize=16)  # adapters from one training recipe share their config
-def parse_config(data: bytes) -> Config:
+def parse_config(data: bytes) -> LoraConfig:
     """Read the bytes of an `adapter_config.json`, or raise `AdapterError`."""
     fields = parse_json(CONFIG_FILE, data)
     if not isinstance(fields, dict):
@@ -222,19 +230,19 @@ def parse_config(data: bytes) -> Config:
         if fields.get(name):
             raise AdapterError(f"its config sets {name}, and {feature} is not supported")
     try:
-        config = Config(**{name: value for name, value in fields.items() if value is not None})
+        config = LoraConfig(**{name: value for name, value in fields.items() if value is not None})
     except ValidationError as error:
         problem = error.errors()[0]
         name, reason = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ")
         raise AdapterError(f"its config has {name}={shown(fields[name])}: {reason}") from None
     _check_init(config.init_lora_weights)
     for target in sorted(config.target_parameters):
-        if target.rpartition(".")[2] not in ("weight", *STACKS):
+        if target.rpartition(".")[2] not in ("weight", *EXPERT_WEIGHTS):
             raise AdapterError(
                 f"its target_parameters has {shown(target)}, and only a linear layer's weight "
-                f"and the experts' {' and '.join(STACKS)} are supported"
+                f"and the experts' {' and '.join(EXPERT_WEIGHTS)} are supported"
             )
-    for name in fields.keys() - Config.model_fields.keys() - NO_EFFECT:
+    for name in fields.keys() - LoraConfig.model_fields.keys() - NO_EFFECT:
         if fields[name]:
             logger.warning("An adapter's config sets %s, which is not known here.", shown(name))
     return config

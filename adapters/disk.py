@@ -1,4 +1,4 @@
-"""Writes to a store that is a folder. obstore's are not synced, so a power cut could undo them."""
+"""Durable writes for a store that is a folder. obstore's own writes do not call fsync."""
 
 import io
 import os
@@ -11,7 +11,7 @@ _COPY_BYTES = 4 << 20
 
 
 def write_synced(path: Path, content: bytes | IO[bytes], *, overwrite: bool) -> None:
-    """The name appears only once all of the content is on the disk. This blocks."""
+    """Write a file whose name appears only once all of its content is on the disk. This blocks."""
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenline.contract import Adapter
 from tokenline.errors import AdapterError
@@ -44,7 +45,7 @@ _NAMED_TEMPLATE = re.compile(rf"{TEMPLATE_FOLDER}/(?!\.)[^/\0]{{1,200}}\.jinja")
 _FILES = {CONFIG_FILE, *WEIGHT_FILES, *TOKENIZER_FILES}
 _MAX_CONFIG_BYTES = 4 << 20
 
-# What a folder is, if it has no config of peft's but such a file.
+# For the error about a folder with no adapter config: what these files show it to be.
 _OTHER_KINDS = {
     "adapters.safetensors": "an mlx-lm adapter",
     "pytorch_lora_weights.*": "a diffusers LoRA",
@@ -52,13 +53,24 @@ _OTHER_KINDS = {
     "*.gguf": "in GGUF format",
 }
 
-# By file: its size, its time of writing in nanoseconds, then whatever else a write changes.
-Stamp = Mapping[str, tuple[int, ...]]
+
+class FileStat(NamedTuple):
+    """The fields of `stat` that change when a file is written or replaced."""
+
+    size_bytes: int
+    mtime_ns: int
+    ctime_ns: int
+    inode: int
+
+
+Stamp = Mapping[str, FileStat]  # by path in the folder
 Files = Mapping[str, bytes]  # by path in the folder
 
 
 @dataclass(frozen=True)
-class Contents:
+class AdapterContents:
+    """An adapter that has been read and checked, with the tokenizer files that came with it."""
+
     adapter: Adapter
     tokenizer_files: Mapping[str, bytes]
     tokenizer_digest: str  # empty when there are no such files
@@ -74,7 +86,7 @@ class Contents:
 
 
 def stamp_folder(folder: Path) -> Stamp:
-    """A value that changes whenever an adapter's files do. It opens none of them."""
+    """Return a value that changes whenever an adapter's files do, without opening any of them."""
     try:
         names = _FILES.intersection(os.listdir(folder))  # noqa: PTH208
         names.update(path.relative_to(folder).as_posix() for path in folder.glob(NAMED_TEMPLATES))
@@ -83,25 +95,28 @@ def stamp_folder(folder: Path) -> Stamp:
     stamp = {}
     for name in names:
         try:
-            facts = (folder / name).stat()
+            status = (folder / name).stat()
         except OSError:  # just removed, or a link to nowhere
             continue
-        if stat.S_ISREG(facts.st_mode):
-            stamp[name] = (facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns, facts.st_ino)
+        if stat.S_ISREG(status.st_mode):
+            stamp[name] = FileStat(
+                status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+            )
     return stamp
 
 
-def read_folder(folder: Path, max_bytes: int | None = None) -> Contents:
-    """Raise `AdapterError` for what cannot be served. Its cause is an `OSError` if I/O failed."""
+def read_folder(folder: Path, max_bytes: int | None = None) -> AdapterContents:
+    """Read and check an adapter. If I/O fails, the `AdapterError`'s cause is an `OSError`."""
     files, stamp = copy_folder(folder, max_bytes)
     return replace(parse_files(files), stamp=stamp)
 
 
 def copy_folder(folder: Path, max_bytes: int | None) -> tuple[Files, Stamp]:
+    """Copy an adapter's files into memory, and fail if they change meanwhile."""
     stamp = stamp_folder(folder)
     if CONFIG_FILE not in stamp:
         raise _no_config(path.name for path in folder.glob("*"))
-    sizes = {name: facts[0] for name, facts in stamp.items()}
+    sizes = {name: file.size_bytes for name, file in stamp.items()}
     files = read_files(sizes, partial(_read, folder), max_bytes)
     if stamp_folder(folder) != stamp:
         raise AdapterError("its files changed while they were being read")
@@ -111,14 +126,14 @@ def copy_folder(folder: Path, max_bytes: int | None) -> tuple[Files, Stamp]:
 def read_files(
     sizes: Mapping[str, int], read: Callable[[str], bytes], max_bytes: int | None
 ) -> Files:
-    """Of the files in a folder, a tar or a bucket, read those that make the adapter."""
+    """Read just the files that make up the adapter. `sizes` lists a folder, a tar or a bucket."""
     if CONFIG_FILE not in sizes:
         raise _no_config(sizes)
     if sizes[CONFIG_FILE] > _MAX_CONFIG_BYTES:
         raise AdapterError(f"its {CONFIG_FILE} is larger than {_MAX_CONFIG_BYTES} bytes")
     config = read(CONFIG_FILE)
     if (weights := next((name for name in WEIGHT_FILES if name in sizes), None)) is None:
-        parse_config(config)  # which may tell what the folder is instead
+        parse_config(config)  # its error may name the library that saved the folder
         raise AdapterError(f"its folder has no {' or '.join(WEIGHT_FILES)}")
     names = [weights, *filter(_is_tokenizer_file, sizes)]
     if max_bytes is not None:
@@ -126,16 +141,16 @@ def read_files(
     return {CONFIG_FILE: config} | {name: read(name) for name in names}
 
 
-def parse_files(files: Files) -> Contents:
+def parse_files(files: Files) -> AdapterContents:
     config = parse_config(files[CONFIG_FILE])
     weights = next(name for name in WEIGHT_FILES if name in files)
     tokenizer_files = {name: files[name] for name in sorted(files) if _is_tokenizer_file(name)}
-    tokenizer_digest = check_tokenizer(tokenizer_files)
+    tokenizer_digest = digest_tokenizer(tokenizer_files)
     try:
         adapter = assemble(config, parse_tensors(weights, files[weights]), tokenizer_digest)
     except re.error as error:
         raise AdapterError(f"its config has a pattern that cannot be used: {error}") from None
-    return Contents(adapter, tokenizer_files, tokenizer_digest, stamp={})
+    return AdapterContents(adapter, tokenizer_files, tokenizer_digest, stamp={})
 
 
 def _is_tokenizer_file(name: str) -> bool:
@@ -163,12 +178,13 @@ def _read(folder: Path, name: str) -> bytes:
         raise AdapterError(f"its {name} cannot be read: {error.strerror}") from error
 
 
+# The digests of tokenizers that have been parsed, so that none is parsed twice.
 # Trainers put the same tokenizer beside every adapter, and parsing it holds the GIL for long.
-_whole_tokenizers: set[str] = set()
+_checked_tokenizers: set[str] = set()
 
 
-def check_tokenizer(files: Mapping[str, bytes]) -> str:
-    """Return the files' digest, once their JSON is known to be whole."""
+def digest_tokenizer(files: Mapping[str, bytes]) -> str:
+    """Check that a tokenizer's JSON files parse, and return a digest of all its files."""
     if not files:
         return ""
     hashed = hashlib.sha256()
@@ -176,9 +192,9 @@ def check_tokenizer(files: Mapping[str, bytes]) -> str:
         hashed.update(f"{name} {len(data)} ".encode())
         hashed.update(data)
     digest = hashed.hexdigest()
-    if digest not in _whole_tokenizers:
+    if digest not in _checked_tokenizers:
         for name, data in files.items():
             if name.endswith(".json"):
                 parse_json(name, data)
-        _whole_tokenizers.add(digest)
+        _checked_tokenizers.add(digest)
     return digest

@@ -1,4 +1,4 @@
-"""Takes turns at the cache, and frees the weights that no name leads to any more."""
+"""Loads adapters under the cache's lock, and frees those that no name refers to any more."""
 
 import asyncio
 import contextlib
@@ -7,32 +7,38 @@ from typing import Any
 
 from tokenline.errors import AdapterError, shown
 
-from .cache import Cache, Held
-from .folder import Contents
+from .cache import AdapterCache, CachedAdapter
+from .folder import AdapterContents
 
 CheckTokenizer = Callable[[str, Mapping[str, bytes]], Awaitable[object]]
 
 
 class Loader:
-    """What watched folders, versions and blends share on their way into the cache."""
+    """Loads watched folders, versions and blends into the cache, and unloads replaced weights.
+
+    `is_referenced(digest)` says whether some name still resolves to that content.
+    """
 
     def __init__(
-        self, cache: Cache, check_tokenizer: CheckTokenizer | None, is_named: Callable[[str], bool]
+        self,
+        cache: AdapterCache,
+        check_tokenizer: CheckTokenizer | None,
+        is_referenced: Callable[[str], bool],
     ) -> None:
         self.cache = cache
         self._check_tokenizer = check_tokenizer
-        self._is_named = is_named
-        self._retired: set[str] = set()  # digests that lost a name
+        self._is_referenced = is_referenced
+        self._retired: set[str] = set()  # digests to unload once they are unpinned
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def in_turn(self, work: Coroutine[Any, Any, Held]) -> Held:
+    async def under_cache_lock(self, work: Coroutine[Any, Any, CachedAdapter]) -> CachedAdapter:
         """Run `work` under the cache lock. If the caller is cancelled, release what it pinned."""
 
-        async def run() -> Held:
-            async with self.cache.turn:
+        async def run() -> CachedAdapter:
+            async with self.cache.lock:
                 return await work
 
-        def abandon(task: asyncio.Task[Held]) -> None:
+        def abandon(task: asyncio.Task[CachedAdapter]) -> None:
             work.close()
             if not task.cancelled() and not task.exception():
                 self.unpin(task.result())
@@ -46,19 +52,22 @@ class Loader:
             task.add_done_callback(abandon)
             raise
 
-    async def load(self, contents: Contents, replacing: str | None = None) -> Held:
-        """Return it pinned. The caller has the turn. `replacing` stays in memory if this fails."""
+    async def load(self, contents: AdapterContents, replacing: str | None = None) -> CachedAdapter:
+        """Check the tokenizer, load the adapter and return it pinned. The caller holds the lock.
+
+        The adapter with the digest `replacing` stays in memory if this fails.
+        """
         if contents.tokenizer_files and self._check_tokenizer:
             await self._check_tokenizer(contents.tokenizer_digest, contents.tokenizer_files)
         return await self.cache.load(contents, replacing=self.cache.get(replacing))
 
-    def unpin(self, held: Held) -> None:
-        self.cache.unpin(held)
-        if not held.pins and held.digest in self._retired:
-            self.retire(held.digest)
+    def unpin(self, cached: CachedAdapter) -> None:
+        self.cache.unpin(cached)
+        if not cached.num_pins and cached.digest in self._retired:
+            self.retire(cached.digest)
 
     def retire(self, digest: str | None) -> None:
-        """Free it soon, unless it is in use or a name leads to it."""
+        """Unload an adapter once no request uses it, unless a name still refers to it."""
         if digest:
             self._retired.add(digest)
             self.in_background(self._unload_retired(digest))
@@ -75,17 +84,18 @@ class Loader:
             await asyncio.wait(tasks)
 
     async def _unload_retired(self, digest: str) -> None:
-        async with self.cache.turn:
-            held = self.cache.get(digest)
-            if held and held.pins:
-                return  # its last unpin comes back here
+        async with self.cache.lock:
+            cached = self.cache.get(digest)
+            if cached and cached.num_pins:
+                return  # the last `unpin` retires it again
             self._retired.discard(digest)
-            if held and not self._is_named(digest):
-                await self.cache.unload(held)
+            if cached and not self._is_referenced(digest):
+                await self.cache.unload(cached)
 
 
 @contextlib.contextmanager
-def blamed_on(choice: object, param: str | None = "adapter") -> Iterator[None]:
+def naming_adapter(choice: object, param: str | None = "adapter") -> Iterator[None]:
+    """Put the adapter's name in front of any `AdapterError`, and blame the field `param`."""
     try:
         yield
     except AdapterError as error:

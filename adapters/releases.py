@@ -32,7 +32,7 @@ class Version:
 
 @dataclass(frozen=True)
 class Change:
-    """One entry of the store's log."""
+    """One entry of the store's log: a push, a change of traffic or a removal."""
 
     name: str
     kind: Literal["push", "traffic", "remove"]
@@ -40,18 +40,18 @@ class Change:
     traffic: Traffic | None = None  # None leaves it as it is
     by: str | None = None
     time: datetime = field(default_factory=_now)
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)  # tells a writer its own entry
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)  # for a writer to know its own
 
 
 @dataclass
 class Release:
-    """What the changes to one name add up to. With no versions, the name does not exist."""
+    """The versions and traffic of one name. With no versions, the name does not exist."""
 
     versions: dict[int, Version] = field(default_factory=dict)
     traffic: Traffic = field(default_factory=dict)
-    # Those that have had all traffic, oldest first. Going back to one drops those after it.
+    # The versions that have had all traffic, oldest first. A rollback drops the later ones.
     promoted: list[int] = field(default_factory=list)
-    last_number: int = 0  # outlives a removal
+    last_number: int = 0  # kept after a removal, so that no number is used twice
     revision: int = 0
 
     def apply(self, change: Change) -> None:
@@ -79,35 +79,43 @@ class Release:
 
     @property
     def live(self) -> list[Version]:
-        """Those that take traffic."""
+        """The versions that take traffic."""
         return [self.versions[number] for number in self.traffic]
 
     @property
     def main(self) -> Version | None:
-        """The one with the most traffic."""
+        """The version with the most traffic."""
         return max(self.live, key=lambda version: self.traffic[version.number], default=None)
 
     @property
     def rollback_number(self) -> int | None:
-        """The last version that had all traffic, but for the canary, or else the newest in use."""
+        """The version that a rollback goes to.
+
+        A rollback moves away from the canary, or else from the newest version in use. It goes to
+        the latest other version that had all traffic, or else to another that has some.
+        """
         canaries = self.traffic.keys() - self.promoted
         suspect = max(canaries or self.traffic, default=None)
         candidates = [*reversed(self.promoted), *self.traffic]
         return next((number for number in candidates if number != suspect), None)
 
     def choose(self, name: str, user: str | None) -> Version:
-        """Each user has a fixed place among the shares, so a growing canary keeps its users."""
+        """Pick a version by its share of the traffic.
+
+        Each user hashes to a fixed percentile, so a canary keeps its users as its share grows.
+        """
         if len(self.traffic) > 1 and user:
             hashed = hashlib.sha256(ascii((name, user)).encode()).digest()
-            place = 100 * int.from_bytes(hashed[:8]) / 2**64
+            percentile = 100 * int.from_bytes(hashed[:8]) / 2**64
         else:
-            place = 100 * random.random()
+            percentile = 100 * random.random()
         for number, percent in self.traffic.items():
-            if (place := place - percent) < 0:
+            if (percentile := percentile - percent) < 0:
                 return self.versions[number]
-        return self.live[-1]  # the shares may add up to a hair under 100
+        return self.live[-1]  # the shares may add up to slightly under 100
 
     def check_traffic(self, name: str, traffic: Mapping[int, float]) -> Traffic:
+        """Check the shares that a client asked for, and return those above zero."""
         for number in traffic:
             if number not in self.versions:
                 message = f"adapter {shown(name)} has no version {number}"
@@ -118,8 +126,8 @@ class Release:
 
 
 @dataclass(frozen=True)
-class Terms:
-    """Who asks for a change, and HTTP's two conditions on the state that it finds."""
+class ChangeContext:
+    """Who asks for a change, and their `If-Match` and `If-None-Match` preconditions."""
 
     by: str | None = None
     if_match: str | None = None
@@ -134,7 +142,7 @@ class Terms:
 
 
 def _matches(header: str, release: Release) -> bool:
-    """Besides the ETag, the main version's number and digest stand for a name's state."""
+    """Return whether a header names the ETag, or the main version by number or digest."""
     # A proxy that compresses replies marks their ETags as weak, and a shell may drop the quotes.
     offered = {tag.strip().removeprefix("W/").strip('"').lower() for tag in header.split(",")}
     current = {"*", release.etag.strip('"')}

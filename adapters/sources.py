@@ -1,4 +1,7 @@
-"""From names, sources and uploads to an adapter's files. What is not async here blocks."""
+"""Fetches an adapter's files from a folder, the hub, a bucket or an upload.
+
+Every function here that is not async blocks.
+"""
 
 import asyncio
 import contextlib
@@ -11,7 +14,7 @@ from urllib.parse import unquote
 
 from tokenline.errors import AdapterError, hub_refusal
 
-from . import objects
+from . import object_stores
 from .archive import read_tar, spool, temporary_file
 from .config import CONFIG_FILE
 from .folder import (
@@ -30,17 +33,19 @@ _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?
 
 
 @dataclass(frozen=True)
-class Limits:
+class SizeLimits:
+    """The most bytes that an adapter's files, and a tar that holds them, may have."""
+
     adapter_bytes: int
     upload_bytes: int
 
 
 @dataclass(frozen=True)
-class Incoming:
-    """A push's files, which are on this machine by now. `read` blocks."""
+class IncomingFiles:
+    """The files of a push, once they are on this machine. `read` blocks."""
 
     read: Callable[[], Files]
-    folder: Path | None = None  # if they will stay there
+    folder: Path | None = None  # set if they are in a folder that outlives the push
 
 
 def is_name(name: str) -> bool:
@@ -48,7 +53,7 @@ def is_name(name: str) -> bool:
 
 
 def find_subfolder(directory: Path, name: str) -> Path | None:
-    """The folder of that name, unless it is a link that leads out of `directory`."""
+    """Return the folder of that name, unless it is a link that leads out of `directory`."""
     if not is_name(name):
         return None
     folder = directory / name
@@ -60,7 +65,7 @@ def find_subfolder(directory: Path, name: str) -> Path | None:
 
 
 def list_subfolders(directory: Path) -> list[str]:
-    """The names of those that look like adapters."""
+    """Return the names of the subfolders that have an adapter config."""
     try:
         folders = [find_subfolder(directory, path.name) for path in directory.iterdir()]
     except OSError:
@@ -70,8 +75,10 @@ def list_subfolders(directory: Path) -> list[str]:
 
 @contextlib.asynccontextmanager
 async def receive(
-    chunks: AsyncIterable[bytes], limits: Limits, check_files: CheckFiles | None
-) -> AsyncIterator[Incoming]:
+    chunks: AsyncIterable[bytes], limits: SizeLimits, check_files: CheckFiles | None
+) -> AsyncIterator[IncomingFiles]:
+    """Receive an uploaded tar into a temporary file, which lasts as long as the context."""
+
     def read() -> Files:
         files = read_tar(tar, limits.adapter_bytes)
         if check_files:
@@ -80,40 +87,41 @@ async def receive(
 
     with temporary_file() as tar:
         await spool(chunks, tar, limits.upload_bytes)
-        yield Incoming(read)
+        yield IncomingFiles(read)
 
 
 @contextlib.asynccontextmanager
-async def open_source(source: str, limits: Limits) -> AsyncIterator[Incoming]:
-    scheme = objects.scheme_of(source)
+async def open_source(source: str, limits: SizeLimits) -> AsyncIterator[IncomingFiles]:
+    """Fetch from a folder, a hub id, or the URL of a tar or a prefix in a bucket."""
+    scheme = object_stores.scheme_of(source)
     if scheme in (None, "file"):
         folder = await asyncio.to_thread(fetch, source.removeprefix("file://"))
-        yield Incoming(lambda: copy_folder(folder, limits.adapter_bytes)[0], folder)
-    elif scheme not in objects.SCHEMES:
-        raise AdapterError(f"its source's scheme must be one of {', '.join(objects.SCHEMES)}")
+        yield IncomingFiles(lambda: copy_folder(folder, limits.adapter_bytes)[0], folder)
+    elif scheme not in object_stores.SCHEMES:
+        raise AdapterError(f"its source's scheme must be one of {', '.join(object_stores.SCHEMES)}")
     elif source.lower().endswith(".tar"):
         parent, _, key = source.rpartition("/")
         with temporary_file() as tar:
-            with objects.reading_source():
-                bucket = objects.open_url(parent)
-                await objects.download(bucket, unquote(key), tar, limits.upload_bytes)
-            yield Incoming(lambda: read_tar(tar, limits.adapter_bytes))
+            with object_stores.reading_source():
+                bucket = object_stores.open_url(parent)
+                await object_stores.download(bucket, unquote(key), tar, limits.upload_bytes)
+            yield IncomingFiles(lambda: read_tar(tar, limits.adapter_bytes))
     else:
         files = await asyncio.to_thread(_read_prefix, source, limits.adapter_bytes)
-        yield Incoming(lambda: files)
+        yield IncomingFiles(lambda: files)
 
 
 def _read_prefix(url: str, max_bytes: int) -> Files:
-    """The objects under a URL, as a folder."""
-    with objects.reading_source():
-        bucket = objects.open_url(url)
+    """Read the objects under a URL as if they were a folder."""
+    with object_stores.reading_source():
+        bucket = object_stores.open_url(url)
         listings = (bucket.list_with_delimiter(prefix) for prefix in (None, TEMPLATE_FOLDER))
-        sizes = {one["path"]: one["size"] for listing in listings for one in listing["objects"]}
+        sizes = {item["path"]: item["size"] for listing in listings for item in listing["objects"]}
         return read_files(sizes, lambda name: bytes(bucket.get(name).bytes()), max_bytes)
 
 
 def fetch(source: str) -> Path:
-    """A folder, or else a hub id with an optional `@revision`."""
+    """Return `source` if it is a folder, or else download it as a hub id, `repo[@revision]`."""
     with contextlib.suppress(OSError, RuntimeError, ValueError):
         if source and (folder := Path(source).expanduser()).is_dir():
             return folder.resolve()

@@ -20,7 +20,7 @@ from pydantic import TypeAdapter, ValidationError
 from tokenline.errors import StartupError, UnavailableError, first_line, shown
 
 from .disk import write_synced
-from .objects import FAILURES, SCHEMES, download, open_url, scheme_of
+from .object_stores import FAILURES, SCHEMES, download, open_url, scheme_of
 from .releases import Change, Release
 
 LAYOUT = 1
@@ -41,21 +41,25 @@ class StoreError(UnavailableError):
 
 @dataclass
 class Snapshot:
-    """What the first `num_changes` entries of the log add up to."""
+    """The state of every name after the first `num_changes` entries of the log."""
 
     num_changes: int = 0
     releases: dict[str, Release] = field(default_factory=dict)
 
 
 @dataclass
-class _Marker:
+class _LayoutFile:
     layout: int
 
 
-_MARKER, _CHANGE, _SNAPSHOT = TypeAdapter(_Marker), TypeAdapter(Change), TypeAdapter(Snapshot)
+_LAYOUT_FILE, _CHANGE, _SNAPSHOT = (
+    TypeAdapter(_LayoutFile),
+    TypeAdapter(Change),
+    TypeAdapter(Snapshot),
+)
 
 
-class Store:
+class AdapterStore:
     """Reads and writes the store's objects. Whatever goes wrong is raised as `StoreError`."""
 
     def __init__(self, place: str) -> None:
@@ -65,31 +69,32 @@ class Store:
             raise StartupError(f"TOKENLINE_ADAPTER_STORE: {message}")
         self._place = place
         self._folder: Path | None = None
-        self._has_tested_conditions = False
+        self._has_checked_conditional_writes = False
 
     async def open(self) -> Snapshot:
         """Make the store if it is new, and return where to begin reading its log."""
-        with _failures():
+        with _as_store_error():
             if scheme_of(self._place) in SCHEMES:
                 self._objects = open_url(self._place)
             else:
                 self._folder = Path(self._place.removeprefix("file://")).expanduser().absolute()
                 self._objects = LocalStore(self._folder, mkdir=True)
-        if (marker := await self._read("layout.json", _MARKER)) is None:
-            await self._write_marker()
-        elif marker.layout != LAYOUT:
-            raise StoreError(f"it has layout {marker.layout}, and this release reads {LAYOUT}")
+        if (layout_file := await self._read("layout.json", _LAYOUT_FILE)) is None:
+            await self._create_layout_file()
+        elif layout_file.layout != LAYOUT:
+            raise StoreError(f"it has layout {layout_file.layout}, and this release reads {LAYOUT}")
         return await self._read("snapshot.json", _SNAPSHOT, seconds=60) or Snapshot()
 
     async def read_change(self, number: int) -> Change | None:
         return await self._read(_change_key(number), _CHANGE)
 
     async def append(self, number: int, change: Change) -> bool:
-        """False if another change has that number."""
-        if not self._has_tested_conditions:
-            if await self._write_marker():
+        """Write the log's entry `number`. Return False if another change has taken that number."""
+        if not self._has_checked_conditional_writes:
+            # The file has existed since `open`, so creating it again must fail.
+            if await self._create_layout_file():
                 raise StoreError("it ignores conditional writes, or has been emptied")
-            self._has_tested_conditions = True
+            self._has_checked_conditional_writes = True
         # In a store that was emptied or unmounted, no replica would ever find the new entry.
         if number > 1 and await self.read_change(number - 1) is None:
             raise StoreError(f"{_change_key(number - 1)} is gone")
@@ -101,23 +106,23 @@ class Store:
         return found.id == change.id
 
     async def write_snapshot(self, snapshot: Snapshot) -> None:
-        """Any snapshot is true, so it does no harm if a slow replica's replaces a newer one."""
-        with _failures():
+        """Replace the snapshot. An older one may replace a newer, as the log has the rest."""
+        with _as_store_error():
             await self._put("snapshot.json", _SNAPSHOT.dump_json(snapshot), overwrite=True)
 
     async def write_content(self, digest: str, tar: IO[bytes]) -> None:
-        with _failures():
+        with _as_store_error():
             await self._put(_content_key(digest), tar, overwrite=True)
 
     async def read_content(self, digest: str, tar: IO[bytes]) -> None:
-        with _failures():
+        with _as_store_error():
             await download(self._objects, _content_key(digest), tar, max_bytes=None)
 
-    async def _write_marker(self) -> bool:
-        return await self._create("layout.json", _MARKER.dump_json(_Marker(LAYOUT)))
+    async def _create_layout_file(self) -> bool:
+        return await self._create("layout.json", _LAYOUT_FILE.dump_json(_LayoutFile(LAYOUT)))
 
     async def _create(self, key: str, data: bytes) -> bool:
-        with _failures():
+        with _as_store_error():
             try:
                 async with asyncio.timeout(REQUEST_SECONDS):
                     await self._put(key, data + b"\n", overwrite=False)
@@ -136,7 +141,7 @@ class Store:
     async def _read(
         self, key: str, shape: TypeAdapter[T], seconds: float = REQUEST_SECONDS
     ) -> T | None:
-        with _failures():
+        with _as_store_error():
             try:
                 async with asyncio.timeout(seconds):
                     data = await (await self._objects.get_async(key)).bytes_async()
@@ -149,6 +154,7 @@ class Store:
 
 @contextmanager
 def logging_store_errors() -> Iterator[None]:
+    """Log the detail of a `StoreError`, which the client does not get, and raise it again."""
     try:
         yield
     except StoreError as error:
@@ -166,7 +172,7 @@ def _content_key(digest: str) -> str:
 
 
 @contextmanager
-def _failures() -> Iterator[None]:
+def _as_store_error() -> Iterator[None]:
     try:
         yield
     except FAILURES as error:

@@ -1,4 +1,4 @@
-"""The bytes of a weights file, as finite float32 arrays.
+"""Parses a weights file into float32 arrays, and refuses values that would overflow.
 
 The work is done in NumPy: a PyTorch operation would wake threads on the model's cores.
 """
@@ -22,7 +22,7 @@ _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 
 
 def parse_tensors(name: str, data: bytes) -> dict[str, Array]:
-    """Each array has memory of its own, and may be written to."""
+    """Parse the file called `name`. Each array has memory of its own, and may be written to."""
     if data.startswith(b"version https://git-lfs"):
         raise AdapterError(f"its {name} is a Git LFS pointer, not the weights")
     arrays = _parse_pickle(name, data) if name.endswith(".bin") else _parse_safetensors(name, data)
@@ -38,9 +38,8 @@ def check_finite(key: str, array: Array) -> None:
 
 def check_update(module: str, a: Array, b: Array) -> None:
     """Refuse a LoRA pair whose weights are finite, but whose products would not be."""
-    pair = a, b.swapaxes(-1, -2)
-    a_norms, b_norms = (np.sqrt(np.einsum("...i,...i->...", x, x, dtype=np.float64)) for x in pair)
-    gains = np.asarray((a_norms * b_norms).sum(-1))  # one for each expert
+    a_norms, b_norms = _row_norms(a), _row_norms(b.swapaxes(-1, -2))  # [..., rank]
+    gains = np.asarray((a_norms * b_norms).sum(-1))  # bounds the norm of B @ A, for each expert
     if max(x.max(initial=0) for x in (a_norms, b_norms, gains)) > MAX_GAIN:
         raise AdapterError(
             f"its weights for {shown(module, 160)} would overflow: they can multiply an "
@@ -48,15 +47,19 @@ def check_update(module: str, a: Array, b: Array) -> None:
         )
 
 
+def _row_norms(matrix: Array) -> NDArray[np.float64]:
+    return np.sqrt(np.einsum("...i,...i->...", matrix, matrix, dtype=np.float64))
+
+
 def _parse_safetensors(name: str, data: bytes) -> dict[str, Array]:
     try:
         tensors = safetensors.deserialize(data)
     except safetensors.SafetensorError as error:
         raise AdapterError(f"its {name} is truncated or damaged: {first_line(error)}") from None
-    return {key: _widen(key, tensor).reshape(tensor["shape"]) for key, tensor in tensors}
+    return {key: _to_float32(key, tensor).reshape(tensor["shape"]) for key, tensor in tensors}
 
 
-def _widen(key: str, tensor: dict[str, Any]) -> Array:
+def _to_float32(key: str, tensor: dict[str, Any]) -> Array:
     dtype, data = tensor["dtype"], tensor["data"]
     if dtype == "BF16":  # the upper half of a float32
         bits: NDArray[np.uint32] = np.left_shift(np.frombuffer(data, "<u2"), 16, dtype=np.uint32)

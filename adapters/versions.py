@@ -13,152 +13,171 @@ from typing import IO
 from tokenline.errors import TokenlineError, shown
 
 from .archive import temporary_file
-from .cache import Held
-from .folder import Contents
-from .ledger import Ledger
-from .loader import Loader, blamed_on
-from .releases import Change, Release, Terms, Version, no_such_adapter
-from .shelf import Shelf
-from .sources import Incoming
-from .store import Store, StoreError, logging_store_errors
+from .cache import CachedAdapter
+from .folder import AdapterContents
+from .loader import Loader, naming_adapter
+from .release_log import ReleaseLog
+from .releases import Change, ChangeContext, Release, Version, no_such_adapter
+from .sources import IncomingFiles
+from .store import AdapterStore, StoreError, logging_store_errors
+from .version_files import VersionFiles
 
 logger = logging.getLogger("tokenline")
 
 
 class Versions:
-    """Joins the ledger, which says what a name means, to the shelf and the cache."""
+    """Pushes, routes, removes and pins versions, by way of the log, their files and the cache."""
 
-    def __init__(self, store: Store | None, loader: Loader) -> None:
-        self.ledger = Ledger(store, self._follow_change)
+    def __init__(self, store: AdapterStore | None, loader: Loader) -> None:
+        self.release_log = ReleaseLog(store, self._on_change)
         self._loader = loader
         self._cache = loader.cache
-        self._shelf = Shelf(store, loader.cache.budget_bytes)
-        self._fetching = weakref.WeakValueDictionary[str, asyncio.Lock]()  # by digest
-        self._outgoing: dict[str, set[Version]] = {}  # lost traffic to some that have not loaded
+        self._files = VersionFiles(store, loader.cache.budget_bytes)
+        self._download_locks = weakref.WeakValueDictionary[str, asyncio.Lock]()  # by digest
+        # By name: loaded versions that have lost their traffic to versions not yet loaded.
+        self._outgoing: dict[str, set[Version]] = {}
 
     async def stop(self) -> None:
-        await self.ledger.stop()
-        await self._shelf.close()
+        await self.release_log.stop()
+        await self._files.close()
 
     async def push(
-        self, name: str, incoming: Incoming, terms: Terms, *, activate: bool, is_seed: bool = False
+        self,
+        name: str,
+        incoming: IncomingFiles,
+        context: ChangeContext,
+        *,
+        activate: bool,
+        is_initial: bool = False,
     ) -> Version:
-        """A seed changes nothing if any version has its content, so a restart undoes no push."""
+        """Load an adapter, keep its files, and commit it as the name's next version.
+
+        An initial push, one from TOKENLINE_ADAPTERS, changes nothing if any version has its
+        content. So a restart does not undo later pushes.
+        """
         pushed: Version
         rank: int
 
-        async def load(tar: IO[bytes]) -> Held:
+        async def load(tar: IO[bytes]) -> CachedAdapter:
             nonlocal rank
-            contents = await asyncio.to_thread(self._shelf.pack, incoming, tar)
-            rank, main = contents.adapter.rank, self.ledger.get(name).main
+            contents = await asyncio.to_thread(self._files.pack, incoming, tar)
+            rank, main = contents.adapter.rank, self.release_log.get(name).main
             return await self._loader.load(contents, main.digest if main and activate else None)
 
-        def known(release: Release) -> Version | None:
-            """Sending the newest version again makes no other, so a push can be retried."""
-            candidates = release.versions.values() if is_seed else [release.newest]
-            return next((v for v in candidates if v and v.digest == held.digest), None)
+        def find_duplicate(release: Release) -> Version | None:
+            """Find a version with the same content, so that a retried push adds no second one."""
+            candidates = release.versions.values() if is_initial else [release.newest]
+            return next(
+                (version for version in candidates if version and version.digest == cached.digest),
+                None,
+            )
 
         def decide(release: Release) -> Change | None:
             nonlocal pushed
-            terms.check(name, release)
-            same = known(release)
-            pushed = same or Version(release.last_number + 1, held.digest, rank)
+            context.check(name, release)
+            duplicate = find_duplicate(release)
+            pushed = duplicate or Version(release.last_number + 1, cached.digest, rank)
             traffic = {pushed.number: 100.0} if activate else None
-            if same is None:
-                return Change(name, "push", pushed, traffic, terms.by)
-            if is_seed or traffic in (None, release.traffic):
+            if duplicate is None:
+                return Change(name, "push", pushed, traffic, context.by)
+            if is_initial or traffic in (None, release.traffic):
                 return None
-            return Change(name, "traffic", traffic=traffic, by=terms.by)
+            return Change(name, "traffic", traffic=traffic, by=context.by)
 
-        self.ledger.check_store_is_up()
+        self.release_log.check_store_is_up()
         with temporary_file() as tar, logging_store_errors():
-            held = await self._loader.in_turn(load(tar))
+            cached = await self._loader.under_cache_lock(load(tar))
             try:
-                if not (is_seed and known(self.ledger.get(name))):
-                    await self._shelf.keep(name, held.digest, incoming, tar)
-                await self.ledger.commit(name, decide)
+                if not (is_initial and find_duplicate(self.release_log.get(name))):
+                    await self._files.keep(name, cached.digest, incoming, tar)
+                await self.release_log.commit(name, decide)
             except BaseException:
-                self._loader.retire(held.digest)
+                self._loader.retire(cached.digest)
                 raise
             finally:
-                self._loader.unpin(held)
+                self._loader.unpin(cached)
         return pushed
 
-    async def set_traffic(self, name: str, traffic: Mapping[int, float], terms: Terms) -> None:
-        """Each version must load first, so traffic never goes to one that cannot serve."""
+    async def set_traffic(
+        self, name: str, traffic: Mapping[int, float], context: ChangeContext
+    ) -> None:
+        """Load every version that gets a share, and only then commit the shares."""
 
         def decide(release: Release) -> Change | None:
             if not release.versions:
                 raise no_such_adapter(name)
-            terms.check(name, release)
+            context.check(name, release)
             shares = release.check_traffic(name, traffic)
             if shares == release.traffic:
                 return None
-            return Change(name, "traffic", traffic=shares, by=terms.by)
+            return Change(name, "traffic", traffic=shares, by=context.by)
 
-        decide(release := self.ledger.get(name))
+        release = self.release_log.get(name)
+        decide(release)  # refuses a bad change before anything is loaded
         for version in [release.versions[number] for number in traffic if traffic[number]]:
             self._loader.unpin(await self.pin(name, version))
         with logging_store_errors():
-            await self.ledger.commit(name, decide)
+            await self.release_log.commit(name, decide)
 
-    async def remove(self, name: str, terms: Terms) -> None:
+    async def remove(self, name: str, context: ChangeContext) -> None:
         def decide(release: Release) -> Change:
             if not release.versions:
                 raise no_such_adapter(name)
-            terms.check(name, release)
-            return Change(name, "remove", by=terms.by)
+            context.check(name, release)
+            return Change(name, "remove", by=context.by)
 
-        versions = list(self.ledger.get(name).versions.values())
+        versions = list(self.release_log.get(name).versions.values())
         with logging_store_errors():
-            await self.ledger.commit(name, decide)
-        self._shelf.forget(name)
+            await self.release_log.commit(name, decide)
+        self._files.forget(name)
         for version in versions:
             if self._cache.get(version.digest):
                 self._loader.retire(version.digest)
 
-    async def pin(self, name: str, version: Version) -> Held:
-        if held := self._cache.pin(version.digest):
-            return held
+    async def pin(self, name: str, version: Version) -> CachedAdapter:
+        """Return a version pinned, after fetching and loading it if it is not in memory."""
+        if cached := self._cache.pin(version.digest):
+            return cached
 
-        async def load(read: Callable[[], Contents]) -> Held:
+        async def load(read: Callable[[], AdapterContents]) -> CachedAdapter:
             return self._cache.pin(version.digest) or await self._loader.load(
                 await asyncio.to_thread(read)
             )
 
-        # Requests share one download, and it runs out of turn, so that other adapters may load.
-        async with self._fetching_alone(version.digest):
-            if held := self._cache.pin(version.digest):
-                return held
-            with blamed_on(name), logging_store_errors():
+        # Requests share one download, and it runs outside the cache's lock.
+        async with self._download_lock(version.digest):
+            if cached := self._cache.pin(version.digest):
+                return cached
+            with naming_adapter(name), logging_store_errors():
                 async with self.fetch(name, version) as read:
-                    return await self._loader.in_turn(load(read))
+                    return await self._loader.under_cache_lock(load(read))
 
-    def pin_stand_in(self, name: str) -> tuple[Version, Held] | None:
-        """For when the store is down: a loaded version that has traffic, or had it until now."""
+    def pin_fallback(self, name: str) -> tuple[Version, CachedAdapter] | None:
+        """While the store is down, pin a loaded version that has traffic or had it until now."""
         outgoing = sorted(self._outgoing.get(name, ()), key=lambda version: -version.number)
-        for version in [*self.ledger.get(name).live, *outgoing]:
-            if held := self._cache.pin(version.digest):
-                return version, held
+        for version in [*self.release_log.get(name).live, *outgoing]:
+            if cached := self._cache.pin(version.digest):
+                return version, cached
         return None
 
     def fetch(
         self, name: str, version: Version
-    ) -> AbstractAsyncContextManager[Callable[[], Contents]]:
-        self.ledger.check_store_is_up()
-        return self._shelf.fetch(name, version.digest)
+    ) -> AbstractAsyncContextManager[Callable[[], AdapterContents]]:
+        self.release_log.check_store_is_up()
+        return self._files.fetch(name, version.digest)
 
-    def is_named(self, digest: str) -> bool:
-        live = (release.live for release in self.ledger.releases().values())
+    def is_referenced(self, digest: str) -> bool:
+        """Return whether a version with this digest has traffic, or is still being replaced."""
+        live = (release.live for release in self.release_log.releases().values())
         groups = (*live, *self._outgoing.values())
         return any(version.digest == digest for group in groups for version in group)
 
     @asynccontextmanager
-    async def _fetching_alone(self, digest: str) -> AsyncIterator[None]:
-        """Those that wait give up once the store is down, as a download may hang for long."""
-        lock = self._fetching.setdefault(digest, asyncio.Lock())
+    async def _download_lock(self, digest: str) -> AsyncIterator[None]:
+        """Hold the lock for downloading `digest`. Waiters give up once the store is down."""
+        lock = self._download_locks.setdefault(digest, asyncio.Lock())
         while True:
-            self.ledger.check_store_is_up()
+            self.release_log.check_store_is_up()
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):
                     await lock.acquire()
@@ -168,15 +187,16 @@ class Versions:
         finally:
             lock.release()
 
-    def _follow_change(self, name: str, before: list[Version]) -> None:
-        """A name that is in use here gets its new weights ahead of the requests for them."""
+    def _on_change(self, name: str, before: list[Version]) -> None:
+        """Load a name's new versions ahead of requests, if its old ones are loaded here."""
         if loaded := {version for version in before if self._cache.get(version.digest)}:
             self._outgoing.setdefault(name, set()).update(loaded)
         if name in self._outgoing:
-            self._loader.in_background(self._hand_over(name))
+            self._loader.in_background(self._replace_outgoing(name))
 
-    async def _hand_over(self, name: str) -> None:
-        release = self.ledger.get(name)
+    async def _replace_outgoing(self, name: str) -> None:
+        """Load the versions that now have traffic, and then retire those that lost it."""
+        release = self.release_log.get(name)
         revision = release.revision
         while release.revision == revision:  # or a later change has taken this over
             try:

@@ -15,21 +15,21 @@ class Caller:
     id: str  # owns streams and stored responses; a tenant keeps its id when its key is replaced
     tenant: str | None = None
     usable_adapters: Sequence[str] = ("*",)  # glob patterns
-    own_adapters: Sequence[str] = ()  # the same, for those that it may also change
-    may_push_templates: bool = False  # asked only of a tenant
+    own_adapters: Sequence[str] = ()  # glob patterns for those that it may also change
+    may_push_templates: bool = False  # applies only to tenants
     weight: float = 1.0
     max_sequences: int | None = None  # running and waiting together
     tokens_per_minute: int | None = None
 
     def may_use(self, adapter_name: str) -> bool:
-        """For a whole name. The registry takes the version off `name@2` before it asks."""
+        """Return whether the caller may use an adapter. The name has no `@version`."""
         return _matches(adapter_name, self.usable_adapters)
 
     def may_change(self, adapter_name: str) -> bool:
         return self.may_use(adapter_name) and _matches(adapter_name, self.own_adapters)
 
     def check_change(self, adapter_name: str) -> None:
-        """To a tenant, another's adapter does not exist, so it gets the error of a wrong name."""
+        """Raise unless the caller may change the adapter. Other tenants' ones give a 404."""
         if not self.may_use(adapter_name):
             raise NotFoundError(f"there is no adapter named {shown(adapter_name)}", param="adapter")
         if not self.may_change(adapter_name):
@@ -39,9 +39,10 @@ class Caller:
 ANYONE = Caller(id="anyone")
 API_KEY_HOLDER = Caller(id="api-key")
 ADMIN = Caller(id="admin-key", own_adapters=("*",))
-STRANGER = Caller(id="stranger", usable_adapters=())  # has no key, at an open route, with tenants
+# Someone with no key, at a route that needs none, on a service that has tenants.
+STRANGER = Caller(id="stranger", usable_adapters=())
 
-# For what has no request at hand: the log, and BentoML's hook for metrics.
+# For code that has no request at hand: the log, and BentoML's hook for metrics.
 CURRENT_CALLER = ContextVar("caller", default=ANYONE)
 
 

@@ -26,6 +26,8 @@ class TokenlineError(Exception):
 
 
 class BadRequestError(TokenlineError):
+    """A request that is malformed, or has a value out of range."""
+
     status = 400
     type = "invalid_request_error"
     code = "invalid_value"
@@ -58,60 +60,79 @@ class AdapterError(BadRequestError):
 
 
 class UnauthorizedError(TokenlineError):
+    """A key that is missing or not known."""
+
     status = 401
     type = "authentication_error"
     code = "invalid_api_key"
 
 
 class ForbiddenError(TokenlineError):
+    """An action that this key, origin or host is not allowed."""
+
     status = 403
     type = "permission_error"
     code = "forbidden"
 
 
 class NotFoundError(TokenlineError):
+    """A model, adapter or stored object that does not exist, or that the caller may not see."""
+
     status = 404
     type = "invalid_request_error"
     code = "model_not_found"
 
 
 class GoneError(TokenlineError):
+    """A stream that can no longer be resumed."""
+
     status = 410
     type = "invalid_request_error"
     code = "stream_gone"
 
 
 class PreconditionError(TokenlineError):
+    """An `If-Match` or `If-None-Match` header that does not hold."""
+
     status = 412
     type = "invalid_request_error"
     code = "precondition_failed"
 
 
 class TooLargeError(TokenlineError):
+    """A request body or an upload that is over its size limit."""
+
     status = 413
     type = "invalid_request_error"
     code = "body_too_large"
 
 
 class OverloadedError(TokenlineError):
+    """A request that is over a limit on load or usage, and may be tried again later."""
+
     status = 429
     type = "rate_limit_error"
     code = "queue_full"
 
 
 class UnavailableError(TokenlineError):
+    """A request that the service cannot take now, as while it starts or stops."""
+
     status = 503
     code = "not_ready"
 
 
 def first_line(error: BaseException) -> str:
-    """A library's exception, cut to what fits in a one-line message."""
+    """Cut a library's exception down to what fits in a one-line message."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
 
 
 def hub_refusal(error: BaseException | None) -> str | None:
-    """Why the model hub refused a download, if it did. Its own message is "401 Client Error"."""
+    """Explain why the model hub refused a download, or return None if it did not.
+
+    The hub's own message says only "401 Client Error".
+    """
     reasons = {
         "GatedRepoError": "it is gated: accept its terms on the hub, and set HF_TOKEN to a token "
         "of that account",
@@ -129,6 +150,6 @@ def hub_refusal(error: BaseException | None) -> str | None:
 
 
 def shown(value: object, limit: int = 80) -> str:
-    """A user's value as it may stand in a message: quoted, escaped and short."""
+    """Quote, escape and shorten a user's value, for use in a message."""
     text = repr(value[: limit + 1] if isinstance(value, str | list | tuple) else value)
     return text if len(text) <= limit else f"{text[:limit]}..."

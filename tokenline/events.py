@@ -16,6 +16,8 @@ EVENTS_PER_TURN = 64  # the most that one stream sends before it lets others use
 
 @dataclass(frozen=True, slots=True)
 class TokenLogprob:
+    """A token's log probability, with the likeliest tokens at its position in `top`."""
+
     token_id: int
     piece: bytes  # the token's own bytes, which may be part of a character
     logprob: float
@@ -38,6 +40,8 @@ class ToolCallDelta:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
+    """The token counts of one request."""
+
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
@@ -46,6 +50,8 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Start:
+    """The first event of a stream: which model and adapter answer, and to what prompt."""
+
     id: str
     model: str
     adapter: str | dict[str, float] | None
@@ -74,6 +80,8 @@ class Delta:
 
 @dataclass(frozen=True, slots=True)
 class Done:
+    """The last event of a stream, after every choice has finished."""
+
     usage: Usage
 
 
@@ -90,6 +98,7 @@ class Completion:
 
 
 async def collect(events: AsyncGenerator[Event, None]) -> Completion:
+    """Read a stream to its end, and join it into a whole reply."""
     joiner = _Joiner()
     async with aclosing(events):
         start = await anext(events)
@@ -100,7 +109,7 @@ async def collect(events: AsyncGenerator[Event, None]) -> Completion:
 
 
 def join_choices(events: Iterable[object]) -> tuple[list[Delta], Usage]:
-    """The choices and the usage, from what follows a stream's start."""
+    """Join the events that follow a stream's `Start` into its choices and its usage."""
     joiner = _Joiner()
     for event in events:
         joiner.add(event)
@@ -108,7 +117,7 @@ def join_choices(events: Iterable[object]) -> tuple[list[Delta], Usage]:
 
 
 class _Joiner:
-    """Folds events in as they come, so that a long reply is not gone through at its end."""
+    """Joins events as they come, so that a long reply needs no second pass at its end."""
 
     def __init__(self) -> None:
         self._choices: dict[int, _Choice] = {}
@@ -126,6 +135,8 @@ class _Joiner:
 
 
 class _Choice:
+    """Joins the deltas of one choice."""
+
     def __init__(self, first: Delta) -> None:
         self._first = first
         self._text, self._reasoning = StringIO(newline=""), StringIO(newline="")

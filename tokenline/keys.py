@@ -73,7 +73,7 @@ def key_digest(key: bytes) -> str:
 
 
 def decode(content: bytes) -> str:
-    """Editors on Windows may add a byte order mark, or save as UTF-16."""
+    """Decode the file. Editors on Windows may add a byte order mark, or save as UTF-16."""
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
@@ -110,12 +110,16 @@ def _explain(error: ValidationError) -> str:
 
 
 def _callers_by_digest(tenants: dict[str, Tenant]) -> dict[str, Caller]:
-    num_listing = Counter(pattern for each in tenants.values() for pattern in set(each.adapters))
+    num_tenants_by_pattern = Counter(
+        pattern for each in tenants.values() for pattern in set(each.adapters)
+    )
     callers = {}
     for name, tenant in tenants.items():
         own_adapters = tenant.may_push or []
         if own_adapters is True:  # what another tenant lists too is shared, and so is nobody's own
-            own_adapters = [pattern for pattern in tenant.adapters if num_listing[pattern] == 1]
+            own_adapters = [
+                pattern for pattern in tenant.adapters if num_tenants_by_pattern[pattern] == 1
+            ]
         caller = Caller(
             id=f"tenant:{name}",
             tenant=name,
@@ -131,10 +135,13 @@ def _callers_by_digest(tenants: dict[str, Tenant]) -> dict[str, Caller]:
 
 
 class KeysFile:
-    """The tenants of a file that may change at any time. A bad edit leaves them as they were."""
+    """Finds tenants by their keys, and reloads the file when it changes.
+
+    A bad edit is logged, and leaves the tenants as they were.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.is_refused = False  # what is in the file now is not what is in force
+        self.is_refused = False  # the file has a bad edit, so older keys are in force
         self._path = path
         self._text: str | None = None
         self._callers: dict[str, Caller] = {}
@@ -147,17 +154,17 @@ class KeysFile:
             raise StartupError(f"TOKENLINE_KEYS_FILE={shown(str(path), 200)}: {error}") from None
 
     def find(self, key: bytes) -> Caller | None:
-        """The look-up is by digest, so the time that it takes says nothing of a key."""
+        """Return the key's tenant. The look-up is by digest, so its timing reveals no key."""
         return self._callers.get(key_digest(key)) if key else None
 
     async def refresh(self) -> None:
-        """Afterwards, any edit that is older than `CHECK_SECONDS` has been seen."""
+        """Reload the file if the last check is more than `CHECK_SECONDS` ago."""
         async with self._checking:
             if time.monotonic() - self._checked_at >= CHECK_SECONDS:
                 await asyncio.get_running_loop().run_in_executor(_reader, self._check)
 
     def _check(self) -> None:
-        """Content is compared, as a quick edit may keep the size and time."""
+        """Reload, and log each new problem once."""
         try:
             self._load()
         except KeysFileError as error:
@@ -178,7 +185,7 @@ class KeysFile:
         text = decode(content)
         if self._callers and not text.strip():  # as it is for a moment while an editor saves
             raise KeysFileError(f"it is empty; to remove every tenant, leave `version = {VERSION}`")
-        if text != self._text:
+        if text != self._text:  # not the size and mtime, which a quick edit may keep
             tenants = parse_tenants(text)
             self._callers, self._text = _callers_by_digest(tenants), text
             logger.info("Read %d tenants from TOKENLINE_KEYS_FILE.", len(tenants))

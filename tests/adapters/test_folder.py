@@ -37,7 +37,7 @@ def write_pickle(path, content):
 
 
 def test_each_field_of_pefts_config_is_honoured_or_has_no_effect_or_is_refused():
-    classified = [*config.Config.model_fields, *config.NO_EFFECT, *config.REFUSED]
+    classified = [*config.LoraConfig.model_fields, *config.NO_EFFECT, *config.REFUSED]
     assert sorted(classified) == sorted(field.name for field in dataclasses.fields(peft.LoraConfig))
 
 
@@ -54,7 +54,7 @@ def test_each_of_pefts_init_methods_is_known(tmp_path):
 
 def test_the_defaults_are_pefts():
     defaults = peft.LoraConfig()
-    for name, field in config.Config.model_fields.items():
+    for name, field in config.LoraConfig.model_fields.items():
         if not field.is_required():
             assert (field.default or None) == (getattr(defaults, name) or None), name
 

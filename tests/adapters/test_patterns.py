@@ -36,7 +36,7 @@ def test_a_pattern_that_would_take_too_much_time_or_memory_is_refused(pattern, c
 
 def test_a_rank_for_each_module_of_a_large_model_is_compiled_once():
     ranks = {f"layers.{layer}.q_proj": layer + 1 for layer in range(560)}
-    parsed = config.Config(peft_type="LORA", rank_pattern=ranks)
+    parsed = config.LoraConfig(peft_type="LORA", rank_pattern=ranks)
     assert parsed.rank("model.layers.559.q_proj") == 560
     num_compiled = config._compiled.cache_info().misses
     assert parsed.rank("model.layers.558.q_proj") == 559

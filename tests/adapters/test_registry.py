@@ -10,7 +10,7 @@ import time
 import huggingface_hub
 import pytest
 
-from adapters import stillness, watched
+from adapters import watched
 from adapters.registry import AdapterRegistry, Entry
 from tests.support.adapters import (
     ADAPTER_BYTES,
@@ -275,7 +275,7 @@ async def test_the_wait_for_a_writer_ends(registry, directory, monkeypatch):
 
 
 async def test_files_from_a_clock_that_is_ahead_are_served(registry, directory, monkeypatch):
-    monkeypatch.setattr(stillness, "STILL_SECONDS", 0.05)
+    monkeypatch.setattr(watched, "SETTLE_SECONDS", 0.05)
     os.utime(directory / "a" / "adapter_config.json", (time.time() + 3600,) * 2)
     assert await digest_of(registry, "a") == read_adapter(directory / "a").digest
 

@@ -9,10 +9,10 @@ import shutil
 import pytest
 from obstore.store import LocalStore
 
-from adapters import ledger, objects
+from adapters import object_stores, release_log
 from adapters.registry import AdapterRegistry
-from adapters.releases import Terms
-from adapters.store import Store, StoreError
+from adapters.releases import ChangeContext
+from adapters.store import AdapterStore, StoreError
 from tests.adapters.test_registry import FILES, Books, digest_of, until
 from tests.support.adapters import read_adapter, tar_of, write_adapter
 from tokenline.errors import AdapterError, NotFoundError, PreconditionError, StartupError
@@ -33,7 +33,7 @@ def folders(tmp_path):
 @pytest.fixture
 async def replica(store, monkeypatch):
     """Starts one more."""
-    monkeypatch.setattr(ledger, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(release_log, "POLL_SECONDS", 0.02)
     running = []
 
     async def start(place=store, **sources):
@@ -52,11 +52,11 @@ async def version_of(registry, choice):
 
 
 def knows(registry, name, traffic):
-    return lambda: registry._ledger.get(name).traffic == traffic
+    return lambda: registry._release_log.get(name).traffic == traffic
 
 
 async def test_a_restart_finds_every_version_with_no_source_left(replica, folders, monkeypatch):
-    monkeypatch.setattr(ledger, "SNAPSHOT_EVERY", 3)
+    monkeypatch.setattr(release_log, "SNAPSHOT_EVERY", 3)
     first, name = await replica(), "客服 @%?#"
     digests = [(await first.put(name, folder)).digest for folder in folders[:4]]
     release = await first.set_traffic(name, {1: 12.5, 4: 87.5})
@@ -70,7 +70,7 @@ async def test_a_restart_finds_every_version_with_no_source_left(replica, folder
 
 
 async def test_a_snapshot_gives_the_same_state_as_the_log(replica, folders, store, monkeypatch):
-    monkeypatch.setattr(ledger, "SNAPSHOT_EVERY", 3)
+    monkeypatch.setattr(release_log, "SNAPSHOT_EVERY", 3)
     first = await replica()
     for folder in folders[:3]:
         await first.put("x", folder)
@@ -83,7 +83,7 @@ async def test_a_snapshot_gives_the_same_state_as_the_log(replica, folders, stor
 
 async def test_layout_1_is_as_documented(replica, folders, store):
     """A store outlives releases, so neither its files nor a digest may change."""
-    await (await replica()).put("x", folders[0], Terms(by="me"))
+    await (await replica()).put("x", folders[0], ChangeContext(by="me"))
     digest = "853bb49b6f979fc55d7d8f8a156751ef5ed3f555d386835517f2124ab8b49de9"
     files = {path.relative_to(store).as_posix() for path in store.rglob("*.*")}
     assert files == {"layout.json", "changes/000000000001.json", f"content/{digest}.tar"}
@@ -130,7 +130,7 @@ async def test_racing_pushes_each_get_a_number_of_their_own(replica, folders):
 
 async def test_of_racing_pushes_with_one_etag_only_one_wins(replica, folders):
     replicas = [await replica() for _ in range(4)]
-    terms = Terms(if_match=(await replicas[0].put("x", folders[7])).etag)
+    terms = ChangeContext(if_match=(await replicas[0].put("x", folders[7])).etag)
     for registry in replicas:
         await until(knows(registry, "x", {1: 100}))
     pushes = map(lambda r, f: r.put("x", f, terms, activate=False), replicas, folders)
@@ -140,23 +140,23 @@ async def test_of_racing_pushes_with_one_etag_only_one_wins(replica, folders):
 
 
 async def test_a_write_whose_answer_was_lost_counts_once(replica, folders, monkeypatch):
-    registry, create = await replica(), Store._create
+    registry, create = await replica(), AdapterStore._create
 
     async def twice(self, key, data):
         await create(self, key, data)
         return await create(self, key, data)
 
-    monkeypatch.setattr(Store, "_create", twice)
-    entry = await registry.put("x", folders[0], Terms(if_none_match="*"))
+    monkeypatch.setattr(AdapterStore, "_create", twice)
+    entry = await registry.put("x", folders[0], ChangeContext(if_none_match="*"))
     assert (entry.version, entry.etag) == (1, '"r1"')
 
 
 async def test_a_store_that_ignores_conditions_or_lost_its_log_takes_no_change(
     replica, folders, store, monkeypatch
 ):
-    registry, put = await replica(), Store._put
+    registry, put = await replica(), AdapterStore._put
     with monkeypatch.context() as patch, pytest.raises(StoreError) as caught:
-        patch.setattr(Store, "_put", lambda *arguments, **_: put(*arguments, overwrite=True))
+        patch.setattr(AdapterStore, "_put", lambda *arguments, **_: put(*arguments, overwrite=True))
         await registry.put("x", folders[0])
     assert "ignores conditional writes" in caught.value.detail
     await registry.put("x", folders[0])
@@ -172,7 +172,7 @@ async def test_each_replica_logs_a_change_and_loads_ahead_what_it_serves(replica
     await until(knows(second, "x", {1: 100}))
     await digest_of(second, "x")
     with caplog.at_level(logging.INFO, "tokenline"):
-        new = (await first.put("x", folders[1], Terms(by="acme"))).digest
+        new = (await first.put("x", folders[1], ChangeContext(by="acme"))).digest
         await until(lambda: second.is_loaded(new) and not second.is_loaded(old))
     line = f"change=2 push adapter='x' version=2 digest={new} traffic=2:100 by='acme'"
     assert caplog.messages.count(line) == 2
@@ -190,10 +190,10 @@ async def test_a_name_goes_on_serving_until_its_new_weights_can_be_fetched(
 
     first, second = await replica(x=folders[0]), await replica(x=folders[0])
     with monkeypatch.context() as patch:
-        patch.setattr(Store, "read_content", fail)
+        patch.setattr(AdapterStore, "read_content", fail)
         await first.put("x", folders[1])
         await until(knows(second, "x", {2: 100}))
-        patch.setattr(Store, "read_change", fail)
+        patch.setattr(AdapterStore, "read_change", fail)
         await until(lambda: second.is_store_up is False)
         assert await version_of(second, "x") == 1
         for refused in (version_of(second, "x@2"), second.put("x", folders[2])):
@@ -225,7 +225,7 @@ async def test_a_source_may_be_a_prefix_or_a_tar_in_a_bucket(replica, tmp_path, 
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates" / "tool_use.jinja").write_text("x")
     (folder.parent / "run.tar").write_bytes(tar_of(folder))
-    monkeypatch.setattr(objects, "open_url", lambda url: LocalStore(tmp_path / url[5:]))
+    monkeypatch.setattr(object_stores, "open_url", lambda url: LocalStore(tmp_path / url[5:]))
     registry = await replica()
     for source in ("s3://bucket/run", "s3://bucket/run.tar"):
         assert (await registry.put("x", source)).digest == read_adapter(folder).digest

@@ -34,7 +34,7 @@ def byte_tokenizer():
 
 @pytest.fixture(autouse=True)
 def _read_at_once(monkeypatch):
-    monkeypatch.setattr("adapters.stillness.STILL_SECONDS", 0)
+    monkeypatch.setattr("adapters.watched.SETTLE_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")

@@ -41,7 +41,7 @@ from tokenline.text.codec import Codec
 
 if TYPE_CHECKING:
     from adapters.registry import AdapterRegistry, Entry
-    from adapters.resolver import Used
+    from adapters.resolver import PinnedAdapter
 
 MAX_ADAPTER_CODECS = 8
 logger = logging.getLogger("tokenline")
@@ -252,7 +252,7 @@ class Engine:
     @asynccontextmanager
     async def _using(
         self, adapter: str | Mapping[str, float] | None, caller: Caller, user: str | None = None
-    ) -> AsyncIterator[tuple[Codec, ModelInfo, "Used | None"]]:
+    ) -> AsyncIterator[tuple[Codec, ModelInfo, "PinnedAdapter | None"]]:
         """Pin an adapter, and give its tokenizer and its vocabulary size with it."""
         if adapter is None:
             yield self.codec, self.info, None

@@ -27,16 +27,16 @@ from tokenline.errors import BadRequestError, shown
 from tokenline.layout import import_part
 
 if TYPE_CHECKING:
-    from adapters.releases import Release, Terms
+    from adapters.releases import ChangeContext, Release
 
 STALL_SECONDS = 60.0
 router = APIRouter(prefix="/v1/adapters", tags=["adapters"], route_class=ParsedRoute)
 
 
-def terms_for(exchange: Exchange, **conditions: str | None) -> "Terms":
+def change_context(exchange: Exchange, **conditions: str | None) -> "ChangeContext":
     by = exchange.caller.tenant or exchange.caller.id
-    terms: Terms = import_part("adapters.releases").Terms(by=by, **conditions)
-    return terms
+    context: ChangeContext = import_part("adapters.releases").ChangeContext(by=by, **conditions)
+    return context
 
 
 async def _checked_terms(
@@ -44,9 +44,9 @@ async def _checked_terms(
     exchange: CurrentExchange,
     if_match: Annotated[str | None, Header(description="The ETag, version or digest.")] = None,
     if_none_match: Annotated[str | None, Header(description="`*` for a new name only.")] = None,
-) -> "Terms":
+) -> "ChangeContext":
     exchange.caller.check_change(name)
-    return terms_for(exchange, if_match=if_match, if_none_match=if_none_match)
+    return change_context(exchange, if_match=if_match, if_none_match=if_none_match)
 
 
 CheckedTerms = Annotated[Any, Depends(_checked_terms)]
@@ -89,11 +89,11 @@ async def list_versions(name: str, exchange: CurrentExchange, response: Response
     ),
 )
 async def put_traffic(
-    name: str, terms: CheckedTerms, exchange: CurrentExchange, response: Response
+    name: str, context: CheckedTerms, exchange: CurrentExchange, response: Response
 ) -> VersionList:
     """Split, promote or roll back. Requests with the same `user` stay on one version."""
     body = await exchange.validate(TrafficBody)
-    release = await exchange.engine.adapters.set_traffic(name, body.shares, terms)
+    release = await exchange.engine.adapters.set_traffic(name, body.shares, context)
     return _version_list(release, exchange, response)
 
 
@@ -108,7 +108,7 @@ async def put_traffic(
 )
 async def put_adapter(
     name: str,
-    terms: CheckedTerms,
+    context: CheckedTerms,
     exchange: CurrentExchange,
     http: HttpRequest,
     response: Response,
@@ -121,19 +121,19 @@ async def put_adapter(
         declared = http.headers.get("content-length", "")
         adapters.check_upload_size(int(declared) if declared.isdecimal() else 0)
         chunks, check = _until_stalled(http.stream()), partial(check_may_upload, exchange)
-        entry = await adapters.upload(name, chunks, terms, activate=activate, check_files=check)
+        entry = await adapters.upload(name, chunks, context, activate=activate, check_files=check)
     else:
         check_may_name_source(exchange, "source")
         body = await exchange.validate(AdapterBody)
-        entry = await adapters.put(name, body.source, terms, activate=activate)
+        entry = await adapters.put(name, body.source, context, activate=activate)
     response.headers["ETag"] = str(entry.etag)
     return AdapterEntry.model_validate(entry)
 
 
 @router.delete("/{name:path}", status_code=204)
-async def delete_adapter(name: str, terms: CheckedTerms, exchange: CurrentExchange) -> None:
+async def delete_adapter(name: str, context: CheckedTerms, exchange: CurrentExchange) -> None:
     """Remove a name and its versions. Running requests finish on the weights that they have."""
-    await exchange.engine.adapters.remove(name, terms)
+    await exchange.engine.adapters.remove(name, context)
 
 
 async def _until_stalled(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

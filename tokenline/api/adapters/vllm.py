@@ -4,7 +4,7 @@ from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from tokenline.api.adapters.routes import check_new_name, terms_for
+from tokenline.api.adapters.routes import change_context, check_new_name
 from tokenline.api.adapters.shapes import Source
 from tokenline.api.adapters.tenants import check_may_name_source
 from tokenline.api.body import Body
@@ -38,9 +38,9 @@ async def load_lora_adapter(body: LoadBody, exchange: CurrentExchange) -> str:
     exchange.caller.check_change(name)
     check_may_name_source(exchange, "lora_path")
     check_new_name(exchange, name)
-    terms = terms_for(exchange, if_none_match=None if body.load_inplace else "*")
+    context = change_context(exchange, if_none_match=None if body.load_inplace else "*")
     try:
-        await exchange.engine.adapters.put(name, body.lora_path, terms)
+        await exchange.engine.adapters.put(name, body.lora_path, context)
     except PreconditionError:
         message = f"adapter {shown(name)} has already been loaded: set load_inplace to replace it"
         raise BadRequestError(message, param="lora_name") from None
@@ -54,5 +54,5 @@ async def load_lora_adapter(body: LoadBody, exchange: CurrentExchange) -> str:
 async def unload_lora_adapter(body: UnloadBody, exchange: CurrentExchange) -> str:
     """Remove a name and its versions."""
     exchange.caller.check_change(body.lora_name)
-    await exchange.engine.adapters.remove(body.lora_name, terms_for(exchange))
+    await exchange.engine.adapters.remove(body.lora_name, change_context(exchange))
     return f"Success: LoRA adapter '{body.lora_name}' removed successfully."

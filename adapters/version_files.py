@@ -15,21 +15,21 @@ from typing import IO
 from tokenline.errors import AdapterError
 
 from .archive import read_tar, temporary_file, write_tar
-from .folder import Contents, parse_files, read_folder
-from .sources import Incoming
-from .store import Store
+from .folder import AdapterContents, parse_files, read_folder
+from .sources import IncomingFiles
+from .store import AdapterStore
 
 
-class Shelf:
+class VersionFiles:
     """Keeps and fetches the files of versions, by name and digest."""
 
-    def __init__(self, store: Store | None, max_bytes: int) -> None:
+    def __init__(self, store: AdapterStore | None, max_bytes: int) -> None:
         self._store = store
         self._max_bytes = max_bytes
-        self._places: dict[str, dict[str, Path]] = {}  # a folder or a tar, if there is no store
+        self._paths: dict[str, dict[str, Path]] = {}  # a folder or a tar, if there is no store
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
-    def pack(self, incoming: Incoming, tar: IO[bytes]) -> Contents:
+    def pack(self, incoming: IncomingFiles, tar: IO[bytes]) -> AdapterContents:
         """Read a push, and write to `tar` the very bytes that were read. This blocks."""
         files = incoming.read()
         contents = parse_files(files)
@@ -37,47 +37,51 @@ class Shelf:
             write_tar(files, tar)
         return contents
 
-    async def keep(self, name: str, digest: str, incoming: Incoming, tar: IO[bytes]) -> None:
+    async def keep(self, name: str, digest: str, incoming: IncomingFiles, tar: IO[bytes]) -> None:
+        """Keep a version's files for later loads. `tar` is the one that `pack` wrote."""
         if self._store:
             await self._store.write_content(digest, tar)
             return
-        known = self._places.get(name, {}).get(digest)
-        if not (known and self._is_own(known)):
-            place = incoming.folder or await asyncio.to_thread(_copy, tar, self._scratch_folder())
-            self._places.setdefault(name, {})[digest] = place
+        known = self._paths.get(name, {}).get(digest)
+        if not (known and self._is_temporary(known)):
+            path = incoming.folder or await asyncio.to_thread(_copy, tar, self._scratch_folder())
+            self._paths.setdefault(name, {})[digest] = path
 
     @asynccontextmanager
-    async def fetch(self, name: str, digest: str) -> AsyncIterator[Callable[[], Contents]]:
+    async def fetch(self, name: str, digest: str) -> AsyncIterator[Callable[[], AdapterContents]]:
         """Bring the files to this machine, and give a blocking function that reads them."""
         if self._store is None:
-            place = self._places.get(name, {}).get(digest)
-            yield lambda: self._read_place(place, digest)
+            path = self._paths.get(name, {}).get(digest)
+            yield lambda: self._read_path(path, digest)
             return
         with temporary_file() as tar:
             await self._store.read_content(digest, tar)
             yield lambda: self._read_tar(tar, digest)
 
     def forget(self, name: str) -> None:
-        if own := [place for place in self._places.pop(name, {}).values() if self._is_own(place)]:
-            asyncio.get_running_loop().run_in_executor(None, _delete, own)
+        """Drop a removed name, and delete its temporary tars."""
+        if temporary := [
+            path for path in self._paths.pop(name, {}).values() if self._is_temporary(path)
+        ]:
+            asyncio.get_running_loop().run_in_executor(None, _delete, temporary)
 
     async def close(self) -> None:
         if self._scratch:
             await asyncio.to_thread(self._scratch.cleanup)
 
-    def _read_place(self, place: Path | None, digest: str) -> Contents:
-        if place and not self._is_own(place):
-            contents = read_folder(place, self._max_bytes)
+    def _read_path(self, path: Path | None, digest: str) -> AdapterContents:
+        if path and not self._is_temporary(path):
+            contents = read_folder(path, self._max_bytes)
             if contents.adapter.digest != digest:
                 advice = "PUT it again to serve the new ones"
                 raise AdapterError(f"its files have changed since they were loaded; {advice}")
             return contents
-        if place is None or not place.exists():
+        if path is None or not path.exists():
             raise AdapterError("its files have been removed; PUT it again")
-        with place.open("rb") as tar:
+        with path.open("rb") as tar:
             return self._read_tar(tar, digest)
 
-    def _read_tar(self, tar: IO[bytes], digest: str) -> Contents:
+    def _read_tar(self, tar: IO[bytes], digest: str) -> AdapterContents:
         contents = parse_files(read_tar(tar, self._max_bytes))
         if contents.adapter.digest != digest:
             raise AdapterError("its stored files do not match its digest; push them again")
@@ -89,8 +93,8 @@ class Shelf:
         )
         return self._scratch.name
 
-    def _is_own(self, place: Path) -> bool:
-        return self._scratch is not None and place.parent == Path(self._scratch.name)
+    def _is_temporary(self, path: Path) -> bool:
+        return self._scratch is not None and path.parent == Path(self._scratch.name)
 
 
 def _copy(tar: IO[bytes], folder: str) -> Path:

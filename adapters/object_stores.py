@@ -1,4 +1,4 @@
-"""Object stores, through obstore. It reads credentials and endpoints from the environment."""
+"""Reads from S3, GCS and Azure through obstore, which takes credentials from the environment."""
 
 import asyncio
 import logging
@@ -48,7 +48,7 @@ async def download(objects: ObjectStore, key: str, file: IO[bytes], max_bytes: i
 
 @contextmanager
 def reading_source() -> Iterator[None]:
-    """The library's messages hold addresses, so they go only to the log."""
+    """Turn obstore's errors into `AdapterError`. Their text holds addresses, so it is logged."""
     try:
         yield
     except FileNotFoundError:
