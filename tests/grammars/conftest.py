@@ -6,6 +6,6 @@ from tokenline.grammars.compiler import GrammarCompiler
 @pytest.fixture(scope="session")
 async def compiler():
     """With less time than the real one, which only makes its refusals quicker."""
-    compiler = GrammarCompiler(lane_cpu_seconds=[0.6])
+    compiler = GrammarCompiler(tier_cpu_seconds=[0.6])
     yield compiler
     await compiler.close()

@@ -16,7 +16,7 @@ from tests.service.hostile_schemas import HOSTILE_SCHEMAS
 from tokenline.errors import BadRequestError
 from tokenline.grammars import compiler as compiler_module
 from tokenline.grammars.compiler import GrammarCompiler
-from tokenline.grammars.lanes import Lane
+from tokenline.grammars.tiers import Tier
 from tokenline.text.constraint import Constraint, RequestSchema, plain_json_lark
 
 INTEGER = {"type": "integer"}
@@ -77,7 +77,7 @@ async def test_time_and_memory_are_bounded(compiler, writer):
         await compile_schema(compiler, INTEGER, write_lark=writer)
 
 
-async def test_a_hang_up_ends_the_process_and_frees_its_lane(compiler, tmp_path):
+async def test_a_hang_up_ends_the_process_and_frees_its_tier(compiler, tmp_path):
     hang = partial(writers.hang, str(tmp_path / "pid"))
     task = asyncio.create_task(compile_schema(compiler, INTEGER, write_lark=hang))
     pid = await first_pid(tmp_path / "pid")
@@ -87,13 +87,13 @@ async def test_a_hang_up_ends_the_process_and_frees_its_lane(compiler, tmp_path)
 
 
 async def test_costly_schemas_do_not_hold_up_a_cheap_one(tmp_path):
-    compiler = GrammarCompiler(lane_cpu_seconds=[0.08, 5])
+    compiler = GrammarCompiler(tier_cpu_seconds=[0.08, 5])
     slow = partial(writers.spin_then_hang, str(tmp_path / "pid"))
     flood = [
         asyncio.create_task(compile_schema(compiler, {"const": n}, write_lark=slow))
         for n in range(3)
     ]
-    await first_pid(tmp_path / "pid")  # so the first outlasted one lane, and went on to the next
+    await first_pid(tmp_path / "pid")  # so the first outlasted one tier, and went on to the next
     async with asyncio.timeout(20):
         await compile_schema(compiler, INTEGER)
     assert not any(task.done() for task in flood)
@@ -102,14 +102,14 @@ async def test_costly_schemas_do_not_hold_up_a_cheap_one(tmp_path):
     await compiler.close()
 
 
-async def test_a_lane_alternates_smallest_and_newest_and_survives_cancelled_turns():
-    lane, order = Lane(1, 0), []
+async def test_a_tier_alternates_smallest_and_newest_and_survives_cancelled_turns():
+    tier, order = Tier(1, 0), []
 
     async def take(size):
-        async with lane.turn(size):
+        async with tier.slot(size):
             order.append(size)
 
-    async with lane.turn(0):
+    async with tier.slot(0):
         tasks = {size: asyncio.create_task(take(size)) for size in (5, 1, 2, 4, 6, 3)}
         await asyncio.sleep(0)
         tasks[3].cancel()

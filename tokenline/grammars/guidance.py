@@ -1,4 +1,4 @@
-"""llguidance, set up alike for the sandbox and the runners, and its errors in our words."""
+"""Sets llguidance up alike for the sandbox and the runners, and rewords its errors."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -40,20 +40,20 @@ class _Pieces:
 
 
 def make_tokenizer(pieces: Sequence[bytes], special_ids: Collection[int]) -> LLTokenizer:
-    """End ids differ from job to job, so it gets an end token of its own, past the last id."""
+    """Build llguidance's tokenizer. Its end token is an extra id, as real ones differ by job."""
     wrapper = TokenizerWrapper(_Pieces(pieces, special_ids))
     return LLTokenizer(wrapper, slices=LLTokenizer.json_slices())
 
 
 def make_matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
-    """A matcher at the grammar's start. If the grammar is faulty, it has an error."""
+    """Return a matcher at the grammar's start. It has an error if the grammar is faulty."""
     matcher = LLMatcher(tokenizer, lark, log_level=0, limits=LIMITS)
     matcher.compute_bitmask()  # some faults show only here
     return matcher
 
 
 def reason_for(error: str) -> str:
-    """llguidance's message speaks of its own grammar and may hold a backtrace, so none is shown."""
+    """Reword llguidance's error, which quotes our generated grammar and may hold a backtrace."""
     headline = error.partition("\n")[0]
     found = (reason for pattern, reason in _REASONS.items() if re.search(pattern, headline))
     return next(found, "it is too large or too complex")
@@ -64,5 +64,5 @@ def refusal(reason: str, param: str) -> UnsupportedError:
 
 
 def subject(param: str) -> str:
-    """What a field such as `guided_regex` or `structured_outputs.regex` holds, in words."""
+    """Say in words what a field such as `guided_regex` or `structured_outputs.regex` holds."""
     return next((name for kind, name in _SUBJECTS.items() if param.endswith(kind)), "JSON schema")

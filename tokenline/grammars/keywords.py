@@ -1,6 +1,6 @@
-"""JSON Schema's keywords: what each holds, what it applies to, and whether a grammar can hold it.
+"""JSON Schema's keywords: their values, the types they apply to, and which a grammar enforces.
 
-A key that is in neither `HELD` nor `NOT_HELD` is an annotation, and restricts nothing.
+A key that is in neither `ENFORCED` nor `NOT_ENFORCED` is an annotation, and restricts nothing.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +13,7 @@ FORMATS = (
 )
 
 
-class Kind(NamedTuple):
+class ValueKind(NamedTuple):
     """What a keyword's value must be."""
 
     description: str
@@ -25,28 +25,28 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-SCHEMA = Kind("a schema", lambda value: True, is_data=False)
-SCHEMAS = Kind("a list of schemas", lambda value: isinstance(value, list), is_data=False)
-SCHEMAS_BY_NAME = Kind("an object", lambda value: isinstance(value, Mapping), is_data=False)
-COUNT = Kind("a whole number, 0 or more", lambda value: type(value) is int and value >= 0)
-_NUMBER = Kind("a finite number", lambda value: type(value) in (int, float))
-_NUMBER_OR_FLAG = Kind("a finite number", lambda value: isinstance(value, int | float))
-_STRING = Kind("a string", lambda value: isinstance(value, str))
-_NAMES = Kind(
+SCHEMA = ValueKind("a schema", lambda value: True, is_data=False)
+SCHEMAS = ValueKind("a list of schemas", lambda value: isinstance(value, list), is_data=False)
+SCHEMAS_BY_NAME = ValueKind("an object", lambda value: isinstance(value, Mapping), is_data=False)
+COUNT = ValueKind("a whole number, 0 or more", lambda value: type(value) is int and value >= 0)
+_NUMBER = ValueKind("a finite number", lambda value: type(value) in (int, float))
+_NUMBER_OR_FLAG = ValueKind("a finite number", lambda value: isinstance(value, int | float))
+_STRING = ValueKind("a string", lambda value: isinstance(value, str))
+_NAMES = ValueKind(
     "a list of strings",
     lambda value: isinstance(value, list) and all(isinstance(name, str) for name in value),
 )
-_TYPE = Kind(
+_TYPE = ValueKind(
     f"one of {', '.join(TYPES)}, or a list of them",
     lambda value: all(name in TYPES for name in _listed(value)),
 )
 
 # By the type of value that they restrict; None stands for every type.
-_HELD_BY_TYPE: dict[str | None, dict[str, Kind]] = {
+_ENFORCED_BY_TYPE: dict[str | None, dict[str, ValueKind]] = {
     None: {
         "type": _TYPE,
-        "const": Kind("a JSON value", lambda value: True),
-        "enum": Kind("a list of JSON values", lambda value: isinstance(value, list)),
+        "const": ValueKind("a JSON value", lambda value: True),
+        "enum": ValueKind("a list of JSON values", lambda value: isinstance(value, list)),
         "$ref": _STRING,
         **dict.fromkeys(("allOf", "anyOf", "oneOf"), SCHEMAS),
     },
@@ -67,7 +67,7 @@ _HELD_BY_TYPE: dict[str | None, dict[str, Kind]] = {
         **dict.fromkeys(("minProperties", "maxProperties"), COUNT),
     },
 }
-_NOT_HELD_BY_TYPE: dict[str | None, tuple[str, ...]] = {
+_NOT_ENFORCED_BY_TYPE: dict[str | None, tuple[str, ...]] = {
     None: ("not", "if", "then", "else", "$dynamicRef", "$recursiveRef"),
     "array": ("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
     "object": (
@@ -75,21 +75,24 @@ _NOT_HELD_BY_TYPE: dict[str | None, tuple[str, ...]] = {
         *("dependencies", "dependentRequired", "dependentSchemas"),
     ),
 }
-HELD = {keyword: kind for kinds in _HELD_BY_TYPE.values() for keyword, kind in kinds.items()}
-NOT_HELD = {keyword for group in _NOT_HELD_BY_TYPE.values() for keyword in group}
+ENFORCED = {
+    keyword: kind for kinds in _ENFORCED_BY_TYPE.values() for keyword, kind in kinds.items()
+}
+NOT_ENFORCED = {keyword for group in _NOT_ENFORCED_BY_TYPE.values() for keyword in group}
 _TYPE_OF = {
     keyword: name
-    for name, group in (*_HELD_BY_TYPE.items(), *_NOT_HELD_BY_TYPE.items())
+    for name, group in (*_ENFORCED_BY_TYPE.items(), *_NOT_ENFORCED_BY_TYPE.items())
     for keyword in group
 }
 
-# Held for most values, but not for all: a lookahead, or a bound near the end of 64 bits.
-HELD_IN_PART = {
-    *_HELD_BY_TYPE["number"],
-    *_HELD_BY_TYPE["string"],
+# Enforced for most values, but not for a lookahead, say, or a bound near the end of 64 bits.
+PARTLY_ENFORCED = {
+    *_ENFORCED_BY_TYPE["number"],
+    *_ENFORCED_BY_TYPE["string"],
     *("patternProperties", "minProperties", "maxProperties"),
 }
-# The second covers what the first does not, so without the first it would forbid more.
+# In each pair, the second applies to whatever the first does not cover. If the first is left out,
+# the second must go too, or it would forbid more than it did.
 DEPENDANTS = (
     ("properties", "additionalProperties"),
     ("patternProperties", "additionalProperties"),
@@ -97,7 +100,9 @@ DEPENDANTS = (
     ("items", "additionalItems"),
 )
 
+# Keywords that do nothing without another.
 _NEEDS = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}
+# The values with which a keyword restricts nothing.
 _ALLOWS_ALL: dict[str, tuple[Any, ...]] = {
     "uniqueItems": (False,),
     "not": (False,),
@@ -110,7 +115,7 @@ _HOLD_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs",
 
 
 def has_effect(keyword: str, node: Mapping[str, Any]) -> bool:
-    """Whether this key of a schema restricts any value."""
+    """Return whether this key of a schema restricts any value."""
     if keyword not in _TYPE_OF or node[keyword] in _ALLOWS_ALL.get(keyword, ()):
         return False
     if (applies_to := _TYPE_OF[keyword]) and "type" in node:
@@ -127,7 +132,7 @@ def has_effect(keyword: str, node: Mapping[str, Any]) -> bool:
 
 
 def children(node: Mapping[str, Any]) -> Iterator[tuple[tuple[str | int, ...], Any]]:
-    """All that may be a schema just below this one, each with the keys that lead to it."""
+    """Yield whatever may be a schema just below this one, each with the keys that lead to it."""
     for key, value in node.items():
         if key in _HOLD_DATA:
             continue
@@ -140,5 +145,5 @@ def children(node: Mapping[str, Any]) -> Iterator[tuple[tuple[str | int, ...], A
 
 
 def subschemas(node: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The same for a schema that has only held keywords, less `true` and `false`."""
+    """Return the schemas just below a flattened one, other than `true` and `false`."""
     return [child for _, child in children(node) if isinstance(child, dict)]

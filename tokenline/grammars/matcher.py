@@ -20,7 +20,7 @@ CACHED_VOCABULARIES = 4
 CACHED_CHEAP_GRAMMARS = 32
 CACHED_COSTLY_GRAMMARS = 4
 COSTLY_COMPILE_SECONDS = 0.05
-WORN_MASK_SECONDS = 1.0
+REBUILD_AFTER_MASK_SECONDS = 1.0
 
 
 @dataclass
@@ -33,14 +33,15 @@ class _Compiled:
     has_failed: bool = False  # a lexer that has hit a limit fails for every copy
 
     @property
-    def is_worn(self) -> bool:
-        return self.has_failed or self.mask_seconds > WORN_MASK_SECONDS
+    def needs_rebuild(self) -> bool:
+        return self.has_failed or self.mask_seconds > REBUILD_AFTER_MASK_SECONDS
 
 
 class Matcher:
-    """One job's place in its grammar. It has no end ids of its own.
+    """Tracks one job's position in its grammar, and says which tokens may come next.
 
-    If the grammar fails, which a very ambiguous one can, a method raises `UnsupportedError`.
+    It knows no end ids: the runner allows those when `is_complete`. If the grammar fails, which a
+    very ambiguous one can, a method raises `UnsupportedError`.
     """
 
     def __init__(self, grammar: Grammar, compiled: _Compiled) -> None:
@@ -52,10 +53,10 @@ class Matcher:
         self._mask: bytes | None = None
 
     def __copy__(self) -> "Matcher":
-        """A matcher at the same place, which goes on without moving this one."""
-        twin = object.__new__(Matcher)
-        vars(twin).update(vars(self), _matcher=self._matcher.deep_copy())
-        return twin
+        """Return a matcher at the same position, which advances without moving this one."""
+        clone = object.__new__(Matcher)
+        vars(clone).update(vars(self), _matcher=self._matcher.deep_copy())
+        return clone
 
     def prepare(self) -> float:
         """Compute the next mask now, and return the seconds that it took. It never raises."""
@@ -68,7 +69,7 @@ class Matcher:
         return seconds
 
     def allowed(self, vocab_size: int) -> NDArray[np.bool_]:
-        """[vocab_size]: the tokens that may come next."""
+        """Return a mask, [vocab_size], of the tokens that may come next."""
         self.prepare()
         self._check()
         bits = np.frombuffer(self._mask or b"", dtype=np.uint8)
@@ -82,10 +83,11 @@ class Matcher:
         self._check()
 
     def is_complete(self) -> bool:
-        """The reply may end here, though a number or free text could still grow."""
+        """Return whether the reply may end here, though a number or free text could still grow."""
         return self._matcher.is_accepting()
 
     def is_exhausted(self) -> bool:
+        """Return whether the reply must end here."""
         return self.is_complete() and not self.allowed(self._num_pieces).any()
 
     def _check(self) -> None:
@@ -94,7 +96,7 @@ class Matcher:
             raise refusal(reason_for(self._matcher.get_error()), self._param)
 
 
-class _Shelf:
+class _GrammarCache:
     """The latest compiled grammars, and the one thread that may touch them."""
 
     def __init__(self, capacity: int) -> None:
@@ -111,31 +113,31 @@ class Matchers:
     """
 
     def __init__(self) -> None:
-        self._cheap = _Shelf(CACHED_CHEAP_GRAMMARS)
-        self._costly = _Shelf(CACHED_COSTLY_GRAMMARS)
+        self._cheap = _GrammarCache(CACHED_CHEAP_GRAMMARS)
+        self._costly = _GrammarCache(CACHED_COSTLY_GRAMMARS)
         self._tokenizers: OrderedDict[int, tuple[Vocabulary, LLTokenizer]] = OrderedDict()
         self._tokenizers_lock = threading.Lock()
 
     async def make(self, grammar: Grammar) -> Matcher:
-        """Cancelling this drops the work, unless it has begun."""
-        thread = self._shelf(grammar).thread
+        """Make a matcher on a worker thread. Cancelling drops the work, unless it has begun."""
+        thread = self._cache_for(grammar).thread
         return await asyncio.get_running_loop().run_in_executor(thread, self.make_now, grammar)
 
     def make_now(self, grammar: Grammar) -> Matcher:
-        """The same on the caller's thread, which must be the only one that uses this object."""
-        shelf, key = self._shelf(grammar), (id(grammar.vocabulary), grammar.lark)
-        compiled = shelf.compiled.pop(key, None)
-        if compiled is None or compiled.is_worn:
+        """Make a matcher on the caller's thread, which must be the only one to use this object."""
+        cache, key = self._cache_for(grammar), (id(grammar.vocabulary), grammar.lark)
+        compiled = cache.compiled.pop(key, None)
+        if compiled is None or compiled.needs_rebuild:
             matcher = make_matcher(self._tokenizer(grammar.vocabulary), grammar.lark)
             if matcher.is_error():
                 raise refusal(reason_for(matcher.get_error()), grammar.param)
             compiled = _Compiled(matcher, grammar.vocabulary)
-        shelf.compiled[key] = compiled
-        if len(shelf.compiled) > shelf.capacity:
-            shelf.compiled.popitem(last=False)
+        cache.compiled[key] = compiled
+        if len(cache.compiled) > cache.capacity:
+            cache.compiled.popitem(last=False)
         return Matcher(grammar, compiled)
 
-    def _shelf(self, grammar: Grammar) -> _Shelf:
+    def _cache_for(self, grammar: Grammar) -> _GrammarCache:
         return self._costly if grammar.compile_seconds > COSTLY_COMPILE_SECONDS else self._cheap
 
     def _tokenizer(self, vocabulary: Vocabulary) -> LLTokenizer:

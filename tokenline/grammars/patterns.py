@@ -11,7 +11,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from tokenline.errors import BadRequestError, shown
 from tokenline.grammars.guidance import reason_for, refusal, subject
-from tokenline.grammars.trial import Trial
+from tokenline.grammars.tester import GrammarTester
 from tokenline.request import Pattern
 from tokenline.text.constraint import LARK_OPTIONS
 
@@ -42,12 +42,16 @@ _RULE_OPTION = re.compile(
 )
 
 
-def pattern_lark(pattern: Pattern, trial: Trial) -> str:
-    """A whole grammar that compiles and was walked, or `BadRequestError`."""
+def pattern_lark(pattern: Pattern, tester: GrammarTester) -> str:
+    """Return the pattern as a whole, tested grammar, or raise `BadRequestError`."""
     lark = _as_lark(pattern)
     # It is tried alone, so that a stray brace cannot end the block that it will stand in.
     alone = f"{lark}\n{LARK_OPTIONS}"
-    if error := trial.compile(alone) or trial.walk_text(alone) or trial.walk_structure(alone):
+    if (
+        error := tester.compile_error(alone)
+        or tester.text_walk_error(alone)
+        or tester.structure_walk_error(alone)
+    ):
         raise _explained(error, pattern)
     return lark
 
@@ -64,7 +68,7 @@ def _as_lark(pattern: Pattern) -> str:
     if _GBNF_ROOT.search(source):
         try:
             return gbnf_to_lark(source)
-        except Exception:  # it raises plain ones too
+        except Exception:  # the converter has no exception class of its own
             raise _invalid("it is not GBNF, or uses a rule that it lacks", pattern) from None
     if option := _RULE_OPTION.search(source):
         raise refusal(f"it has a rule with the option {option[1]}", pattern.param)
@@ -76,22 +80,23 @@ def _literal(text: str) -> str:
 
 
 def _portable(pattern: Pattern, regex: str) -> str:
-    """With Python's spelling of the end of the text in Rust's."""
+    """Translate Python's spelling of the end of the text to Rust's."""
     if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it
         raise _invalid("it ends with a lone backslash", pattern)
     return re.sub(r"(?s)\\.", lambda escape: r"\z" if escape[0] == r"\Z" else escape[0], regex)
 
 
 def _explained(error: str, pattern: Pattern) -> BadRequestError:
+    """Turn llguidance's error into one about the client's own pattern."""
     message = re.split(r"\n +\d+ \| ", error, maxsplit=1)[0]  # without the quoted lines
-    place = re.match(r"(?:at )?(\d+)\(", message)
+    line_number = re.match(r"(?:at )?(\d+)\(", message)
     is_lark = pattern.kind == "grammar" and not _GBNF_ROOT.search(str(pattern.source))
-    where = f", near line {place[1]}" if place and is_lark else ""
-    for sign, reason in _UNSUPPORTED.items():
-        if re.search(sign, message):
+    where = f", near line {line_number[1]}" if line_number and is_lark else ""
+    for symptom, reason in _UNSUPPORTED.items():
+        if re.search(symptom, message):
             return refusal(reason + where, pattern.param)
-    for sign, reason in _MISTAKES.items():
-        if found := re.search(sign, message):
+    for symptom, reason in _MISTAKES.items():
+        if found := re.search(symptom, message):
             names = {key: shown(name) for key, name in found.groupdict().items()}
             return _invalid(reason.format(**names) + where, pattern)
     return refusal(reason_for(error), pattern.param)

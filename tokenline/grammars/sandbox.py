@@ -1,4 +1,4 @@
-"""Starts the process in which grammars are built, and talks to it. `child` is the other side."""
+"""Starts the process that builds grammars, `sandbox_process`, and talks to it."""
 
 import asyncio
 import json
@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from tokenline.contract import Vocabulary
-from tokenline.grammars.wire import MODULE_NAME_BYTES, Order
+from tokenline.grammars.sandbox_protocol import MODULE_NAME_BYTES, BuildRequest
 
 START_SECONDS = 60
 # Not multiprocessing, which would import the caller's main script again.
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; "
-    "from tokenline.grammars.child import main; main(int(sys.argv[1]))"
+    "from tokenline.grammars.sandbox_process import main; main(int(sys.argv[1]))"
 )
 
 
 class Sandbox:
     """Builds grammars for one vocabulary, each in a process of its own.
 
-    Its server process starts with it, and ends with `close` or with this process.
+    Its fork server starts with it, and ends with `close` or with this process.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -32,10 +32,11 @@ class Sandbox:
         self._process: subprocess.Popen[bytes] | None = None
         self._started = asyncio.ensure_future(asyncio.to_thread(self._start, theirs))
 
-    async def run(self, order: Order, module: str) -> dict[str, Any]:
-        """All that the process reported before it ended. Cancelling this ends it.
+    async def run(self, request: BuildRequest, module: str) -> dict[str, Any]:
+        """Build a grammar in a fork, and return its messages merged. Cancelling this ends the fork.
 
-        `module` is one that the order needs. `ConnectionError` means that the sandbox is gone.
+        `module` is imported before the fork, to spare each fork that time. `ConnectionError` means
+        that the fork server is gone.
         """
         await asyncio.shield(self._started)
         ours, theirs = socket.socketpair()
@@ -43,7 +44,7 @@ class Sandbox:
             with theirs:
                 name = module.encode().ljust(MODULE_NAME_BYTES)
                 socket.send_fds(self._control, [name], [theirs.fileno()])
-            lines = await _exchange(ours, pickle.dumps(order))
+            lines = await _exchange(ours, pickle.dumps(request))
         if not lines:
             raise ConnectionError("the grammar sandbox did not answer")
         report: dict[str, Any] = {}
@@ -52,7 +53,7 @@ class Sandbox:
         return report
 
     async def close(self) -> None:
-        """Grammars that are being built run on to their ends."""
+        """End the fork server. Grammars that are being built still finish."""
         await asyncio.gather(asyncio.shield(self._started), return_exceptions=True)
         self._control.close()
         if self._process:
@@ -79,12 +80,12 @@ class Sandbox:
         self._control.setblocking(False)
 
 
-async def _exchange(line: socket.socket, order: bytes) -> list[bytes]:
-    """Send an order, and read whole lines until the other side has gone."""
+async def _exchange(connection: socket.socket, request: bytes) -> list[bytes]:
+    """Send a request, and read whole lines until the other side has gone."""
     loop = asyncio.get_running_loop()
-    line.setblocking(False)
-    await loop.sock_sendall(line, order)
+    connection.setblocking(False)
+    await loop.sock_sendall(connection, request)
     received = bytearray()
-    while chunk := await loop.sock_recv(line, 1 << 18):
+    while chunk := await loop.sock_recv(connection, 1 << 18):
         received += chunk
     return bytes(received).split(b"\n")[:-1]

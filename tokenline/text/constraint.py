@@ -17,17 +17,18 @@ LARK_OPTIONS = '%llguidance {"no_forcing": true}'
 class RequestSchema:
     """One of a request's JSON schemas."""
 
-    param: str  # where it stands, such as `tools[0].function.parameters`
+    param: str  # its field in the request, such as `tools[0].function.parameters`
     schema: Schema
-    strict: bool  # refuse the request rather than leave out what a grammar cannot hold
+    strict: bool  # refuse the request rather than leave out what a grammar cannot enforce
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """A grammar that is still to be written, once it is known how much of each schema it can hold.
+    """The schemas or the pattern that a reply must fit, and a function that writes their grammar.
 
-    `write_lark` takes those schemas, in the order of `schemas`, and then `pattern` as a grammar in
-    Lark, if there is one. It can be pickled.
+    The compiler first relaxes each schema to what a grammar can enforce. It then calls `write_lark`
+    with the relaxed schemas, in the order of `schemas`, and with `pattern` as Lark if there is one.
+    That happens in another process, so `write_lark` must be picklable.
     """
 
     schemas: Sequence[RequestSchema]
@@ -39,25 +40,25 @@ class Constraint:
     def param(self) -> str:
         """The field to name for a fault of the whole grammar."""
         params = [given.param for given in (*self.schemas, self.pattern) if given]
-        # A request has several of them, or a grammar with none, only by its tools.
+        # Only tools give a request several schemas, or a grammar with none.
         return params[0] if len(params) == 1 else "tools"
 
 
-def styled(schema: Schema) -> str:
-    """As JSON, with our llguidance options in place of a client's, which could loosen it."""
+def styled_schema(schema: Schema) -> str:
+    """Return the schema as JSON, with our white-space options in place of any of the client's."""
     # Given more whitespace than this, small models pad until they run out of tokens.
     style = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
     return json.dumps({**schema, "x-guidance": style}, allow_nan=False)
 
 
 def plain_json_lark(schemas: Sequence[Schema]) -> str:
-    return f"{LARK_OPTIONS}\nstart: %json {styled(schemas[0])}"
+    return f"{LARK_OPTIONS}\nstart: %json {styled_schema(schemas[0])}"
 
 
-def nested(lark: str) -> str:
-    """A whole grammar as the body of a rule. Its names and its options stay its own."""
+def nested_lark(lark: str) -> str:
+    """Wrap a whole grammar as the body of a rule. Its names and its options stay its own."""
     return f"%lark {{\n{lark}\n}}"
 
 
 def plain_pattern_lark(_: Sequence[Schema], pattern: str) -> str:
-    return f"{LARK_OPTIONS}\nstart: {nested(pattern)}"
+    return f"{LARK_OPTIONS}\nstart: {nested_lark(pattern)}"

@@ -12,7 +12,7 @@ logger = logging.getLogger("tokenline")
 
 @contextlib.contextmanager
 def failing_as(error_for: Callable[[str], Exception]) -> Iterator[None]:
-    """Also catches a panic in Rust, which is no `Exception` and has no class to import."""
+    """Raise `error_for(cause)` for any failure, even a Rust panic, which is no `Exception`."""
     try:
         yield
     except (BadRequestError, KeyboardInterrupt, SystemExit):
@@ -22,6 +22,6 @@ def failing_as(error_for: Callable[[str], Exception]) -> Iterator[None]:
 
 
 def tokenizer_error(cause: str) -> TokenlineError:
-    """The cause may hold paths, so it goes to the log alone, cut where it begins to quote."""
-    logger.error("The tokenizer failed: %s", re.split("[`'\"]", cause)[0])
+    """Log the cause, which may hold paths, and return an error that is fit for the client."""
+    logger.error("The tokenizer failed: %s", re.split("[`'\"]", cause)[0])  # no quoted user text
     return TokenlineError("the tokenizer failed on this request", code="tokenizer_error")

@@ -9,7 +9,7 @@ _MAX_DEPTH = 128
 
 
 def mapped(value: Any, change: Callable[[str], str]) -> Any:
-    """JSON data with `change` applied to each string, keys included."""
+    """Return JSON data with `change` applied to each string, keys included."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):
@@ -18,7 +18,7 @@ def mapped(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def check_data(value: Any, param: str, depth: int = 0) -> None:
-    """Refuses what a tokenizer or a template would crash on."""
+    """Refuse what a tokenizer or a template would crash on: deep nesting and lone surrogates."""
     if depth > _MAX_DEPTH:
         raise BadRequestError(f"{param} is nested more than {_MAX_DEPTH} deep", param=param)
     if isinstance(value, str):

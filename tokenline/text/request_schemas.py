@@ -20,20 +20,22 @@ _ADDS_PROPERTIES = {"$ref", "allOf", "anyOf", "oneOf", "if", "patternProperties"
 
 
 def callable_tools(request: Request) -> Callables:
+    """Return the tools that `tool_choice` and `allowed_tools` leave for the model to call."""
     choice, allowed = request.tool_choice, request.allowed_tools
     if choice == "none" or isinstance(choice, NamedTool):
         allowed = [choice.name] if isinstance(choice, NamedTool) else []
     names = None if allowed is None else set(allowed)
-    functions = enumerate(tool["function"] for tool in request.tools)
-    return {
-        f["name"]: (request.tool_params.get(f["name"], f"tools[{place}].function.parameters"), f)
-        for place, f in functions
-        if names is None or f["name"] in names
-    }
+    callables = {}
+    for index, tool in enumerate(request.tools):
+        name = tool["function"]["name"]
+        if names is None or name in names:
+            param = request.tool_params.get(name, f"tools[{index}].function.parameters")
+            callables[name] = (param, tool["function"])
+    return callables
 
 
 def answer_constraint(request: Request) -> Constraint | None:
-    """For a reply that is nothing but an answer that fits the request's schema or pattern."""
+    """Constrain a whole reply to the request's schema or pattern, if it has one."""
     if request.pattern:
         return Constraint([], plain_pattern_lark, is_plain_json=False, pattern=request.pattern)
     if request.json_schema is None:
@@ -43,7 +45,11 @@ def answer_constraint(request: Request) -> Constraint | None:
 
 
 def arguments_schema(param: str, function: Mapping[str, Any], *, checks_all: bool) -> RequestSchema:
-    """An object; and where the tool lists its parameters, with no others invented."""
+    """Return the schema that a tool's arguments are held to.
+
+    That is any object, unless the tool is strict or `checks_all` is set. Then it is the tool's own
+    schema, and the model may not invent parameters beside those that it lists.
+    """
     is_strict = bool(function.get("strict"))
     if not (is_strict or checks_all):
         return RequestSchema(param, {"type": "object"}, strict=False)
@@ -66,7 +72,7 @@ def arguments_schema(param: str, function: Mapping[str, Any], *, checks_all: boo
 def calls_as_json_constraint(
     names: Sequence[str], schemas: Sequence[RequestSchema], *, several: bool
 ) -> Constraint:
-    """One schema for the whole reply. `schemas` are the tools', and then maybe the answer's."""
+    """Join `schemas`, the tools' and then maybe the answer's, into one for the whole reply."""
     # With an id of its own, a schema's `$ref` still points into that schema.
     parts = [{"$id": f"urn:part:{i}", **given.schema} for i, given in enumerate(schemas)]
     calls = [
@@ -78,8 +84,8 @@ def calls_as_json_constraint(
         }
         for name, arguments in zip(names, parts, strict=False)
     ]
-    one = {"anyOf": calls}
-    some = {"type": "array", "items": one, "minItems": 1} if several else one
+    one_call = {"anyOf": calls}
+    all_calls = {"type": "array", "items": one_call, "minItems": 1} if several else one_call
     is_strict = all(given.strict for given in schemas)
-    whole = RequestSchema("tools", {"anyOf": [some, *parts[len(names) :]]}, is_strict)
+    whole = RequestSchema("tools", {"anyOf": [all_calls, *parts[len(names) :]]}, is_strict)
     return Constraint([whole], plain_json_lark, is_plain_json=True)

@@ -1,8 +1,8 @@
-"""The bytes that each id stands for.
+"""Works out the bytes that each token id stands for.
 
 A tokenizer does not say how its tokens spell bytes, so each known way is tried against the
-tokenizer's own `decode`. If none agrees, the vocabulary is not `exact`: its pieces only
-approximate the text, which then has to come from `decode` itself.
+tokenizer's own `decode`. If none agrees, the vocabulary is not `exact`: its pieces only approximate
+the text, which then has to come from `decode` itself.
 """
 
 import re
@@ -15,7 +15,7 @@ _PROBE = 'She said: "don\'t" ,\tthen  left .\n東北季風 뷁🦩 café'
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_BYTE_LEVEL = {0x100 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
+_BYTE_LEVEL = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 def _byte_level(token: str) -> bytes:
@@ -35,7 +35,10 @@ def _is_text(piece: bytes) -> bool:
 
 
 class Vocabulary:
-    """Implements `contract.Vocabulary`. Read-only once made, so threads may share it."""
+    """The bytes, or "piece", of every token of a tokenizer.
+
+    It implements `contract.Vocabulary`. It never changes once it is made, so threads may share it.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -46,60 +49,67 @@ class Vocabulary:
             {*tokenizer.all_special_ids, *(i for i, token in added.items() if token.special)}
         )
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
-        # Decoders treat the start of a text apart, so a token is read with this before it.
+        # Decoders treat the start of a text differently, so tokens are decoded after this one.
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False)
 
-        fixed = {i: self._added_piece(i, token.content) for i, token in added.items()}
-        fixed |= {i: _as_bytes(tokens[i], str.encode) for i in self.special_ids}
+        added_pieces = {i: self._added_piece(i, token.content) for i, token in added.items()}
+        added_pieces |= {i: _as_bytes(tokens[i], str.encode) for i in self.special_ids}
         self.exact = True
         for read in (_byte_level, _sentencepiece):
-            self.pieces = [fixed.get(i) or _as_bytes(t, read) for i, t in enumerate(tokens)]
-            if self._agrees_with_decode(skipped=set(fixed)):
+            self.pieces = [
+                added_pieces.get(i) or _as_bytes(token, read) for i, token in enumerate(tokens)
+            ]
+            if self._agrees_with_decode(skipped=set(added_pieces)):
                 break
         else:
             self.exact = False
             self.pieces = [
-                fixed.get(i) or (self._after_anchor([i]).encode() if token else b"")
+                added_pieces.get(i) or (self._decode_mid_text([i]).encode() if token else b"")
                 for i, token in enumerate(tokens)
             ]
 
     def piece(self, token_id: int) -> bytes:
-        """Empty for an id past the tokenizer's last: models pad their embeddings."""
+        """Return a token's bytes, or none for an id past the last: models pad their embeddings."""
         return self.pieces[token_id] if 0 <= token_id < len(self.pieces) else b""
 
     def text_piece(self, token_id: int) -> bytes:
-        """What the id adds to a text: nothing, if it is special."""
+        """Return the bytes that a token adds to a text. A special token adds none."""
         return b"" if token_id in self.special_ids else self.piece(token_id)
 
     def opening_piece(self, token_id: int) -> bytes:
-        """What the id adds as a text's first token, where SentencePiece drops its space."""
+        """Return what a token adds at the start of a text, where SentencePiece drops its space."""
         piece = self.text_piece(token_id)
         if piece.startswith(b" ") and _is_text(piece):
             return self.decode([token_id]).encode()
         return piece
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
-        """The tokenizer's own decode."""
+        """Decode with the tokenizer itself."""
         with failing_as(tokenizer_error):
             text: str = self._tokenizer.decode(
                 list(ids), skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False
             )
         return text
 
-    def _after_anchor(self, ids: Sequence[int]) -> str:
+    def _decode_mid_text(self, ids: Sequence[int]) -> str:
         return self.decode([*self._anchor, *ids])[len(self.decode(self._anchor)) :]
 
     def _added_piece(self, token_id: int, spelling: str) -> bytes:
         # A byte-level decoder mangles an added token such as "é"; its spelling is what it means.
-        text = self._after_anchor([token_id])
+        text = self._decode_mid_text([token_id])
         return (spelling if "\ufffd" in text else text).encode()
 
     def _agrees_with_decode(self, skipped: set[int]) -> bool:
-        """Checks tokens that split characters, and then every token that is text by itself."""
+        """Check the pieces on tokens that split characters, and on all that are whole text."""
         probe = self._tokenizer.encode(_PROBE, add_special_tokens=False)
-        whole = [i for i, p in enumerate(self.pieces) if p and i not in skipped and _is_text(p)]
+        whole = [
+            i
+            for i, piece in enumerate(self.pieces)
+            if piece and i not in skipped and _is_text(piece)
+        ]
         return all(
-            self._after_anchor(ids) == b"".join(map(self.text_piece, ids)).decode(errors="replace")
+            self._decode_mid_text(ids)
+            == b"".join(map(self.text_piece, ids)).decode(errors="replace")
             for ids in ([*probe, *self._anchor], [*whole, *self._anchor])
         )
 
@@ -113,5 +123,5 @@ def _token(tokenizer: Any, token_id: int) -> str | bytes | None:
 
 
 def _as_bytes(token: str | bytes | None, read: Callable[[str], bytes]) -> bytes:
-    """Tokenizers built on tiktoken give their tokens as bytes already."""
+    """Return a token's bytes. Tokenizers built on tiktoken give them as bytes already."""
     return token if isinstance(token, bytes) else read(token or "")

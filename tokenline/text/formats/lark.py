@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from tokenline.text.constraint import LARK_OPTIONS, Schema, styled
+from tokenline.text.constraint import LARK_OPTIONS, Schema, styled_schema
 
 ANY_TEXT = "/(?s:.*)/"
 GAP = r"/[ \n]{1,2}/?"  # given more white space than this, small models pad without end
@@ -57,7 +57,7 @@ class Lark:
         return self._named("TEXT", body)
 
     def json(self, schema: Schema) -> str:
-        return self.rule(f"%json {styled(schema)}")
+        return self.rule(f"%json {styled_schema(schema)}")
 
     def declare(self) -> str:
         """The name of a rule that refers to itself, to be given its body by `define`."""

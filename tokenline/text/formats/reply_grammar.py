@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tokenline.text.constraint import Schema, nested
+from tokenline.text.constraint import Schema, nested_lark
 from tokenline.text.formats import THINK_TAGS
 from tokenline.text.formats.base import AllowedCalls, CallFormat, UntaggedFormat
 from tokenline.text.formats.harmony import Harmony
@@ -34,7 +34,7 @@ class ReplyGrammar:
         lark = Lark(self.tag_ids)
         answer = lark.json(schemas[-1]) if self.has_answer_schema else None
         if pattern is not None:
-            answer = lark.rule(nested(pattern))
+            answer = lark.rule(nested_lark(pattern))
         allowed = AllowedCalls(
             dict(zip(self.tool_names, schemas, strict=False)),
             self.several_calls,

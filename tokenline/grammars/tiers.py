@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 
-class Lane:
-    """Lets one grammar be built at a time, for at most `cpu_seconds`.
+class Tier:
+    """A queue that lets one grammar be built at a time, for at most `cpu_seconds`.
 
-    It alternates between the smallest and the newest. So an ordinary schema waits behind neither
-    a burst of large ones, nor a burst of small ones that came before it.
+    It takes the smallest and the newest by turns. So an ordinary schema waits behind neither a
+    burst of large ones, nor a burst of small ones that came before it.
     """
 
     def __init__(self, cpu_seconds: float, niceness: int) -> None:
@@ -21,24 +21,27 @@ class Lane:
         self._is_newest_next = itertools.cycle([False, True])
 
     @asynccontextmanager
-    async def turn(self, size_bytes: int) -> AsyncIterator[None]:
+    async def slot(self, size_bytes: int) -> AsyncIterator[None]:
+        """Wait until this grammar may be built, and hold the tier meanwhile."""
         if self._is_taken:
-            called = asyncio.get_running_loop().create_future()
-            self._waiting[called] = size_bytes
+            waiter = asyncio.get_running_loop().create_future()
+            self._waiting[waiter] = size_bytes
             try:
-                await called
+                await waiter
             except asyncio.CancelledError:
-                if not called.cancelled():  # its turn had just come
-                    self._call_next()
+                if not waiter.cancelled():  # it had just been woken, so pass the slot on
+                    self._wake_next()
                 raise
         self._is_taken = True
         try:
             yield
         finally:
-            self._call_next()
+            self._wake_next()
 
-    def _call_next(self) -> None:
-        waiting = self._waiting = {f: size for f, size in self._waiting.items() if not f.done()}
+    def _wake_next(self) -> None:
+        waiting = self._waiting = {
+            waiter: size for waiter, size in self._waiting.items() if not waiter.done()
+        }
         if not waiting:
             self._is_taken = False
         elif next(self._is_newest_next):
