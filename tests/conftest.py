@@ -24,6 +24,7 @@ from tests.support.server import serve
 ADMIN_KEY = "admin-secret"
 QUICK = (
     "tests/api/",
+    "tests/batch/",
     "tests/engine/",
     "tests/grammars/",
     "tests/hosting/",
@@ -65,6 +66,8 @@ def pytest_collection_finish():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("slow"):
+            continue
         if item.nodeid.startswith(QUICK) and "backend" not in item.fixturenames:
             item.add_marker(pytest.mark.quick)
         elif item.nodeid.startswith(SLOW):

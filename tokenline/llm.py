@@ -25,10 +25,9 @@ from tokenline.client.shapes import Event, Fields, Prompt, Reply, Start, encode_
 from tokenline.engine import Engine
 from tokenline.errors import UnavailableError
 from tokenline.request import Request
-from tokenline.settings import read_settings
+from tokenline.settings import Settings, read_settings
 
 Deliver = Callable[[Event | None], object]  # None follows the last event
-# A script that hands over a whole data set would rather wait than be refused.
 _NO_QUEUE_LIMITS = {"max_queue": 10**9, "max_queue_seconds": 1e9}
 
 
@@ -40,9 +39,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         given = {k: _plain(v) for k, v in (settings | {"model": model}).items() if v is not None}
-        chosen = read_settings(**given)
-        lifted = {k: v for k, v in _NO_QUEUE_LIMITS.items() if k not in chosen.model_fields_set}
-        self._host = _Host(Engine(chosen.model_copy(update=lifted)))
+        self._host = _Host(Engine(without_queue_limits(read_settings(**given))))
         # The collector may run on one of the engine's own threads, so it must not wait for them.
         weakref.finalize(self, self._host.ask_to_stop)
 
@@ -185,6 +182,12 @@ def _as_clients_see(start: events.Start, *, with_ids: bool) -> Start:
         adapter_version=start.adapter_version,
         prompt_token_ids=tuple(start.prompt_ids) if with_ids else None,
     )
+
+
+def without_queue_limits(settings: Settings) -> Settings:
+    """Lift those that are not set. Whoever hands over a data set would rather wait than fail."""
+    lifted = {k: v for k, v in _NO_QUEUE_LIMITS.items() if k not in settings.model_fields_set}
+    return settings.model_copy(update=lifted)
 
 
 def _plain(setting: Any) -> Any:

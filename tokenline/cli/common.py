@@ -20,7 +20,8 @@ DEFAULT_TIMEOUT = 300.0
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
-def _checked_endpoint(endpoint: str) -> str:
+def checked_endpoint(endpoint: str) -> str:
+    """The server's base URL. One that is malformed is a usage error."""
     try:
         return base_url(endpoint)
     except ValueError as error:
@@ -35,7 +36,7 @@ def _checked_key(key: str | None) -> str | None:
 
 
 Endpoint = Annotated[
-    str, Option(envvar="TOKENLINE_ENDPOINT", help="The server's URL.", callback=_checked_endpoint)
+    str, Option(envvar="TOKENLINE_ENDPOINT", help="The server's URL.", callback=checked_endpoint)
 ]
 Timeout = Annotated[float, Option(min=0.001, max=1e6, help="Seconds of silence to wait out.")]
 ApiKey = Annotated[
