@@ -24,6 +24,9 @@ class Graph:
         self.feeds_cache = _with_inputs(op for op in self.ops if _has_cache(op))
         # These are never rounded: a rounded score would now and then choose another expert.
         self.routers = {op.scores for op in self.all(ops.Experts)}
+        # An image's token has this many features.
+        num_parts = 1 + max((op.part for op in self.all(ops.AddImageFeatures)), default=0)
+        self.image_width = num_parts * max((op.size for op in self.all(ops.Embed)), default=0)
 
     def all(self, kind: type[Kind]) -> list[Kind]:
         return [op for op in self.ops if isinstance(op, kind)]

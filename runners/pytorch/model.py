@@ -11,6 +11,8 @@ from torch import Tensor
 
 from tokenline.contract import Adapter, LoadedAdapter, Logprobs, ModelInfo, Sampling
 
+from .prompt_images import PromptImages
+
 PAGE_TOKENS = 32
 NO_PAGE = -1
 NOT_NUMBERS = -1  # in place of a picked id: the logits hold a NaN or +inf
@@ -61,6 +63,34 @@ class Span:
     # For `SamplingModel.launch`: the span's one token is still on the device, at this index of
     # `last_ids`, and `token_ids` holds a stand-in.
     last_row: int | None = None
+    images: PromptImages | None = None  # all of the sequence's; no span ends in a bidirectional one
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+def image_features(spans: Sequence[Span]) -> list[tuple[slice, Tensor]]:
+    """The features of the image tokens in a step, each with its rows among the step's tokens."""
+    found, row = [], 0
+    for span in spans:
+        if span.images:
+            for offset, part in span.images.features(span.start, span.end):
+                found.append((slice(row + offset, row + offset + len(part)), part))
+        row += len(span.token_ids)
+    return found
+
+
+def rope_positions(spans: Sequence[Span]) -> NDArray[np.int64]:
+    """[tokens, 3]: the time, row and column of a step's tokens, for multimodal rope."""
+    return np.concatenate(
+        [
+            span.images.rope_positions(span.start, span.end)
+            if span.images
+            else np.repeat(np.arange(span.start, span.end)[:, None], 3, axis=1)
+            for span in spans
+        ]
+    )
 
 
 class Model(Protocol):

@@ -58,7 +58,7 @@ class Op:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Embed(Op):
-    """Each token's row of a table."""
+    """Each token's row of a table. An image's token takes the first part of its features."""
 
     name: str
     vocab_size: int
@@ -71,6 +71,14 @@ class Embed(Op):
     @property
     def tensors(self) -> Shapes:
         return {f"{self.name}.weight": (self.vocab_size, self.size)}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AddImageFeatures(Op):
+    """x, plus a later part of its features for an image's token. Parts are as wide as x."""
+
+    x: Op
+    part: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -125,6 +133,8 @@ class Rotation:
     # LongRoPE: all positions of a sequence of more than `switch` tokens take other frequencies.
     switch: int | None = None
     long_frequencies: Tensor | None = None
+    # Multimodal rope: int64 [pairs], whether a pair turns by a token's time (0), row or column.
+    axes: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,7 +162,10 @@ class KeyValues(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attention(Op):
-    """Causal attention. Neighbouring query heads share a head of keys and values."""
+    """Causal attention, except within a bidirectional image.
+
+    Neighbouring query heads share a head of keys and values.
+    """
 
     queries: Op
     cache: KeyValues

@@ -172,7 +172,18 @@ class Caches:
         return True
 
     def end_of_chunk(self, task: Task, end: int, waiting: Iterable[Task]) -> int:
-        """Where a chunk of the task's prompt must stop, at `end` or before."""
+        """Where a chunk of the task's prompt must stop: at `end` or before, but for an image.
+
+        A bidirectional image runs whole. If there is no room for that yet, the chunk is empty.
+        """
+        end = self._end_for_caches(task, end, waiting)
+        if not (task.images and (run := task.images.whole_run_at(end))):
+            return end
+        if task.num_computed < run.start:
+            return run.start
+        return run.end if run.end <= self.room(task) else task.num_computed
+
+    def _end_for_caches(self, task: Task, end: int, waiting: Iterable[Task]) -> int:
         if task.num_computed < task.adapter_start:  # a span has one adapter
             end = min(end, task.adapter_start)
         if self._is_plain:

@@ -27,8 +27,13 @@ def adapter_key(previous: bytes, adapter: str, position: int) -> bytes:
     return hashlib.blake2s(f"{position} {adapter}".encode(), key=previous).digest()
 
 
+def image_key(previous: bytes, digest: str, position: int) -> bytes:
+    """Enters an image's content in the chain, before each page that holds tokens of it."""
+    return hashlib.blake2s(f"image {position} {digest}".encode(), key=previous).digest()
+
+
 def page_key(previous: bytes, token_ids: Sequence[int]) -> bytes:
-    """Stands for the salt, the adapter and every token up to the page's end."""
+    """Stands for the salt, the adapter and every image and token up to the page's end."""
     return hashlib.sha256(previous + array("i", token_ids).tobytes()).digest()
 
 

@@ -194,6 +194,8 @@ class Scheduler:
         start = task.num_computed
         end = start + self.policy.chunk(task, start, work)
         end = self.caches.end_of_chunk(task, end, self.waiting)
+        if end == start and task.images:
+            return 0.0
         self.caches.grow(task, end)
         spent = self._run(task, end - start)
         must_stop = end == task.adapter_start or (self.caches.states and end in task.resume_points)
@@ -220,6 +222,7 @@ class Scheduler:
             is_long=task.is_long,
             adapter_start=task.adapter_start,
             last_row=task.last_row,
+            images=task.images,
         )
         task.draft = draft
         self._plan.append((task, span))

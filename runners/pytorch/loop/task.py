@@ -7,8 +7,9 @@ from typing import Literal
 from tokenline.contract import Job, Logprobs
 
 from ..model import PAGE_TOKENS
+from ..prompt_images import PromptImages
 from ..sampling import Sampler
-from .pages import adapter_key, page_key, pages_for, root_key
+from .pages import adapter_key, image_key, page_key, pages_for, root_key
 from .speculation import Draft, PromptLookup
 
 # The next turn may differ in this many last tokens of a prompt or a reply: chat templates drop an
@@ -21,10 +22,17 @@ _ids = itertools.count()
 class Task:
     """One sequence: its tokens so far, its sampler, and what it holds of the caches."""
 
-    def __init__(self, job: Job, sampler: Sampler, invocation_ids: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        job: Job,
+        sampler: Sampler,
+        invocation_ids: Sequence[int] = (),
+        images: PromptImages | None = None,
+    ) -> None:
         self.id = next(_ids)
         self.job = job
         self.sampler = sampler
+        self.images = images
         self.state: Literal["waiting", "running", "ended"] = "waiting"
         self.token_ids = [*job.prompt_ids, *job.output_ids]
         self.prompt_length = len(job.prompt_ids)
@@ -82,6 +90,12 @@ class Task:
             return len(self.prompt_logprobs) - 1
         return len(self.token_ids) - 1
 
+    @property
+    def longest_whole_run(self) -> int:
+        """The most image tokens that are still to come and must run in one step."""
+        runs = self.images.overlapping(self.num_computed, self.prompt_length) if self.images else ()
+        return max((len(run.features) for run in runs if run.is_bidirectional), default=0)
+
     def pages_wanted(self, headroom_tokens: int) -> int:
         """Pages for its tokens, and for up to that many more."""
         return pages_for(len(self.token_ids) + min(self.tokens_left, headroom_tokens))
@@ -105,6 +119,10 @@ class Task:
                 key = self._keys[-1]
                 if self.adapter and start <= self.adapter_start < start + PAGE_TOKENS:
                     key = adapter_key(key, self.adapter, self.adapter_start)
+                for run in (
+                    self.images.overlapping(start, start + PAGE_TOKENS) if self.images else ()
+                ):
+                    key = image_key(key, run.digest, run.start)
                 self._keys.append(page_key(key, tokens))
             yield self._keys[index + 1]
 

@@ -38,11 +38,15 @@ class WindowPages:
                 counts.add(count)
         return counts
 
+    def most_held(self, whole_run: int) -> int:
+        """The pages that a task needs at once, if that many of its tokens must run together."""
+        return pages_in_window(self.window) + pages_for(whole_run)
+
     def has_room(self, task: Task, start: int, running: Iterable[Task], headroom: int) -> bool:
         """Whether all can fill their windows, if `task` joins them at `start`."""
 
         def wanted(each: Task) -> int:
-            return min(each.pages_wanted(headroom), pages_in_window(self.window))
+            return min(each.pages_wanted(headroom), self.most_held(each.longest_whole_run))
 
         needed = wanted(task) - sum(page in self.pool.holders for page in self._seen(task, start))
         for other in running:

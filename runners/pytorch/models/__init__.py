@@ -1,6 +1,7 @@
 """The model families. Each is a function from a transformers config to the operations it runs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 from transformers import PreTrainedConfig
@@ -78,7 +79,7 @@ def build_graph(architecture: PreTrainedConfig) -> Graph:
     for config in (architecture, text):
         _refuse_what_no_family_runs(config)
     try:
-        head = FAMILIES[text.model_type](text)
+        head = _family(architecture, text)(text)
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError) as error:
         raise NotCoveredError(f"its config cannot be read ({error!r})") from error
     if has_towers and getattr(architecture, "tie_word_embeddings", False):
@@ -86,6 +87,13 @@ def build_graph(architecture: PreTrainedConfig) -> Graph:
     if has_towers and architecture.model_type not in _KEEP_THE_HEAD:
         head = dataclasses.replace(head, scale=1.0, softcap=None)
     return Graph(head)
+
+
+def _family(architecture: Config, text: Config) -> Callable[[Config], Head]:
+    if architecture.model_type in ("qwen3_vl", "qwen3_vl_moe"):
+        depths = architecture.vision_config.deepstack_visual_indexes
+        return functools.partial(qwen3, deepstack_layers=len(depths))
+    return FAMILIES[text.model_type]
 
 
 def _refuse_what_no_family_runs(config: Config) -> None:

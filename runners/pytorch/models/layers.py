@@ -31,6 +31,15 @@ _FUNCTIONS: dict[str, Function] = {
 }
 # Dynamic rope changes only past the model's own context, which no request may outgrow.
 _SCALED_ROPES = ("linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
+# The models with multimodal rope, and the sections that they have unless their config says.
+_MROPE_SECTIONS = {
+    "qwen2_vl_text": (16, 24, 24),
+    "qwen2_5_vl_text": (16, 24, 24),
+    "qwen3_vl_text": (24, 20, 20),
+    "qwen3_vl_moe_text": (24, 20, 20),
+    "qwen3_5_text": (11, 11, 10),
+    "qwen3_5_moe_text": (11, 11, 10),
+}
 
 
 def embed(config: Config) -> Op:
@@ -74,7 +83,8 @@ def read_rotation(config: Config, layer_type: str | None = None, partial: bool =
     if kind == "default":
         turned = int(size * rope.get("partial_rotary_factor", 1.0)) if partial else size
         exponents = torch.arange(0, turned, 2, dtype=torch.float32) / turned
-        return Rotation(1.0 / rope["rope_theta"] ** exponents)
+        axes = _rope_axes(config, len(exponents))
+        return Rotation(1.0 / rope["rope_theta"] ** exponents, axes=axes)
     if kind not in _SCALED_ROPES:
         raise NotCoveredError(f"its rope type is {kind}")
     compute: Any = ROPE_INIT_FUNCTIONS[kind]
@@ -83,10 +93,26 @@ def read_rotation(config: Config, layer_type: str | None = None, partial: bool =
         raise NotCoveredError("its rope turns only part of a head")
     # Llama 3's scaling comes from a GGUF as a LongRoPE that never switches.
     if kind != "longrope" or rope["short_factor"] == rope["long_factor"]:
-        return Rotation(frequencies, scale)
+        return Rotation(frequencies, scale, axes=_rope_axes(config, len(frequencies)))
     switch = rope["original_max_position_embeddings"]
     long_frequencies, _ = compute(config, seq_len=switch + 1, layer_type=layer_type)
-    return Rotation(frequencies, scale, switch, long_frequencies)
+    return Rotation(
+        frequencies, scale, switch, long_frequencies, _rope_axes(config, len(frequencies))
+    )
+
+
+def _rope_axes(config: Config, pairs: int) -> torch.Tensor | None:
+    """Qwen's multimodal rope gives sections of the pairs to a token's time, row and column."""
+    if config.model_type not in _MROPE_SECTIONS:
+        return None
+    sections = config.rope_parameters.get("mrope_section", _MROPE_SECTIONS[config.model_type])
+    time, rows, columns = sections[:3]
+    axes = torch.zeros(pairs, dtype=torch.int64)
+    if config.model_type.startswith("qwen2"):
+        axes[time : time + rows], axes[time + rows :] = 1, 2
+    else:  # later models interleave the sections
+        axes[1 : 3 * rows : 3], axes[2 : 3 * columns : 3] = 1, 2
+    return axes
 
 
 def project_qkv(x: Op, name: str, config: Config, bias: bool = False) -> tuple[Op, Op, Op]:

@@ -1,6 +1,6 @@
 """Qwen 3: Llama with a norm on each head of the queries and keys, and an MLP or experts."""
 
-from ..ops import Experts, Head, Linear, Norm, Op
+from ..ops import AddImageFeatures, Experts, Head, Linear, Norm, Op
 from .layers import (
     Config,
     attend,
@@ -16,7 +16,8 @@ from .layers import (
 )
 
 
-def qwen3(config: Config) -> Head:
+def qwen3(config: Config, deepstack_layers: int = 0) -> Head:
+    """In Qwen3-VL, the first `deepstack_layers` each add more of an image's features."""
     epsilon, rotation = config.rms_norm_eps, read_rotation(config)
 
     def attention(x: Op, name: str, index: int) -> Op:
@@ -43,6 +44,8 @@ def qwen3(config: Config) -> Head:
     for index, layer in layers(config):
         x += attention(Norm(x, f"{layer}.input_layernorm", epsilon), f"{layer}.self_attn", index)
         x += mlp(Norm(x, f"{layer}.post_attention_layernorm", epsilon), f"{layer}.mlp", index)
+        if index < deepstack_layers:
+            x = AddImageFeatures(x, part=index + 1)
     return lm_head(Norm(x, "model.norm", epsilon), config)
 
 

@@ -221,9 +221,10 @@ def attend(operands: int, first: int, last: int, scratch: int) -> None:
             _clear(cell(states, r, 0), width)
 
         oldest = max(0, job.position + 1 - op.window)
+        num_keys = max(job.position + job.rows, job.horizon)
         for chunk in range(max(job.first_chunk, oldest // CHUNK_TOKENS), job.end_chunk):
             base = chunk * CHUNK_TOKENS
-            size = min(CHUNK_TOKENS, job.position + job.rows - base)
+            size = min(CHUNK_TOKENS, num_keys - base)
             first_page = max(base, oldest) // PAGE_TOKENS
             end_page = (base + size + PAGE_TOKENS - 1) // PAGE_TOKENS
             for index in range(first_page, end_page):
@@ -238,14 +239,15 @@ def attend(operands: int, first: int, last: int, scratch: int) -> None:
             for r in range(count):
                 end = job.position + r // group + 1 - base
                 start, totals = max(0, end - op.window), cell(chunk_states, r, width)
-                _softmax(cell(scores, r, 0), start, min(end, size), size, totals)
+                end = min(max(end, job.horizon - base), size)
+                _softmax(cell(scores, r, 0), start, end, size, totals)
             for index in range(first_page, end_page):
                 values = _keys(heads, op.cache, pages[index], head) + key_bytes
                 column = index * PAGE_TOKENS - base
                 depth = min(PAGE_TOKENS, size - column)  # past it, a page may hold any bits
                 w = Matrix(op.product, values, PAGE_TOKENS * step_bytes, width // columns, depth)
                 coming = values
-                if (index + 1) * PAGE_TOKENS < job.position + job.rows:
+                if (index + 1) * PAGE_TOKENS < num_keys:
                     coming = _keys(heads, op.cache, pages[index + 1], head)
                     coming += key_bytes if index + 1 < end_page else 0
                 weights = corner(scores, 0, column)

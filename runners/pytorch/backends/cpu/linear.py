@@ -19,7 +19,7 @@ from .native import (
     read,
     words,
 )
-from .tables import Batch, BatchAddress, Block, token_at
+from .tables import Batch, BatchAddress, Block, features_of, token_at
 
 STREAM_AHEAD = 1024  # bytes to prefetch ahead of weights that are read just once
 RANK_STEP = 1024  # the ranks that the scratch memory has room for; more are taken in turns
@@ -165,6 +165,10 @@ def embed(operands: int, first: int, last: int, scratch: int) -> None:
     width = op.width
     for row in range(first, last):
         token, y = token_at(op.batch, row), corner(op.y, row, 0)
+        features = features_of(token)
+        if features:
+            copy(features, y.address, width)
+            continue
         # A token that an adapter adds lies past the tables that it left as they were.
         _look_up(op, op.table, op.widen, min(token.id, op.vocab_size - 1), y.address, scratch)
         if not token.updates:

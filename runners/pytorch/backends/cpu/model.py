@@ -60,6 +60,7 @@ class CompiledModel:
             num_pages=len(memory.pages),
             num_window_pages=len(memory.window_pages),
             num_states=len(memory.states),
+            image_width=self.weights.graph.image_width,
         )
         self._record(Capacity(FIRST_ROWS, FIRST_LOGIT_ROWS, self.info.vocab_size))
 

@@ -127,6 +127,9 @@ class Program:
                 self._by_row(rowwise.activate, rowwise.Activate(at[op.x], op.width, curve, y))
             case ops.Add():
                 self._add_pair(rowwise.add, op, at[op.y])
+            case ops.AddImageFeatures():
+                features = rowwise.AddFeatures(batch, at[op.x], op.width, op.part, self._result(op))
+                self._by_row(rowwise.add_features, features)
             case ops.Multiply():
                 kernel = rowwise.times if op.y.width == op.width else rowwise.times_column
                 self._add_pair(kernel, op, at[op.y])
@@ -231,8 +234,11 @@ class Program:
             y = self._angles[rotation] = Buffer.of(
                 self._arena.buffer(self.capacity.rows, 2 * pairs)
             )
-            rows, (short, long) = self._tables.all_rows, self._weights.vectors[op]
-            angles = rowwise.Angles(rows.batch, short, long, pairs, rotation.scale, y)
+            rows, vectors = self._tables.all_rows, self._weights.vectors[op]
+            axes = NO_FLOATS if rotation.axes is None else vectors[2]
+            angles = rowwise.Angles(
+                rows.batch, vectors[0], vectors[1], axes, pairs, rotation.scale, y
+            )
             self._by_row(rowwise.angles, angles, rows)
         operands = rowwise.Rotate(
             x=self._buffers[op.x],

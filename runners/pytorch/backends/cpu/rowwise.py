@@ -15,13 +15,14 @@ from .native import (
     sigmoid,
     words,
 )
-from .tables import Batch, BatchAddress, token_at
+from .tables import Batch, BatchAddress, features_of, token_at
 
 
 class Angles(NamedTuple):
     batch: BatchAddress
     frequencies: Floats
     long_frequencies: Floats
+    axes: Floats  # for multimodal rope, each pair's index in a `Placement`; or none
     pairs: int
     scale: float
     y: Buffer  # the cosines, then the sines
@@ -33,7 +34,10 @@ def angles(operands: int, first: int, last: int, _scratch: int) -> None:
         token, y = token_at(op.batch, row), floats(cell(op.y, row, 0))
         frequencies = floats(op.long_frequencies if token.is_long else op.frequencies)
         for i in range(op.pairs):
-            angle = f32(token.position) * frequencies[i]  # rounded as transformers rounds it
+            position = token.position
+            if op.axes and token.placement:
+                position = words(token.placement)[int(floats(op.axes)[i])]
+            angle = f32(position) * frequencies[i]  # rounded as transformers rounds it
             y[i], y[op.pairs + i] = math.cos(angle) * op.scale, math.sin(angle) * op.scale
 
 
@@ -153,6 +157,24 @@ def times_column(operands: int, first: int, last: int, _scratch: int) -> None:
         x, factor = floats(cell(op.x, row, 0)), floats(cell(op.other, row, 0))[0]
         for i in range(op.width):
             floats(cell(op.y, row, 0))[i] = x[i] * factor
+
+
+class AddFeatures(NamedTuple):
+    batch: BatchAddress
+    x: Buffer
+    width: int
+    part: int
+    y: Buffer
+
+
+def add_features(operands: int, first: int, last: int, _scratch: int) -> None:
+    op = read(AddFeatures, operands, 0)
+    for row in range(first, last):
+        copy(cell(op.x, row, 0), cell(op.y, row, 0), op.width)
+        features = features_of(token_at(op.batch, row))
+        if features:
+            for i in range(op.width):
+                floats(cell(op.y, row, 0))[i] += floats(features)[op.part * op.width + i]
 
 
 class PositionFactor(NamedTuple):

@@ -11,9 +11,11 @@ from itertools import chain
 from typing import NamedTuple, NewType
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ...model import PAGE_TOKENS, CacheSpec, Span
+from ...prompt_images import PromptImages, stretches
 from .native import Count, Words, address_of, helper, read
 
 BLOCK_ROWS = 96  # the most rows that meet a panel of weights at once; they stay in the L2 cache
@@ -35,6 +37,16 @@ class Token(NamedTuple):
     window_page: int
     updates: int  # the address of its adapter's table; 0 for none
     is_long: bool
+    placement: int  # the address of its `Placement`; 0 in a sequence with no images
+
+
+class Placement(NamedTuple):
+    """What the images of a sequence change for one of its tokens."""
+
+    time: int  # these three are its positions for multimodal rope
+    row: int
+    column: int
+    features: int  # their address, for an image's token; 0 for text
 
 
 class Queries(NamedTuple):
@@ -49,6 +61,7 @@ class Queries(NamedTuple):
     page_list: int  # where the pages start in `Paging.pages`
     first_chunk: int
     end_chunk: int
+    horizon: int = 0  # the rows also see the later tokens before this position
     partial_row: int = -1  # where the first row's result goes, if other chunks remain
     partial_step: int = 0  # from there to the next row's
 
@@ -111,6 +124,15 @@ def token_at(batch: BatchAddress, row: int) -> Token:
     return token
 
 
+@helper
+def features_of(token: Token) -> int:
+    """The address of an image token's features; 0 for text."""
+    if not token.placement:
+        return 0
+    placement: Placement = read(Placement, token.placement, 0)
+    return placement.features
+
+
 class Rows:
     """A `Batch`, and its `Paging` for pages and for window pages, at fixed addresses."""
 
@@ -137,6 +159,7 @@ class Limits:
     num_pages: int
     num_window_pages: int
     num_states: int
+    image_width: int = 0  # the features of an image's token
 
 
 class Variant(NamedTuple):
@@ -179,6 +202,7 @@ class Tables:
             runs += [_Run(True, *place, 0, cut), _Run(False, *place, cut, end)]
         runs = sorted(run for run in runs if run.first < run.end)
 
+        self._memory = []
         tokens: list[Sequence[int]] = []
         adapter_blocks: list[Block] = []
         early, late = [range(0)] * len(spans), [range(0)] * len(spans)
@@ -201,7 +225,6 @@ class Tables:
         # An adapter's head needs its rows side by side, so then they are put in order afterwards.
         order = list(chain.from_iterable(late))
         stays_sorted = any(variant.changes_head for variant in variants.values())
-        self._memory = []
         shared = [
             self._keep(table)
             for table in (
@@ -228,10 +251,15 @@ class Tables:
 
     def _tokens(self, span: Span, run: _Run) -> Iterator[Sequence[int]]:
         has_pages, slides = self._cache.page_bytes, self._cache.window_page_bytes
-        for at, token_id in enumerate(span.token_ids[run.first : run.end], span.start + run.first):
+        start, placement, stride = span.start + run.first, 0, 0
+        if span.images:
+            self._memory.append(table := _placements(span.images, start, span.start + run.end))
+            placement, stride = address_of(table), table.strides[0]
+        for at, token_id in enumerate(span.token_ids[run.first : run.end], start):
             page = span.pages[at // PAGE_TOKENS] if has_pages else 0
             window_page = span.window_pages[at // PAGE_TOKENS] if slides else 0
-            yield token_id, at, page, window_page, run.updates, span.is_long
+            yield token_id, at, page, window_page, run.updates, span.is_long, placement
+            placement += stride
 
     def _fill_paging(
         self, spans: Sequence[Span], runs: Sequence[_Run], num_logits: int, slides: bool
@@ -241,14 +269,15 @@ class Tables:
         row = 0
         for run in runs:
             span = spans[run.span]
-            end = span.start + run.end
-            for start in range(span.start + run.first, end, QUERY_TOKENS):
-                size = min(QUERY_TOKENS, end - start)
-                oldest = max(0, start + 1 - self._cache.window) if slides else 0
-                chunks = oldest // CHUNK_TOKENS, -(-(start + size) // CHUNK_TOKENS)
-                blocks.append(Queries(row, size, start, len(pages), *chunks))
-                row += size
-            pages += (span.window_pages if slides else span.pages)[: -(-end // PAGE_TOKENS)]
+            parts = stretches(span.images, span.start + run.first, span.start + run.end)
+            for first, end, horizon in parts:
+                for start in range(first, end, QUERY_TOKENS):
+                    size = min(QUERY_TOKENS, end - start)
+                    oldest = max(0, start + 1 - self._cache.window) if slides else 0
+                    chunks = oldest // CHUNK_TOKENS, -(-max(start + size, horizon) // CHUNK_TOKENS)
+                    blocks.append(Queries(row, size, start, len(pages), *chunks, horizon))
+                    row += size
+            pages += (span.window_pages if slides else span.pages)[: -(-span.end // PAGE_TOKENS)]
         # A window hides part of a prefix from some sequences, so they cannot read it together.
         queries, splits = self._share_out(blocks, pages, None if slides else num_logits)
         addresses = self._keep(queries), self._keep(splits), self._keep([pages])
@@ -279,14 +308,24 @@ class Tables:
         return queries, splits
 
 
+def _placements(images: PromptImages, start: int, end: int) -> NDArray[np.int64]:
+    """A `Placement` for each of these positions."""
+    table = np.zeros((end - start, len(Placement._fields)), np.int64)
+    table[:, :3] = images.rope_positions(start, end)
+    for offset, features in images.features(start, end):
+        count, width = features.shape
+        table[offset : offset + count, 3] = features.data_ptr() + 4 * width * np.arange(count)
+    return table
+
+
 def _num_chunks(block: Queries) -> int:
     return block.end_chunk - block.first_chunk
 
 
 def _each_chunk(block: Queries, chunks: range, partial_row: int, step: int) -> list[Queries]:
-    row, rows, position, page_list, first_chunk = block[:5]
+    row, rows, position, page_list, first, _, horizon = block[:7]
     return [
-        Queries(row, rows, position, page_list, c, c + 1, partial_row + c - first_chunk, step)
+        Queries(row, rows, position, page_list, c, c + 1, horizon, partial_row + c - first, step)
         for c in chunks
     ]
 
@@ -361,6 +400,17 @@ def _check(span: Span, cache: CacheSpec, limits: Limits, vocab_size: int) -> Non
         _check_pages(span.window_pages, oldest, end, limits.num_window_pages)
     if cache.state_bytes and not 0 <= span.state < limits.num_states:
         raise ValueError(f"a state is outside the pool of {limits.num_states}")
+    if span.images:
+        _check_images(span.images, span.start, end, limits.image_width)
+
+
+def _check_images(images: PromptImages, start: int, end: int, width: int) -> None:
+    if images.whole_run_at(end):
+        raise ValueError(f"position {end} is inside an image whose tokens must run together")
+    for _, features in images.features(start, end):
+        is_plain = features.is_cpu and features.dtype == torch.float32 and features.is_contiguous()
+        if not is_plain or features.shape[1] < width:
+            raise ValueError(f"an image's features must be contiguous float32 [tokens, {width}]")
 
 
 def _check_pages(pages: Sequence[int], start: int, end: int, num_pages: int) -> None:

@@ -154,7 +154,8 @@ class Weights:
                 return [self._read(f"{op.name}.weight") + np.float32(op.offset)]
             case ops.Rope(rotation=rotation):
                 short, long = rotation.frequencies, rotation.long_frequencies
-                return [short.numpy(), (short if long is None else long).numpy()]
+                axes = [] if rotation.axes is None else [rotation.axes.float().numpy()]
+                return [short.numpy(), (short if long is None else long).numpy(), *axes]
             case ops.Scale():
                 factors = np.full(op.width, op.factor, np.float32)
                 return [factors * self._read(op.tensor) if op.tensor else factors]

@@ -15,7 +15,7 @@ from ... import ops
 from ...checkpoints import Checkpoint
 from ...graph import Graph
 from ...lora import fit_graph, size_bytes
-from ...model import PAGE_TOKENS, CacheMemory, Draw, Picks, Span
+from ...model import PAGE_TOKENS, CacheMemory, Draw, Picks, Span, image_features
 from ..reference.cache import Cache
 from . import SLOTS_SHARE
 from .fusion import plan_calls
@@ -61,7 +61,8 @@ class CudaModel:
             num_slots = _affordable_slots(device, slot_bytes(weights.projections))
         self.slots = AdapterSlots(weights.projections, num_slots)
         frequencies = {op.rotation: _frequencies(op.rotation, device) for op in graph.all(ops.Rope)}
-        self._resident = Resident(weights, self.slots.stacks, self._cache.views, frequencies)
+        axes = {each: each.axes.to(device) for each in frequencies if each.axes is not None}
+        self._resident = Resident(weights, self.slots.stacks, self._cache.views, frequencies, axes)
         self.adapters: dict[str | None, Split] = {None: Split({}, {}, 0, self.info.vocab_size)}
         self._sampler = DeviceSampler()
         self._graphs: Graphs | None = None
@@ -126,13 +127,15 @@ class CudaModel:
         with self._running():
             slots = self.slots.lend(adapters)
             patched = self._patched(spans, adapters, slots)
-            size = None if patched else self._graph_size(spans)
+            images = [(rows, upload(x.numpy(), self.device)) for rows, x in image_features(spans)]
+            size = None if patched or images else self._graph_size(spans)
             layout = Layout(spans, self.cache, slots, self.slots.count, size)
             if size and self._graphs:
                 _fill_in(self._graphs.write(size, layout), last_ids)
                 return self._graphs.replay(size)[: sum(span.num_logits for span in spans)]
             _fill_in(step := layout.views(upload(layout.packed(), self.device)), last_ids)
-            logits = Operations(self._resident, step, patched).logits(self._calls, self._graph.head)
+            operations = Operations(self._resident, step, patched, images)
+            logits = operations.logits(self._calls, self._graph.head)
             return logits[:, : max(adapter.vocab_size for adapter in adapters.values())]
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Picks:

@@ -1,6 +1,7 @@
 """What each call does in one step: a kernel, or PyTorch's own operation.
 
-With no `Patched` rows, what is launched depends only on the step's sizes, so a graph can hold it.
+With no `Patched` rows and no image features, what is launched depends only on the step's sizes, so
+a graph can hold it.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from torch.nn import functional
 from ... import ops
 from ...lora.patch import Patch
 from ..reference.experts import FUNCTIONS, mix_experts
+from ..reference.operations import add_image_features
 from .fusion import AddAndNorm, Call, Gate
 from .kernels import attention, recurrent, rowwise
 from .kernels.lora import Stack, add_lora
@@ -36,14 +38,21 @@ class Resident(NamedTuple):
     stacks: Mapping[Projection, Stack]
     caches: Mapping[ops.Op, Tensor]
     frequencies: Mapping[ops.Rotation, Tensor]  # [short and long, pairs]
+    axes: Mapping[ops.Rotation, Tensor]  # of those that have any
 
 
 class Operations:
     """Runs calls on one step. Inputs and results are [rows, width]."""
 
-    def __init__(self, resident: Resident, step: Step, patched: Sequence[Patched] = ()) -> None:
-        self._weights, self._stacks, self._caches, self._frequencies = resident
-        self._step, self._patched = step, patched
+    def __init__(
+        self,
+        resident: Resident,
+        step: Step,
+        patched: Sequence[Patched] = (),
+        image_features: Sequence[tuple[slice, Tensor]] = (),
+    ) -> None:
+        self._weights, self._stacks, self._caches, self._frequencies, self._axes = resident
+        self._step, self._patched, self._image_features = step, patched, image_features
         self._turns: dict[ops.Rotation, tuple[Tensor, Tensor]] = {}
 
     def logits(self, calls: Sequence[Call], head: ops.Head, out: Tensor | None = None) -> Tensor:
@@ -96,6 +105,8 @@ class Operations:
                 return self._experts(op, x, inputs[1])
             case ops.Add():
                 return x + inputs[1]
+            case ops.AddImageFeatures():
+                return add_image_features(op, x, self._image_features)
             case ops.Multiply():
                 return x * inputs[1]
             case ops.Activation():
@@ -124,7 +135,10 @@ class Operations:
     def _turn(self, rotation: ops.Rotation) -> tuple[Tensor, Tensor]:
         if rotation not in self._turns:
             frequencies = self._frequencies[rotation].index_select(0, self._step.is_long)
-            angles = self._step.positions[:, None] * frequencies
+            positions = self._step.positions[:, None]
+            if rotation in self._axes:
+                positions = self._step.rope_positions.index_select(1, self._axes[rotation])
+            angles = positions * frequencies
             self._turns[rotation] = angles.cos() * rotation.scale, angles.sin() * rotation.scale
         return self._turns[rotation]
 
@@ -135,6 +149,8 @@ class Operations:
         for rows, patch in self._patches(op.name):
             patch.apply_to_embedding(ids[rows].long(), own := y[rows], 1.0)
             y.index_copy_(0, rows, own)
+        for span_rows, features in self._image_features:
+            y[span_rows] = features[:, : op.size]
         return y
 
     def _project(self, projection: Projection, x: Tensor) -> list[Tensor]:

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...model import PAGE_TOKENS, CacheSpec, Span
+from ...model import PAGE_TOKENS, CacheSpec, Span, rope_positions
+from ...prompt_images import stretches
 from .kernels.attention import TILE_TOKENS, Paging
 from .kernels.lora import MOST_SLOTS, TILE_ROWS, Tiles
 from .kernels.recurrent import Runs
@@ -22,6 +23,7 @@ class Step(NamedTuple):
 
     ids: Tensor  # [rows]; ~i stands for the token at `last_ids[i]`
     positions: Tensor  # [rows]
+    rope_positions: Tensor  # [rows, 3], for multimodal rope
     is_long: Tensor  # [rows]
     full: Paging
     windowed: Paging
@@ -63,6 +65,11 @@ class Layout:
         by_row = np.repeat(_ints(facts).reshape(-1, 6), sizes, 0).T
         first_rows, starts, is_long, states, tables, window_tables = by_row
         offsets = np.arange(count) - first_rows
+        positions = _filled(starts + offsets, rows, 0)
+        by_axis = np.repeat(positions[:, None], 3, axis=1)
+        if any(span.images for span in spans):
+            by_axis[:count] = rope_positions(spans)
+        horizons = np.zeros(rows, dtype=np.int32)
 
         if padded_rows:
             decode = runs = [(row, int(row < count)) for row in range(rows)]
@@ -70,10 +77,10 @@ class Layout:
         else:
             decode = [(first, 1) for first, size in runs if size == 1]
             prefill = [
-                (first + at, min(TILE_TOKENS, size - at))
-                for first, size in runs
+                tile
+                for span, (first, size) in zip(spans, runs, strict=True)
                 if size > 1
-                for at in range(0, size, TILE_TOKENS)
+                for tile in _prefill_tiles(span, first, horizons)
             ]
             wanted = [
                 row
@@ -87,7 +94,9 @@ class Layout:
 
         self._parts = {
             "ids": _filled(ids, rows, 0),
-            "positions": _filled(starts + offsets, rows, 0),
+            "positions": positions,
+            "rope_positions": by_axis,
+            "horizons": horizons,
             "is_long": _filled(is_long, rows, 0),
             "offsets": _filled(offsets, rows, 0),
             "states": _filled(states, rows, 0),
@@ -114,14 +123,15 @@ class Layout:
         for name, array in self._parts.items():
             part[name] = packed[at:] if name == "pages" else packed[at : at + array.size]
             at += _aligned(array.size)
-        positions = part["positions"]
+        positions, horizons = part["positions"], part["horizons"]
         shared = part["pages"], part["decode"].view(-1, 2), part["prefill"].view(-1, 2)
         return Step(
             ids=part["ids"],
             positions=positions,
+            rope_positions=part["rope_positions"].view(-1, 3),
             is_long=part["is_long"],
-            full=Paging(positions, part["tables"], *shared),
-            windowed=Paging(positions, part["window_tables"], *shared),
+            full=Paging(positions, horizons, part["tables"], *shared),
+            windowed=Paging(positions, horizons, part["window_tables"], *shared),
             runs=Runs(positions, part["offsets"], part["states"], part["runs"].view(-1, 2)),
             tiles=Tiles(
                 part["tile_rows"].view(-1, TILE_ROWS),
@@ -143,6 +153,15 @@ def rows_by_adapter(
         rows.setdefault(span.adapter, []).extend(range(first, first + size))
         first += size
     return rows
+
+
+def _prefill_tiles(span: Span, first_row: int, horizons: Ints) -> list[tuple[int, int]]:
+    """A span's tiles, none of which crosses a bidirectional image's edge. Fills in `horizons`."""
+    tiles, shift = [], first_row - span.start
+    for start, end, horizon in stretches(span.images, span.start, span.end):
+        horizons[start + shift : end + shift] = horizon
+        tiles += [(at + shift, min(TILE_TOKENS, end - at)) for at in range(start, end, TILE_TOKENS)]
+    return tiles
 
 
 def _lora_tiles(spans: Sequence[Span], slots: Slots) -> list[tuple[Sequence[int], Sequence[int]]]:

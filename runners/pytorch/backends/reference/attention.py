@@ -23,7 +23,7 @@ Pools = tuple[Tensor, Tensor]  # keys and values: [num_pages, PAGE_TOKENS, kv_he
 
 @dataclass(frozen=True, eq=False)
 class Visibility:
-    """Which of the keys up to its own a query sees."""
+    """Which of the keys up to its own, or up to its run's horizon, a query sees."""
 
     allows: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of batch, head, query and key
     reach: int | None  # a query sees no more than this many keys, its own the last
@@ -35,6 +35,7 @@ class Run(NamedTuple):
     start: int
     size: int
     pages: Sequence[int]
+    horizon: int = 0  # each also sees the later tokens before this position
 
 
 class _Piece(NamedTuple):
@@ -45,6 +46,7 @@ class _Piece(NamedTuple):
     start: int  # its position
     first_key: int  # the position at which `pages` begin
     pages: Sequence[int]
+    horizon: int
 
 
 class _Group(NamedTuple):
@@ -117,8 +119,8 @@ def _plan(runs: Sequence[Run], visibility: Visibility) -> Iterator[list[_Piece]]
         for start in range(run.start, end, _PIECE_TOKENS):
             size = min(_PIECE_TOKENS, end - start)
             first = max(0, start + 1 - visibility.reach) // PAGE_TOKENS if visibility.reach else 0
-            pages = run.pages[first : (start + size - 1) // PAGE_TOKENS + 1]
-            pieces.append(_Piece(size, row, start, first * PAGE_TOKENS, pages))
+            pages = run.pages[first : (max(start + size, run.horizon) - 1) // PAGE_TOKENS + 1]
+            pieces.append(_Piece(size, row, start, first * PAGE_TOKENS, pages, run.horizon))
             row += size
 
     def kind(piece: _Piece) -> tuple[int, int]:
@@ -136,13 +138,14 @@ def _make_group(pieces: list[_Piece], visibility: Visibility, like: Tensor) -> _
     width = max(len(piece.pages) for piece in pieces)
     # Padding repeats a page of the piece's own: any other might hold NaN, which no mask hides.
     pages = [piece.pages[min(i, len(piece.pages) - 1)] for piece in pieces for i in range(width)]
-    firsts = to_device([(piece.row, piece.start, piece.first_key) for piece in pieces], device)
-    row, start, first_key = firsts.T[..., None, None]  # each [pieces, 1, 1]
+    firsts = to_device([(x.row, x.start, x.first_key, x.horizon) for x in pieces], device)
+    row, start, first_key, horizon = firsts.T[..., None, None]  # each [pieces, 1, 1]
     offsets = torch.arange(pieces[0].size, device=device)[:, None]
     query_at = start + offsets
     key_at = first_key + torch.arange(width * PAGE_TOKENS, device=device)
     zero = firsts.new_zeros(1)
-    visible = visibility.allows(zero, zero, query_at, key_at) & (key_at <= query_at)
+    is_reached = (key_at <= query_at) | (key_at < horizon)
+    visible = visibility.allows(zero, zero, query_at, key_at) & is_reached
     mask = like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
     return _Group((row + offsets).flatten(), to_device(pages, device), mask[:, None, None])
 

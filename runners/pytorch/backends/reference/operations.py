@@ -36,6 +36,8 @@ class Operations:
                 return self._norm(op, x)
             case ops.Add():
                 return x + inputs[1]
+            case ops.AddImageFeatures():
+                return add_image_features(op, x, self._rows.image_features)
             case ops.Multiply():
                 return x * inputs[1]
             case ops.Activation():
@@ -72,6 +74,8 @@ class Operations:
         y = self._weights.look_up(f"{op.name}.weight", ids.clamp(max=op.vocab_size - 1))
         for rows, patch in self._rows.patches(op.name):
             patch.apply_to_embedding(ids[rows], y[rows], 1.0)
+        for rows, features in self._rows.image_features:
+            y[rows] = features[:, : op.size]
         return y
 
     def _linear(self, op: ops.Linear, x: Tensor, width: int) -> Tensor:
@@ -180,11 +184,20 @@ class Operations:
         )
 
 
+def add_image_features(
+    op: ops.AddImageFeatures, x: Tensor, images: Sequence[tuple[slice, Tensor]]
+) -> Tensor:
+    y = x.clone() if images else x
+    for rows, features in images:
+        y[rows] += features[:, op.part * op.width : (op.part + 1) * op.width].to(y)
+    return y
+
+
 @functools.cache
 def _visibility(window: int | None) -> Visibility:
     """One object for each window, so that its layers share their masks."""
 
     def allows(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return query - key < window if window else key <= query
+        return query - key < window if window else key >= 0
 
     return Visibility(allows, window)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ...lora.patch import Patch
-from ...model import Span
+from ...model import Span, image_features, rope_positions
 from ...ops import Rotation
+from ...prompt_images import stretches
 from .attention import PagedAttention, Run, to_device
 
 
@@ -34,6 +35,7 @@ class Rows:
             for position, token in enumerate(span.token_ids, span.start)
         ]
         self.ids, self.positions, self._is_long = to_device(tokens, device).T.contiguous()
+        self.image_features = image_features(spans)
         self.segments: list[tuple[slice, Fitted]] = []
         row = 0
         for digest, same in itertools.groupby(spans, key=lambda span: span.adapter):
@@ -55,19 +57,25 @@ class Rows:
             if rotation.long_frequencies is not None:
                 long = rotation.long_frequencies.to(self._device, non_blocking=True)
                 frequencies = torch.where(self._is_long[:, None] > 0, long, frequencies)
-            angles = (self.positions[:, None] * frequencies)[:, None]
+            angles = (self._rope_positions(rotation) * frequencies)[:, None]
             cos = (angles.cos() * rotation.scale).to(dtype)
             sin = (angles.sin() * rotation.scale).to(dtype)
             self._turns[rotation] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
         return self._turns[rotation]
 
+    def _rope_positions(self, rotation: Rotation) -> Tensor:
+        """[rows, pairs], or [rows, 1] if all pairs turn by the same position."""
+        if rotation.axes is None or not any(span.images for span in self.spans):
+            return self.positions[:, None]
+        positions = torch.from_numpy(rope_positions(self.spans))
+        return positions[:, rotation.axes].to(self._device)
+
     def paged(self, has_window: bool) -> PagedAttention:
         if has_window not in self._paged:
             runs = [
-                Run(
-                    span.start, len(span.token_ids), span.window_pages if has_window else span.pages
-                )
+                Run(start, end - start, span.window_pages if has_window else span.pages, horizon)
                 for span in self.spans
+                for start, end, horizon in stretches(span.images, span.start, span.end)
             ]
             self._paged[has_window] = PagedAttention(runs, self._device)
         return self._paged[has_window]

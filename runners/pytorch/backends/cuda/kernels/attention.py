@@ -22,6 +22,7 @@ class Paging(NamedTuple):
     """Where a step's rows live in one kind of pages. All are int32."""
 
     positions: Tensor  # [rows]
+    horizons: Tensor  # [rows], equal in a tile: a row also sees the later tokens before this
     tables: Tensor  # [rows]: where the row's list starts in `pages`; -1 for a row of padding
     pages: Tensor  # the lists of all sequences, end to end
     # A tile is (first row, count): consecutive tokens of one sequence. Each row is in one.
@@ -57,7 +58,7 @@ def store(keys: Tensor, values: Tensor, pool: Tensor, paging: Paging) -> None:
 
 @triton.jit(do_not_specialize=["splits"])
 def _attend(
-    queries, queries_stride, pool, page_stride, positions, tables, pages, tiles, sinks,
+    queries, queries_stride, pool, page_stride, positions, horizons, tables, pages, tiles, sinks,
     out, log_sums, splits, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
@@ -85,6 +86,8 @@ def _attend(
         if WINDOW is not None:
             low = tl.maximum(start + first_token - WINDOW + 1, 0)
         high = start + tl.minimum(count, (block * BLOCK_Q + BLOCK_Q - 1) // GROUP + 1)
+        horizon = tl.load(horizons + first_row)
+        high = tl.maximum(high, horizon)
         share = ((high - low - 1) // (splits * BLOCK_K) + 1) * BLOCK_K
         low += split * share
         high = tl.minimum(high, low + share)
@@ -106,7 +109,7 @@ def _attend(
             if SOFTCAP is not None:
                 scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)  # tanh
             back = (start + token)[:, None] - key[None, :]
-            seen = (back >= 0) & (key < high)[None, :]
+            seen = ((back >= 0) | (key < horizon)[None, :]) & (key < high)[None, :]
             if WINDOW is not None:
                 seen &= back < WINDOW
             scores = tl.where(seen, scores, float("-inf"))
@@ -159,7 +162,7 @@ def attend(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Causal attention for all rows. `sinks` is float32 [heads]."""
+    """Attention for all rows. `sinks` is float32 [heads]."""
     kv_heads, size = pool.shape[3:]
     heads = queries.shape[1] // size
     group = heads // kv_heads
@@ -173,8 +176,8 @@ def attend(
     ) -> None:
         _attend[len(tiles), kv_heads, triton.cdiv(tokens * group, block_q) * splits](
             queries, queries.stride(0), pool, pool.stride(0),
-            paging.positions, paging.tables, paging.pages, tiles, sinks, to, log_sums, splits,
-            float(scale), kv_heads, group, size, PAGE_TOKENS, window, softcap,
+            paging.positions, paging.horizons, paging.tables, paging.pages, tiles, sinks,
+            to, log_sums, splits, float(scale), kv_heads, group, size, PAGE_TOKENS, window, softcap,
             block_q, block, block_d,
             num_warps=8 if block_d > 128 else 4, num_stages=1 if block_d > 256 else 2,
         )  # fmt: skip
