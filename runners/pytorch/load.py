@@ -39,7 +39,7 @@ def load_model(config: RunnerConfig) -> Model:
         _check_choice("QUANTIZATION", config.quantization, _QUANTIZATIONS)
     if config.device_map and config.device != "auto":
         raise StartupError("TOKENLINE_DEVICE and TOKENLINE_DEVICE_MAP cannot both be set")
-    device = _pick_device(config.device)
+    device = pick_device(config.device)
     architecture = read_architecture(config)
     length = context_length(architecture, config.max_model_len)
     asked = dataclasses.replace(config, device=device)
@@ -168,7 +168,7 @@ def _pick_dtype(
     return head.dtype if isinstance(head, torch.Tensor) else torch.bfloat16
 
 
-def _pick_device(name: str) -> str:
+def pick_device(name: str) -> str:
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
     device = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)

@@ -88,6 +88,10 @@ class LoraLayers:
         self._patches[adapter.digest], self.vocab_sizes[adapter.digest] = patches, vocab_size
         return LoadedAdapter(size_bytes=size_bytes(patches), vocab_size=vocab_size)
 
+    def patches(self, digest: str) -> dict[str, Patch]:
+        """What a loaded adapter changes, by module."""
+        return self._patches[digest]
+
     def unload(self, digest: str) -> None:
         self._patches.pop(digest, None)
         self.vocab_sizes.pop(digest, None)

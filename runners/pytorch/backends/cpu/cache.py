@@ -102,6 +102,9 @@ def compiled(function: Callable[..., None], keeps_order: bool = False) -> Any:
     signature = (numba.int64,) * function.__code__.co_argcount, numba.void
     options = {**OPTIONS, "fastmath": False} if keeps_order else OPTIONS
     native: Any = CFunc(function, signature, locals={}, options=dict(options))
-    native._cache = _CacheFile(kernel_folder() / f"{function.__qualname__}-{FINGERPRINT}.bin")
+    name = f"{function.__qualname__}-{FINGERPRINT}"
+    if (sources := Path(function.__code__.co_filename).parent) != SOURCES:
+        name += f"-{fingerprint(sources)}"  # a kernel of another package depends on that one too
+    native._cache = _CacheFile(kernel_folder() / f"{name}.bin")
     native.compile()
     return native

@@ -106,6 +106,11 @@ class Vectors:
     def multiply_add(self, first: Value, second: Value, total: Value) -> Value:
         return self.call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, first, second, total)
 
+    def short_dot(self, first: Value, second: Value) -> Value:
+        """The sum of the products of each lane's pair of int16. Only x86 has it."""
+        pairs = (self.b.bitcast(vector, self.shorts) for vector in (first, second))
+        return self.call(_X86["pmaddwd"][self.lanes], self.ints, *pairs)
+
     def from_float16(self, bits: Value) -> Value:
         b = self.b
         if "f16c" in self.features or "neon" in self.features:

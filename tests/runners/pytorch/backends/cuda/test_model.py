@@ -148,7 +148,7 @@ def test_the_reference_back_end_takes_over(tmp_path, monkeypatch, caplog):
     def on_the_cpu(config, *rest):
         return reference(dataclasses.replace(config, device="cpu"), *rest)
 
-    monkeypatch.setattr(load, "_pick_device", lambda name: "cuda:99")
+    monkeypatch.setattr(load, "pick_device", lambda name: "cuda:99")
     monkeypatch.setattr(load, "check_fit", lambda *_: None)  # which asks the device for its memory
     monkeypatch.setattr(load, "_reference", on_the_cpu)
     config = RunnerConfig(model=str(save_family(tmp_path, "llama")), dtype="float32")
