@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from benchmarks.assets import ALL_LINEAR, AdapterSet
+from benchmarks.batch_jobs import BATCH_JOB_CASES
 from benchmarks.chats import Copying
 from benchmarks.comparisons import Case, Entry, alone, beside
 from benchmarks.main_cases import (
@@ -146,6 +147,7 @@ CASES = {
         Entry("tokenline, 16 clients", ours(SMALL), BATCH),
         1,
     ),
+    **BATCH_JOB_CASES,
     "360m-single": against_peers(LARGER, SINGLE, 1.15),
     "360m-batch": against_peers(LARGER, BATCH, 1.5),
     "360m-adapters": against_peers(LARGER, ADAPTERS, 3),
