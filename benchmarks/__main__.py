@@ -15,11 +15,11 @@ from benchmarks import machine, report
 from benchmarks.assets import CACHE
 from benchmarks.cases import CASES, KL, NAMES, select
 from benchmarks.comparisons import with_candidates
-from benchmarks.main_cases import LARGEST, SMALL
-from benchmarks.peers import LlamaCpp, Programs, Transformers, Vllm
+from benchmarks.main_cases import MODEL_1_7B, MODEL_135M
 from benchmarks.results import Results
-from benchmarks.rounds import Run
-from benchmarks.servers import Pool
+from benchmarks.rounds import Benchmark
+from benchmarks.servers import ServerPool
+from benchmarks.setups import LlamaCpp, Programs, Transformers, Vllm
 
 CANDIDATE_HELP = "Flags in place of the chosen ones. Repeat it to compare candidates."
 
@@ -70,20 +70,20 @@ def main(
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     programs = Programs(llama_server, vllm_venv.absolute())
-    with contextlib.closing(Pool(programs, CACHE / "logs")) as pool:
-        Run(pool, saved, results, rounds, seconds, without or ()).play(cases)
+    with contextlib.closing(ServerPool(programs, CACHE / "logs")) as pool:
+        Benchmark(pool, saved, results, rounds, seconds, without or ()).run(cases)
     if KL in chosen:
         from benchmarks import kl  # imports torch, which takes seconds
 
         print(KL, flush=True)
         saved.cases[KL] = (
-            kl.measure(SMALL, programs, 1) if shrink else kl.measure(LARGEST, programs)
+            kl.measure(MODEL_135M, programs, 1) if shrink else kl.measure(MODEL_1_7B, programs)
         )
         saved.save(results)
 
-    outcomes = {name: saved.cases[name] for name in chosen}
-    print(f"\n{report.markdown(Results(machine=saved.machine, cases=outcomes))}")
-    notes = [series.note or "" for outcome in outcomes.values() for series in outcome.series]
+    case_results = {name: saved.cases[name] for name in chosen}
+    print(f"\n{report.markdown(Results(machine=saved.machine, cases=case_results))}")
+    notes = [series.note or "" for result in case_results.values() for series in result.series]
     sys.exit(any(note.startswith("failed") for note in notes))
 
 

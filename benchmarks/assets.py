@@ -22,14 +22,14 @@ CACHE = ROOT / "build" / "bench"
 ALL_LINEAR = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
-class AbsentError(Exception):
-    """A program that is needed was not given. The message says how to give it."""
+class MissingProgramError(Exception):
+    """A peer's program is not installed. The message says how to provide it."""
 
 
 @functools.cache
 def model_folder(model: str) -> Path:
     if fields := random_models.CONFIGS.get(model):
-        return kept(model, "model", functools.partial(random_models.write_model, fields))
+        return cached_asset(model, "model", functools.partial(random_models.write_model, fields))
     return hub.model_folder(model)
 
 
@@ -54,7 +54,7 @@ class AdapterSet:
                 self.write(model_folder(model), target / adapter_name(index), seed=index)
 
         kind = "-dora" if self.use_dora else "-alora" if self.invocation else ""
-        return kept(model, f"{self.count}-of-rank-{self.rank}{kind}", write_all)
+        return cached_asset(model, f"{self.count}-of-rank-{self.rank}{kind}", write_all)
 
     def folders(self, model: str) -> list[Path]:
         root = self.root(model)
@@ -107,7 +107,7 @@ def gguf_model(model: str) -> Path:
 
         write_model(model_folder(model), target)
 
-    return kept(model, "f16.gguf", write)
+    return cached_asset(model, "f16.gguf", write)
 
 
 def quantized_gguf_model(model: str, kind: str, llama_quantize: Path) -> Path:
@@ -115,7 +115,7 @@ def quantized_gguf_model(model: str, kind: str, llama_quantize: Path) -> Path:
         command = [str(llama_quantize), str(gguf_model(model)), str(target), kind]
         subprocess.run(command, check=True, capture_output=True)
 
-    return kept(model, f"{kind}.gguf", write)
+    return cached_asset(model, f"{kind}.gguf", write)
 
 
 def gguf_adapter(model: str, adapter: Path) -> Path:
@@ -124,22 +124,26 @@ def gguf_adapter(model: str, adapter: Path) -> Path:
 
         write_adapter(model_folder(model), adapter, target)
 
-    return kept(model, f"{adapter.parent.name}-{adapter.name}.gguf", write)
+    return cached_asset(model, f"{adapter.parent.name}-{adapter.name}.gguf", write)
 
 
-def emptied(folder: Path) -> Path:
+def empty_folder(folder: Path) -> Path:
+    """Make the folder, deleting whatever it held."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     return folder
 
 
-def kept(model: str, name: str, write: Callable[[Path], None]) -> Path:
-    """A file or folder has its name only once it is whole."""
+def cached_asset(model: str, name: str, write: Callable[[Path], None]) -> Path:
+    """The path of a file or folder, which `write` makes on first use.
+
+    It is renamed into place once it is complete, so an interrupted run leaves nothing half made.
+    """
     path = CACHE / Path(model).name / name
     if not path.exists():
         print(f"Making {path}", flush=True)
-        draft = emptied(path.with_name(f"{name}.draft"))
-        write(draft / name)
-        (draft / name).rename(path)
-        draft.rmdir()
+        unfinished = empty_folder(path.with_name(f"{name}.unfinished"))
+        write(unfinished / name)
+        (unfinished / name).rename(path)
+        unfinished.rmdir()
     return path

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from benchmarks.assets import model_folder
 from benchmarks.comparisons import Case, Entry
-from benchmarks.main_cases import BATCH, SMALL, ours
-from benchmarks.peers import BASE_NAME
+from benchmarks.main_cases import BATCH, MODEL_135M, tokenline_setup
 from benchmarks.results import Target
 from benchmarks.servers import Server
+from benchmarks.setups import BASE_NAME
 from benchmarks.workloads import Bodies, Sample, Workload
 from tokenline.loadgen import LoadError
 
@@ -77,10 +77,12 @@ async def _run_batch(arguments: list[str]) -> float:
     return float(match[1])
 
 
-_OVER_HTTP = Entry("tokenline, 16 clients", ours(SMALL), BATCH)
+_OVER_HTTP = Entry("tokenline, 16 clients", tokenline_setup(MODEL_135M), BATCH)
 _JOBS = [
-    Entry("tokenline batch", ours(SMALL), BatchInProcess(clients=NUM_LINES)),
-    Entry("tokenline batch --endpoint", ours(SMALL), BatchOnServer(clients=NUM_LINES)),
+    Entry("tokenline batch", tokenline_setup(MODEL_135M), BatchInProcess(clients=NUM_LINES)),
+    Entry(
+        "tokenline batch --endpoint", tokenline_setup(MODEL_135M), BatchOnServer(clients=NUM_LINES)
+    ),
 ]
 BATCH_JOB_CASES = {
     "jobs": Case(

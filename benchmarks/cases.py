@@ -4,31 +4,31 @@ from dataclasses import replace
 
 from benchmarks.assets import ALL_LINEAR, AdapterSet
 from benchmarks.batch_jobs import BATCH_JOB_CASES
-from benchmarks.chats import Copying
-from benchmarks.comparisons import Case, Entry, alone, beside
+from benchmarks.chats import RepeatText
+from benchmarks.comparisons import Case, Entry, solo_case, with_baseline
 from benchmarks.main_cases import (
     BATCH,
-    EIGHT,
-    LARGEST,
+    EIGHT_ADAPTERS,
     MAIN_CASES,
+    MODEL_1_7B,
+    MODEL_135M,
     PEERS,
     SINGLE,
-    SMALL,
     VLLM_FLAGS,
     VLLM_SIZES,
-    ours,
+    tokenline_setup,
 )
-from benchmarks.peers import (
+from benchmarks.random_models import GEMMA3, QWEN3_5, QWEN3_MOE
+from benchmarks.results import Target
+from benchmarks.setups import (
     LlamaCpp,
     Tokenline,
     TokenlineOnVllm,
     TokenlineWithAdmin,
-    TokenlineWithRoom,
+    TokenlineWithSmallCache,
     Transformers,
     Vllm,
 )
-from benchmarks.random_models import GEMMA3, MIXTURE, QWEN3_5
-from benchmarks.results import Target
 from benchmarks.workloads import (
     AdapterLoad,
     LongPrompt,
@@ -38,12 +38,12 @@ from benchmarks.workloads import (
     Zipf,
 )
 
-LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-THOUSAND = AdapterSet(1000, rank=8, modules=("q_proj", "v_proj"))
+MODEL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+THOUSAND_ADAPTERS = AdapterSet(1000, rank=8, modules=("q_proj", "v_proj"))
 LORA = AdapterSet(1, rank=8, modules=ALL_LINEAR)
 DORA = replace(LORA, use_dora=True)
 
-ADAPTERS = replace(BATCH, adapters=EIGHT.count)
+ADAPTERS = replace(BATCH, adapters=EIGHT_ADAPTERS.count)
 PREFIX = Workload(clients=8, prompt_tokens=32, output_tokens=32, shared_tokens=1024)
 LONG_SINGLE = Workload(clients=1, prompt_tokens=1920)
 LONG_BATCH = Workload(clients=4, prompt_tokens=1920)
@@ -51,7 +51,7 @@ LONG_BATCH = Workload(clients=4, prompt_tokens=1920)
 SHORT_SINGLE = Workload(clients=1, prompt_tokens=64, output_tokens=64)
 SHORT_BATCH = Workload(clients=16, prompt_tokens=32, output_tokens=32)
 
-# The fastest of the candidates that docs/performance.md lists.
+# The fastest flags for each workload; docs/performance.md says what was tried.
 LLAMA_FLAGS = {
     SINGLE: "-np 1 -c 2304 -fa on --cache-ram 0",
     BATCH: "-np 16 -c 8192 -fa on --cache-ram 0",
@@ -66,26 +66,29 @@ ON_VLLM_FLAGS = f"--dtype float32 {VLLM_SIZES} --kv-cache-bytes {1 << 30}"
 
 
 def against_peers(model: str, workload: Workload, bound: float) -> Case:
-    adapters = EIGHT if workload.adapters else None
+    """tokenline must reach `bound` times the faster of llama.cpp and vLLM."""
+    adapters = EIGHT_ADAPTERS if workload.adapters else None
     entries = [
-        Entry("tokenline", ours(model), workload),
+        Entry("tokenline", tokenline_setup(model), workload),
         Entry("llama.cpp", LlamaCpp(model, LLAMA_FLAGS[workload], adapters), workload),
         Entry("vLLM", Vllm(model, VLLM_FLAGS, adapters), workload),
     ]
     case = Case(entries, [Target(bound=bound, over=PEERS)])
     if adapters:
-        return beside(case, Entry("tokenline, base model", ours(model), BATCH), 0.8)
+        return with_baseline(
+            case, Entry("tokenline, base model", tokenline_setup(model), BATCH), 0.8
+        )
     return case
 
 
 def against_q8(workload: Workload, bound: float) -> Case:
-    llama = LlamaCpp(SMALL, LLAMA_FLAGS[workload], gguf="Q8_0")
-    case = alone("tokenline int8", ours(SMALL, "--quantization int8"), workload)
-    return beside(case, Entry("llama.cpp Q8_0", llama, workload), bound)
+    llama = LlamaCpp(MODEL_135M, LLAMA_FLAGS[workload], gguf="Q8_0")
+    case = solo_case("tokenline int8", tokenline_setup(MODEL_135M, "--quantization int8"), workload)
+    return with_baseline(case, Entry("llama.cpp Q8_0", llama, workload), bound)
 
 
 def against_transformers(model: str, workload: Workload) -> Case:
-    """The target is against the faster of its two dtypes."""
+    """tokenline must reach twice transformers, in the faster of float32 and bfloat16."""
     entries = [Entry("tokenline", Tokenline(model), workload)]
     entries += [
         Entry("transformers", Transformers(model, dtype), workload)
@@ -95,66 +98,78 @@ def against_transformers(model: str, workload: Workload) -> Case:
 
 
 def dora_against_lora(clients: int, tokens: int) -> Case:
-    setup, dora = TokenlineWithAdmin(LARGEST), OneAdapter(clients, tokens, tokens, source=DORA)
+    setup, dora = TokenlineWithAdmin(MODEL_1_7B), OneAdapter(clients, tokens, tokens, source=DORA)
     plain = Entry("tokenline, LoRA", setup, replace(dora, source=LORA))
-    return beside(alone("tokenline, DoRA", setup, dora), plain, 0.85)
+    return with_baseline(solo_case("tokenline, DoRA", setup, dora), plain, 0.85)
 
 
 CASES = {
     **MAIN_CASES,
-    "single": beside(
-        against_peers(SMALL, SINGLE, 1.15), Entry("transformers", Transformers(SMALL), SINGLE), 2
+    "single": with_baseline(
+        against_peers(MODEL_135M, SINGLE, 1.15),
+        Entry("transformers", Transformers(MODEL_135M), SINGLE),
+        2,
     ),
-    "batch": beside(
-        against_peers(SMALL, BATCH, 1.5), Entry("transformers", Transformers(SMALL), BATCH), 1.5
-    ),
-    "adapters": against_peers(SMALL, ADAPTERS, 3),
-    "prefix": against_peers(SMALL, PREFIX, 1.5),
-    "int8-single": beside(against_q8(SINGLE, 1.15), Entry("tokenline", ours(SMALL), SINGLE), 1.25),
-    "int8-batch": against_q8(BATCH, 1.5),
-    "speculation": beside(
-        alone("tokenline, guessing", ours(SMALL, "--speculative-tokens 8"), Copying(clients=1)),
-        Entry("tokenline", ours(SMALL), Copying(clients=1)),
+    "batch": with_baseline(
+        against_peers(MODEL_135M, BATCH, 1.5),
+        Entry("transformers", Transformers(MODEL_135M), BATCH),
         1.5,
     ),
-    "on-vllm": beside(
-        alone("tokenline on vLLM", TokenlineOnVllm(SMALL, ON_VLLM_FLAGS), BATCH),
-        Entry("vLLM, eager", Vllm(SMALL, EAGER_VLLM_FLAGS), BATCH),
+    "adapters": against_peers(MODEL_135M, ADAPTERS, 3),
+    "prefix": against_peers(MODEL_135M, PREFIX, 1.5),
+    "int8-single": with_baseline(
+        against_q8(SINGLE, 1.15), Entry("tokenline", tokenline_setup(MODEL_135M), SINGLE), 1.25
+    ),
+    "int8-batch": against_q8(BATCH, 1.5),
+    "speculation": with_baseline(
+        solo_case(
+            "tokenline, speculating",
+            tokenline_setup(MODEL_135M, "--speculative-tokens 8"),
+            RepeatText(clients=1),
+        ),
+        Entry("tokenline", tokenline_setup(MODEL_135M), RepeatText(clients=1)),
+        1.5,
+    ),
+    "on-vllm": with_baseline(
+        solo_case("tokenline on vLLM", TokenlineOnVllm(MODEL_135M, ON_VLLM_FLAGS), BATCH),
+        Entry("vLLM, eager", Vllm(MODEL_135M, EAGER_VLLM_FLAGS), BATCH),
         0.95,
     ),
-    "zipf": beside(
-        alone(
+    "zipf": with_baseline(
+        solo_case(
             "tokenline, 1,000 adapters",
-            TokenlineWithRoom(SMALL, adapters=THOUSAND),
-            Zipf(clients=16, adapters=THOUSAND.count),
+            TokenlineWithSmallCache(MODEL_135M, adapters=THOUSAND_ADAPTERS),
+            Zipf(clients=16, adapters=THOUSAND_ADAPTERS.count),
             adapter_cache_share=1,
         ),
-        Entry("tokenline, no adapters", Tokenline(SMALL), Zipf(clients=16)),
+        Entry("tokenline, no adapters", Tokenline(MODEL_135M), Zipf(clients=16)),
         0.7,
         ready_seconds=1.1,
         resident_gb=1.1,
     ),
-    "long-single": against_peers(SMALL, LONG_SINGLE, 1.15),
-    "long-batch": against_peers(SMALL, LONG_BATCH, 1.5),
-    "pause": alone(
+    "long-single": against_peers(MODEL_135M, LONG_SINGLE, 1.15),
+    "long-batch": against_peers(MODEL_135M, LONG_BATCH, 1.5),
+    "pause": solo_case(
         "tokenline",
-        ours(SMALL),
+        tokenline_setup(MODEL_135M),
         LongPrompt(clients=2, prompt_tokens=4000, output_tokens=300),
         pause_share=0.1,
     ),
-    "clients": beside(
-        alone("tokenline, 160 clients", ours(SMALL), replace(BATCH, clients=160)),
-        Entry("tokenline, 16 clients", ours(SMALL), BATCH),
+    "clients": with_baseline(
+        solo_case(
+            "tokenline, 160 clients", tokenline_setup(MODEL_135M), replace(BATCH, clients=160)
+        ),
+        Entry("tokenline, 16 clients", tokenline_setup(MODEL_135M), BATCH),
         1,
     ),
     **BATCH_JOB_CASES,
-    "360m-single": against_peers(LARGER, SINGLE, 1.15),
-    "360m-batch": against_peers(LARGER, BATCH, 1.5),
-    "360m-adapters": against_peers(LARGER, ADAPTERS, 3),
-    "360m-prefix": against_peers(LARGER, PREFIX, 1.5),
+    "360m-single": against_peers(MODEL_360M, SINGLE, 1.15),
+    "360m-batch": against_peers(MODEL_360M, BATCH, 1.5),
+    "360m-adapters": against_peers(MODEL_360M, ADAPTERS, 3),
+    "360m-prefix": against_peers(MODEL_360M, PREFIX, 1.5),
     "qwen3.5-single": against_transformers(QWEN3_5, SHORT_SINGLE),
     "qwen3.5-batch": against_transformers(QWEN3_5, SHORT_BATCH),
-    "qwen3.5-turn": alone(
+    "qwen3.5-turn": solo_case(
         "tokenline",
         Tokenline(QWEN3_5),
         SecondTurn(clients=1, prompt_tokens=2000, output_tokens=32),
@@ -162,12 +177,12 @@ CASES = {
     ),
     "gemma3-single": against_transformers(GEMMA3, SHORT_SINGLE),
     "gemma3-batch": against_transformers(GEMMA3, SHORT_BATCH),
-    "moe-single": against_transformers(MIXTURE, SHORT_SINGLE),
-    "moe-batch": against_transformers(MIXTURE, SHORT_BATCH),
+    "moe-single": against_transformers(QWEN3_MOE, SHORT_SINGLE),
+    "moe-batch": against_transformers(QWEN3_MOE, SHORT_BATCH),
     "dora-load": replace(
-        alone(
+        solo_case(
             "tokenline",
-            TokenlineWithAdmin(LARGEST),
+            TokenlineWithAdmin(MODEL_1_7B),
             AdapterLoad(clients=1, prompt_tokens=16, output_tokens=16, source=DORA),
             load_seconds=10,
             peak_added_mb=300,
@@ -178,16 +193,19 @@ CASES = {
     "dora-single": dora_against_lora(clients=1, tokens=32),
     "dora-batch": dora_against_lora(clients=8, tokens=16),
     "startup": replace(
-        alone("tokenline", Tokenline(SMALL), BATCH, ready_seconds=15, resident_gb=1.5),
+        solo_case("tokenline", Tokenline(MODEL_135M), BATCH, ready_seconds=15, resident_gb=1.5),
         restarts=True,
     ),
 }
-KL = "kl"  # no case, as it has no servers or rounds, but it is chosen like one
+KL = "kl"  # chosen by name like a case, but it has no servers or rounds
 NAMES = [*MAIN_CASES, KL, *(name for name in CASES if name not in MAIN_CASES)]
 
 
 def select(words: list[str]) -> list[str]:
-    """A word is a case's name, the part of several names before the dash, or `all`."""
+    """The names of the cases that `words` choose, or of the main cases if there are no words.
+
+    A word is a case's name, the part of several names before the dash, or `all`.
+    """
     chosen: list[str] = []
     for word in words or [*MAIN_CASES, KL]:
         names = [name for name in NAMES if word in ("all", name, name.partition("-")[0])]

@@ -4,10 +4,10 @@ import difflib
 import random
 from dataclasses import dataclass
 
-from benchmarks.peers import BASE_NAME
 from benchmarks.servers import Server
+from benchmarks.setups import BASE_NAME
 from benchmarks.workloads import Sample, Workload, figures
-from tokenline.loadgen import Endpoint, request_body
+from tokenline.loadgen import LoadGenerator, request_body
 
 # Each asks for more than a round's tokens, and gives the model nothing to copy.
 PROSE = (
@@ -34,7 +34,7 @@ SENTENCES = [
 ]
 
 
-class Copying(Workload):
+class RepeatText(Workload):
     """A chat that asks for a text to be repeated. The text's sentences come in a fresh order."""
 
     def __str__(self) -> str:
@@ -44,7 +44,7 @@ class Copying(Workload):
         text = " ".join(rng.sample(SENTENCES, len(SENTENCES)))
         prompt = f"Repeat this text word for word.\n\n{text}"
         body = request_body(BASE_NAME, prompt, self.output_tokens, chat=True)
-        traces = await Endpoint(server.url).load([body] * self.clients, self.clients)
+        traces = await LoadGenerator(server.url).run([body] * self.clients, self.clients)
         reply = traces[0].text.split()
         runs = difflib.SequenceMatcher(None, text.split(), reply, False).get_matching_blocks()
         copied = sum(run.size for run in runs if run.size >= 3) / max(len(reply), 1)
@@ -52,8 +52,8 @@ class Copying(Workload):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Writing(Workload):
-    """The same tasks in every round, one after another."""
+class FixedTasks(Workload):
+    """Chats that ask for new text. Every round has the same tasks, one after another."""
 
     tasks: tuple[str, ...]
 
@@ -63,4 +63,4 @@ class Writing(Workload):
     async def measure(self, server: Server, rng: random.Random) -> Sample:
         size = self.output_tokens
         bodies = [request_body(BASE_NAME, task, size, chat=True) for task in self.tasks]
-        return figures(await Endpoint(server.url).load(bodies, self.clients))
+        return figures(await LoadGenerator(server.url).run(bodies, self.clients))

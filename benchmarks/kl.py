@@ -17,8 +17,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import assets, machine
-from benchmarks.peers import Programs
-from benchmarks.results import Outcome, Series, Target
+from benchmarks.results import CaseResult, Series, Target
+from benchmarks.setups import Programs
 from runners.pytorch.load import load_model
 from runners.pytorch.model import PAGE_TOKENS, Span
 from runners.pytorch.selfcheck import attach_scratch
@@ -36,27 +36,27 @@ MAGIC = b"_logits_"
 LOWEST_LOGPROB = -16  # llama-perplexity leaves less likely tokens out of the sum
 
 
-def measure(model: str, programs: Programs, windows: int = WINDOWS) -> Outcome:
-    """Nothing here is timed, so the machine need not be free."""
+def measure(model: str, programs: Programs, windows: int = WINDOWS) -> CaseResult:
+    """The KL divergence of each quantization. Nothing is timed, so the machine may be busy."""
     reference = reference_file(model, windows)
     scored = f"{windows * len(scored_positions(WINDOW_TOKENS)):,} tokens"
-    outcome = Outcome(model=model, targets=TARGETS, series=[])
+    result = CaseResult(model=model, targets=TARGETS, series=[])
 
     def add(name: str, divergence: Callable[..., float], *arguments: object) -> None:
         series = Series(name=name, flags="", workload=scored)
         try:
             series.samples.append({"kl": divergence(reference, *arguments)})
-        except assets.AbsentError as error:
+        except assets.MissingProgramError as error:
             series.note = f"skipped: {error}"
         print(f"  {name}: {series.note or series.median('kl')}", flush=True)
-        outcome.series.append(series)
+        result.series.append(series)
 
     for kind in FILE_KINDS:
-        add(f"tokenline {kind}", _ours_on_file, model, kind, programs)
-        add(f"llama.cpp {kind}", _llama_cpps, model, kind, programs)
+        add(f"tokenline {kind}", _tokenline_kl_on_gguf, model, kind, programs)
+        add(f"llama.cpp {kind}", _llama_cpp_kl, model, kind, programs)
     for quantization in ("int4", "int8"):
-        add(f"tokenline {quantization}", _ours, assets.model_folder(model), quantization)
-    return outcome
+        add(f"tokenline {quantization}", _tokenline_kl, assets.model_folder(model), quantization)
+    return result
 
 
 def reference_file(model: str, count: int) -> Path:
@@ -69,16 +69,16 @@ def reference_file(model: str, count: int) -> Path:
             logits = (network(ids[None], logits_to_keep=rows).logits[0] for ids in windows)
             write_reference(target, windows, network.config.vocab_size, logits)
 
-    return assets.kept(model, f"float32-{count}x{WINDOW_TOKENS}.logprobs", write)
+    return assets.cached_asset(model, f"float32-{count}x{WINDOW_TOKENS}.logprobs", write)
 
 
 def scored_positions(size: int) -> range:
-    """As in llama-perplexity, the first half of a window is only context."""
+    """The second half of a window. As in llama-perplexity, the first half is only context."""
     return range(size // 2, size - 1)
 
 
 def write_reference(target: Path, windows: Tensor, vocab: int, logits: Iterable[Tensor]) -> None:
-    """`logits` has, for each window, a row for each of its scored positions."""
+    """Save logprobs in llama-perplexity's format. `logits` is [scored, vocab] for each window."""
     count, size = windows.shape
     with target.open("wb") as file:
         file.write(MAGIC + np.array([size, vocab, count], "<i4").tobytes())
@@ -105,7 +105,7 @@ def read_reference(path: Path) -> Iterator[tuple[list[int], Tensor]]:
 
 
 def mean_divergence(reference: Path, logits_of: Callable[[list[int]], Tensor]) -> float:
-    """`logits_of` gives the logits at a window's scored positions."""
+    """The mean KL from the reference. `logits_of` gives a window's logits where it is scored."""
     divergences = []
     for ids, expected in read_reference(reference):
         terms = expected.exp() * (expected - logits_of(ids).log_softmax(-1))
@@ -118,7 +118,7 @@ def _row_type(vocab: int) -> np.dtype[np.void]:
 
 
 def _read_windows(folder: Path, count: int) -> Tensor:
-    """Spread evenly over the Python language reference, which every machine has."""
+    """Windows of ids, spread over the Python language reference, which every machine has."""
     text = "\n".join(topics[name] for name in sorted(topics))
     tokenizer = AutoTokenizer.from_pretrained(folder)
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -126,7 +126,7 @@ def _read_windows(folder: Path, count: int) -> Tensor:
     return torch.tensor([ids[start : start + WINDOW_TOKENS] for start in starts])
 
 
-def _ours(reference: Path, source: Path, quantization: str | None = None) -> float:
+def _tokenline_kl(reference: Path, source: Path, quantization: str | None = None) -> float:
     folder = hub.model_folder(str(source))
     config = RunnerConfig(model=str(folder), device="cpu", quantization=quantization)
     pages, rows = range(WINDOW_TOKENS // PAGE_TOKENS), len(scored_positions(WINDOW_TOKENS))
@@ -139,11 +139,11 @@ def _ours(reference: Path, source: Path, quantization: str | None = None) -> flo
         )
 
 
-def _ours_on_file(reference: Path, model: str, kind: str, programs: Programs) -> float:
-    return _ours(reference, programs.gguf(model, kind))
+def _tokenline_kl_on_gguf(reference: Path, model: str, kind: str, programs: Programs) -> float:
+    return _tokenline_kl(reference, programs.gguf(model, kind))
 
 
-def _llama_cpps(reference: Path, model: str, kind: str, programs: Programs) -> float:
+def _llama_cpp_kl(reference: Path, model: str, kind: str, programs: Programs) -> float:
     command: list[object] = [programs.llama("llama-perplexity")]
     command += ["--model", programs.gguf(model, kind)]
     command += ["--kl-divergence", "--kl-divergence-base", reference, "--ctx-size", WINDOW_TOKENS]

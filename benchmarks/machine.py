@@ -14,7 +14,7 @@ BFLOAT16 = {"avx512_bf16", "amx_bf16", "bf16"}
 
 
 def has_any(instructions: set[str]) -> bool:
-    listed = _facts().get("flags") or _facts().get("Features", "")  # x86, or ARM
+    listed = _cpu_info().get("flags") or _cpu_info().get("Features", "")  # x86, or ARM
     return not instructions.isdisjoint(listed.split())
 
 
@@ -27,14 +27,14 @@ def describe() -> str:
     vectors = [widest or platform.machine()]
     for name, instructions in (("VNNI", VNNI), ("bfloat16", BFLOAT16)):
         vectors.append(name if has_any(instructions) else f"no {name}")
-    cpu = _facts().get("model name", platform.processor())
+    cpu = _cpu_info().get("model name", platform.processor())
     memory = psutil.virtual_memory().total / 2**30
     cores = f"{usable_cores()} cores ({', '.join(vectors)})"
     return f"{cpu}, {cores}, {memory:.0f} GiB, {platform.system()}"
 
 
 @functools.cache
-def _facts() -> dict[str, str]:
+def _cpu_info() -> dict[str, str]:
     with contextlib.suppress(OSError):
         lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
         return {key.strip(): value.strip() for key, _, value in lines}

@@ -9,7 +9,7 @@ from tokenline.loadgen import WORDS
 
 QWEN3_5 = "random/Qwen3.5-0.8B"
 GEMMA3 = "random/Gemma-3-1B"
-MIXTURE = "random/Qwen3-MoE-1B"
+QWEN3_MOE = "random/Qwen3-MoE-1B"
 
 # Fields of transformers' configs. The first two are the text parts of the published models.
 CONFIGS: dict[str, dict[str, Any]] = {
@@ -39,7 +39,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "sliding_window": 512,
     },
     # No published one is this small: Qwen3-30B-A3B at half the widths, heads and experts.
-    MIXTURE: {
+    QWEN3_MOE: {
         "model_type": "qwen3_moe",
         "vocab_size": 151936,
         "hidden_size": 1024,

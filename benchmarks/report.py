@@ -10,7 +10,7 @@ import typer
 
 from benchmarks.assets import CACHE, ROOT
 from benchmarks.cases import NAMES
-from benchmarks.results import LOWER_IS_BETTER, THROUGHPUT, Outcome, Results, Series, Target
+from benchmarks.results import LOWER_IS_BETTER, THROUGHPUT, CaseResult, Results, Series, Target
 
 FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- /figures -->)", re.DOTALL)
 LABELS = {
@@ -100,42 +100,42 @@ def _machine_line(results: Results) -> str:
 
 def _merged_rows(results: Results, earlier: Sequence[Row]) -> list[Row]:
     rows = [row for row in earlier if row.case not in results.cases]
-    rows += [row for case, outcome in results.cases.items() for row in _rows(case, outcome)]
+    rows += [row for case, result in results.cases.items() for row in _rows(case, result)]
     places = {case: place for place, case in enumerate(NAMES)}
     return sorted(rows, key=lambda row: places.get(row.case, len(places)))
 
 
-def _rows(case: str, outcome: Outcome) -> Iterator[Row]:
+def _rows(case: str, result: CaseResult) -> Iterator[Row]:
     """A row for each target, and then for each server that no target mentions."""
     shown = set()
-    for target in outcome.targets:
-        yield _target_row(case, outcome, target)
-        shown |= {target.of or outcome.series[0].name, *target.over}
-    metric = outcome.targets[0].metric if outcome.targets else THROUGHPUT
-    for name in dict.fromkeys(series.name for series in outcome.series):
+    for target in result.targets:
+        yield _target_row(case, result, target)
+        shown |= {target.of or result.series[0].name, *target.over}
+    metric = result.targets[0].metric if result.targets else THROUGHPUT
+    for name in dict.fromkeys(series.name for series in result.series):
         if name not in shown:
-            yield Row(case, f"{name}: {LABELS[metric]}", _measurement(outcome, name, metric))
+            yield Row(case, f"{name}: {LABELS[metric]}", _measurement(result, name, metric))
 
 
-def _target_row(case: str, outcome: Outcome, target: Target) -> Row:
-    metric, value = target.metric, outcome.reached(target)
+def _target_row(case: str, result: CaseResult, target: Target) -> Row:
+    metric, value = target.metric, result.measured_value(target)
     unit = "×" if target.over else ""
     return Row(
         case,
         figure=f"{target.of}: {LABELS[metric]}" if target.of else LABELS[metric],
-        measured=_measurement(outcome, target.of or outcome.series[0].name, metric),
-        against="; ".join(f"{name}: {_measurement(outcome, name, metric)}" for name in target.over),
+        measured=_measurement(result, target.of or result.series[0].name, metric),
+        against="; ".join(f"{name}: {_measurement(result, name, metric)}" for name in target.over),
         ratio=_number(value) + unit if value is not None and target.over else "",
         target=f"{'≤' if metric in LOWER_IS_BETTER else '≥'} {target.bound:g}{unit}",
         met="not measured" if value is None else "yes" if target.is_met(value) else "**no**",
     )
 
 
-def _measurement(outcome: Outcome, name: str, metric: str) -> str:
+def _measurement(result: CaseResult, name: str, metric: str) -> str:
     """The figure of the server's best candidate, or why it has none."""
-    if best := outcome.best((name,), metric):
+    if best := result.best((name,), metric):
         return _median(best, metric) + (f" with `{best.flags}`" if best.flags else "")
-    notes = (series.note for series in outcome.series if series.name == name and series.note)
+    notes = (series.note for series in result.series if series.name == name and series.note)
     return next(notes, "not run")
 
 

@@ -52,18 +52,21 @@ class Series(BaseModel):
         return statistics.median(self.values(metric))
 
 
-class Outcome(BaseModel):
+class CaseResult(BaseModel):
+    """What one case measured, and the targets that it is judged by."""
+
     model: str
     targets: list[Target]
     series: list[Series]
 
     def best(self, names: tuple[str, ...], metric: str) -> Series | None:
+        """The series with the best median among those with one of these names."""
         measured = [s for s in self.series if s.name in names and s.values(metric)]
         pick = min if metric in LOWER_IS_BETTER else max
         return pick(measured, key=lambda series: series.median(metric), default=None)
 
-    def reached(self, target: Target) -> float | None:
-        """None when a figure that it needs is missing."""
+    def measured_value(self, target: Target) -> float | None:
+        """The figure or ratio that the target bounds, or None if it was not measured."""
         ours = self.best((target.of or self.series[0].name,), target.metric)
         other = self.best(target.over, target.metric)
         if ours is None or (target.over and other is None):
@@ -72,8 +75,10 @@ class Outcome(BaseModel):
 
 
 class Results(BaseModel):
+    """The contents of the results file: the machine, and each case by name."""
+
     machine: str = ""
-    cases: dict[str, Outcome] = {}
+    cases: dict[str, CaseResult] = {}
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.assets import ROOT
-from benchmarks.peers import Programs, Setup
+from benchmarks.setups import Programs, Setup
 
 START_SECONDS = 900
 
@@ -23,6 +23,8 @@ class ServerError(Exception):
 
 
 class Server:
+    """A server process on a free port. Making one starts it, and `stop` kills it."""
+
     def __init__(self, setup: Setup, programs: Programs, log_folder: Path) -> None:
         self.setup = setup
         self.programs = programs
@@ -37,7 +39,7 @@ class Server:
             self._process = psutil.Popen(
                 command,
                 cwd=ROOT,
-                env=setup.environment | inherited | setup.overrides,
+                env=setup.default_environment | inherited | setup.forced_environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -45,18 +47,19 @@ class Server:
             )
 
     def wait_until_ready(self) -> None:
-        """Returns with the server suspended."""
+        """Wait for the server to answer its probe, and then suspend it."""
         if self.ready_seconds is not None:
             return
         while not self._is_ready():
-            if self._process.poll() is not None or self._age() > START_SECONDS:
+            if self._process.poll() is not None or self._seconds_since_start() > START_SECONDS:
                 raise ServerError("it did not start")
             time.sleep(0.1)
-        self.ready_seconds = self._age()
+        self.ready_seconds = self._seconds_since_start()
         self._each_process(psutil.Process.suspend)
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
+        """Let the server run for the length of the block."""
         self._each_process(psutil.Process.resume)
         try:
             yield
@@ -64,7 +67,7 @@ class Server:
             self._each_process(psutil.Process.suspend)
 
     def resident_bytes(self) -> int:
-        """Of the whole process tree. A page that two processes share counts twice."""
+        """The memory of the process tree. A page that two processes share counts twice."""
         sizes: list[int] = []
         self._each_process(lambda process: sizes.append(process.memory_info().rss))
         return sum(sizes)
@@ -86,7 +89,7 @@ class Server:
         self._each_process(psutil.Process.kill)
         self._process.wait()
 
-    def _age(self) -> float:
+    def _seconds_since_start(self) -> float:
         return time.perf_counter() - self._began
 
     def _is_ready(self) -> bool:
@@ -102,8 +105,8 @@ class Server:
                     act(process)
 
 
-class Pool:
-    """At most one server for each setup."""
+class ServerPool:
+    """The running servers, at most one for each setup. `close` stops them all."""
 
     def __init__(self, programs: Programs, log_folder: Path) -> None:
         log_folder.mkdir(parents=True, exist_ok=True)
@@ -112,10 +115,10 @@ class Pool:
         self._log_folder = log_folder
 
     def start(self, setups: Iterable[Setup]) -> None:
-        """Servers whose start is timed go one by one, and then the others together."""
+        """Start the missing servers: those whose start is timed one by one, the rest together."""
         new = [setup for setup in dict.fromkeys(setups) if setup not in self.servers]
-        groups = [[setup] for setup in new if setup.timed_start]
-        for group in [*groups, [setup for setup in new if not setup.timed_start]]:
+        groups = [[setup] for setup in new if setup.times_start]
+        for group in [*groups, [setup for setup in new if not setup.times_start]]:
             for setup in group:
                 print(f"  starting {type(setup).__name__} {setup.flags}", flush=True)
                 self.servers[setup] = Server(setup, self.programs, self._log_folder)

@@ -1,4 +1,4 @@
-"""The workloads of a platform: a tenant that floods, judges on one context, and a push."""
+"""Workloads of a service with many tenants: a flood, aLoRA judges on one context, and a push."""
 
 import asyncio
 import io
@@ -13,17 +13,20 @@ from typing import Self
 
 from benchmarks import assets
 from benchmarks.assets import AdapterSet
-from benchmarks.peers import BASE_NAME, TENANT_KEYS
 from benchmarks.servers import Server
-from benchmarks.workloads import Bodies, Sample, Workload, administer
-from tokenline.loadgen import Endpoint, LoadError, random_words, request_body
+from benchmarks.setups import BASE_NAME, TENANT_KEYS
+from benchmarks.workloads import Bodies, Sample, Workload, change_adapter
+from tokenline.loadgen import LoadError, LoadGenerator, random_words, request_body
 
 INVOCATION = " yes no"  # a token for each word
 
 
 @dataclass(frozen=True)
 class Flood(Workload):
-    """One tenant's time to first token, beside another that is busy. `clients` is the places."""
+    """Measures one tenant's time to first token while another tenant floods the server.
+
+    `clients` must equal the server's `MAX_NUM_SEQS`.
+    """
 
     probes: int = 5
     probe_tokens: int = 32
@@ -41,25 +44,28 @@ class Flood(Workload):
     async def measure(self, server: Server, rng: random.Random) -> Sample:
         batch = self._bodies(server, rng, self.clients - 1)
         # Its prompts go into the prefix cache, so that only its replies run beside the probes.
-        busy = Endpoint(server.url, TENANT_KEYS["busy"])
-        await busy.load([body | {"max_tokens": 1} for body in batch], len(batch))
-        calm = await self._beside(server, rng, batch, len(batch))
+        busy = LoadGenerator(server.url, TENANT_KEYS["busy"])
+        await busy.run([body | {"max_tokens": 1} for body in batch], len(batch))
+        baseline = await self._probe_under_load(server, rng, batch, len(batch))
         # Long replies hold every place, and short ones keep new prompts coming.
         flood = self._bodies(server, rng, 4 * self.flood_clients)
-        holding = await self._beside(server, rng, flood, self.flood_clients)
+        with_long_replies = await self._probe_under_load(server, rng, flood, self.flood_clients)
         flood = [body | {"max_tokens": 8} for body in self._bodies(server, rng, len(flood))]
-        churning = await self._beside(server, rng, flood, self.flood_clients)
+        with_short_replies = await self._probe_under_load(server, rng, flood, self.flood_clients)
         return {
-            "flood_slowdown": max(holding, churning) / calm,
-            "beside_batch_seconds": calm,
-            "beside_long_replies_seconds": holding,
-            "beside_short_replies_seconds": churning,
+            "flood_slowdown": max(with_long_replies, with_short_replies) / baseline,
+            "beside_batch_seconds": baseline,
+            "beside_long_replies_seconds": with_long_replies,
+            "beside_short_replies_seconds": with_short_replies,
         }
 
-    async def _beside(
+    async def _probe_under_load(
         self, server: Server, rng: random.Random, bodies: Bodies, clients: int
     ) -> float:
-        load = asyncio.create_task(Endpoint(server.url, TENANT_KEYS["busy"]).load(bodies, clients))
+        """The other tenant's median time to first token while the busy tenant sends `bodies`."""
+        load = asyncio.create_task(
+            LoadGenerator(server.url, TENANT_KEYS["busy"]).run(bodies, clients)
+        )
         try:
             await asyncio.sleep(4)  # for the places to fill
             seconds = [await self._probe(server, rng) for _ in range(self.probes)]
@@ -74,7 +80,7 @@ class Flood(Workload):
     async def _probe(self, server: Server, rng: random.Random) -> float:
         await asyncio.sleep(rng.uniform(0.1, 0.4))  # so that it arrives at any point of a step
         body = request_body(BASE_NAME, random_words(self.probe_tokens, rng), 1)
-        [trace] = await Endpoint(server.url, TENANT_KEYS["other"]).load([body], 1)
+        [trace] = await LoadGenerator(server.url, TENANT_KEYS["other"]).run([body], 1)
         return trace.seconds_to_first_token
 
 
@@ -113,8 +119,8 @@ class Push(Workload):
         archive.seek(0)
         [body] = self._bodies(server, rng, 1)
         began = time.perf_counter()
-        await administer(server, "PUT", "pushed", tar=archive)
+        await change_adapter(server, "PUT", "pushed", tar=archive)
         pushed = time.perf_counter()
-        [trace] = await Endpoint(server.url).load([body | {"model": "pushed"}], 1)
-        await administer(server, "DELETE", "pushed")
+        [trace] = await LoadGenerator(server.url).run([body | {"model": "pushed"}], 1)
+        await change_adapter(server, "DELETE", "pushed")
         return {"push_seconds": trace.ended - began, "upload_seconds": pushed - began}

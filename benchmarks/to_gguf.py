@@ -30,7 +30,9 @@ def write_model(model: Path, target: Path) -> None:
     tensors = {}
     for key, weight in load_file(model / "model.safetensors").items():
         module = key.removesuffix(".weight")
-        tensors[f"{_gguf_name(module, config)}.weight"] = _pair_rows(module, weight, config)
+        tensors[f"{_gguf_name(module, config)}.weight"] = _interleave_rope_rows(
+            module, weight, config
+        )
     _finish(writer, tensors)
 
 
@@ -47,7 +49,9 @@ def write_adapter(model: Path, adapter: Path, target: Path) -> None:
         module = stem.removeprefix("base_model.model.")
         name = f"{_gguf_name(module, config)}.weight"
         tensors[f"{name}.lora_a"] = saved[f"{stem}.lora_A.weight"]
-        tensors[f"{name}.lora_b"] = _pair_rows(module, saved[f"{stem}.lora_B.weight"], config)
+        tensors[f"{name}.lora_b"] = _interleave_rope_rows(
+            module, saved[f"{stem}.lora_B.weight"], config
+        )
     _finish(writer, tensors)
 
 
@@ -65,8 +69,13 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Mapping[str, Any]) -> Non
     writer.add_token_merges([" ".join(pair) if isinstance(pair, list) else pair for pair in merges])
 
 
-def _pair_rows(module: str, weight: torch.Tensor, config: Mapping[str, Any]) -> torch.Tensor:
-    """RoPE turns row i with row i + head_dim / 2 in transformers; with row i + 1 in llama.cpp."""
+def _interleave_rope_rows(
+    module: str, weight: torch.Tensor, config: Mapping[str, Any]
+) -> torch.Tensor:
+    """Put the rows of a query or key weight in llama.cpp's order.
+
+    RoPE pairs row i with row i + head_dim / 2 in transformers, and with row i + 1 in llama.cpp.
+    """
     heads_key = HEADS_OF.get(module.rpartition(".")[2])
     if heads_key is None:
         return weight

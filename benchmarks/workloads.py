@@ -14,9 +14,9 @@ from typing import Any, BinaryIO, Self
 import aiohttp
 
 from benchmarks.assets import AdapterSet, model_folder
-from benchmarks.peers import ADMIN_KEY, BASE_NAME
 from benchmarks.servers import Server
-from tokenline.loadgen import Endpoint, LoadError, Trace, random_words, request_body, summarize
+from benchmarks.setups import ADMIN_KEY, BASE_NAME
+from tokenline.loadgen import LoadError, LoadGenerator, Trace, random_words, request_body, summarize
 
 Sample = dict[str, float]
 Bodies = list[dict[str, Any]]
@@ -39,7 +39,7 @@ class Workload:
         return f"{self.clients} × ({sizes}){adapters}"
 
     def shrunk(self) -> Self:
-        """Too small to measure anything: it shows that the harness and the servers work."""
+        """A tiny version, which only shows that the harness and the servers work."""
         return replace(
             self,
             clients=min(self.clients, 2 + self.clients // 40),
@@ -51,15 +51,16 @@ class Workload:
     async def warm_up(self, server: Server, rng: random.Random) -> None:
         short = replace(self, prompt_tokens=8, output_tokens=4)
         if self.shared_tokens:  # alone first, or each client would have the prefix read for it
-            await Endpoint(server.url).load(short._bodies(server, rng, 1), 1)
+            await LoadGenerator(server.url).run(short._bodies(server, rng, 1), 1)
         count = min(self.clients, 16)
-        await Endpoint(server.url).load(short._bodies(server, rng, count), count)
+        await LoadGenerator(server.url).run(short._bodies(server, rng, count), count)
 
     async def measure(self, server: Server, rng: random.Random) -> Sample:
+        """Run one timed round, and return its figures by metric."""
         return await self._load(server, self._bodies(server, rng, self.clients))
 
     async def _load(self, server: Server, bodies: Bodies) -> Sample:
-        traces = await Endpoint(server.url).load(bodies, self.clients)
+        traces = await LoadGenerator(server.url).run(bodies, self.clients)
         asked = self.shared_tokens + self.prompt_tokens
         if others := {trace.prompt_tokens for trace in traces} - {asked}:
             raise LoadError(f"it read a prompt of {asked} tokens as {others.pop()}")
@@ -70,7 +71,7 @@ class Workload:
         prompts = [shared + random_words(self.prompt_tokens, rng) for _ in range(count)]
         return [
             request_body(BASE_NAME, prompt, self.output_tokens)
-            | server.setup.fields(self._adapter(index, rng) if self.adapters else None)
+            | server.setup.adapter_fields(self._adapter(index, rng) if self.adapters else None)
             for index, prompt in enumerate(prompts)
         ]
 
@@ -87,7 +88,9 @@ class Zipf(Workload):
     async def warm_up(self, server: Server, rng: random.Random) -> None:
         # Enough draws to fill the adapter cache, so that a miss in a timed round also evicts.
         short = replace(self, prompt_tokens=1, output_tokens=1)
-        await Endpoint(server.url).load(short._bodies(server, rng, 8 * self.clients), self.clients)
+        await LoadGenerator(server.url).run(
+            short._bodies(server, rng, 8 * self.clients), self.clients
+        )
 
     async def measure(self, server: Server, rng: random.Random) -> Sample:
         sample = await self._load(server, self._bodies(server, rng, 2 * self.clients))
@@ -119,7 +122,7 @@ class PeakMemory(Workload):
 
 
 class LongPrompt(Workload):
-    """Other clients are streaming while one long prompt is read in."""
+    """Measures how long other clients' streams pause during the prefill of one long prompt."""
 
     def __str__(self) -> str:
         return f"{self.clients} streams beside a prompt of {self.prompt_tokens:,}"
@@ -128,13 +131,13 @@ class LongPrompt(Workload):
         return replace(self, prompt_tokens=self.prompt_tokens // 16)  # the streams must outlast it
 
     async def measure(self, server: Server, rng: random.Random) -> Sample:
-        endpoint = Endpoint(server.url)
+        generator = LoadGenerator(server.url)
         others = replace(self, prompt_tokens=8)._bodies(server, rng, self.clients)
         # An end token has no text, so a run of them would look like a pause.
         others = [body | {"min_tokens": self.output_tokens} for body in others]
-        streaming = asyncio.create_task(endpoint.load(others, self.clients))
+        streaming = asyncio.create_task(generator.run(others, self.clients))
         await asyncio.sleep(0.5)
-        [long] = await endpoint.load(replace(self, output_tokens=1)._bodies(server, rng, 1), 1)
+        [long] = await generator.run(replace(self, output_tokens=1)._bodies(server, rng, 1), 1)
         return pause_figures(long, await streaming)
 
 
@@ -145,11 +148,11 @@ class SecondTurn(Workload):
         return f"{super().__str__()}, then all of it and {self.output_tokens} more"
 
     async def measure(self, server: Server, rng: random.Random) -> Sample:
-        endpoint = Endpoint(server.url)
+        generator = LoadGenerator(server.url)
         [body] = self._bodies(server, rng, 1)
-        [first] = await endpoint.load([body], 1)
+        [first] = await generator.run([body], 1)
         prompt = body["prompt"] + first.text + random_words(self.output_tokens, rng)
-        [second] = await endpoint.load([body | {"prompt": prompt}], 1)
+        [second] = await generator.run([body | {"prompt": prompt}], 1)
         return {
             "second_turn_share": second.seconds_to_first_token / first.seconds_to_first_token,
             "first_turn_seconds": first.seconds_to_first_token,
@@ -172,9 +175,9 @@ class OneAdapter(Workload):
     @contextlib.asynccontextmanager
     async def _added(self, server: Server) -> AsyncIterator[str]:
         [folder] = self.source.folders(server.setup.model)
-        await administer(server, "PUT", folder.name, {"source": str(folder)})
+        await change_adapter(server, "PUT", folder.name, {"source": str(folder)})
         yield folder.name
-        await administer(server, "DELETE", folder.name)
+        await change_adapter(server, "DELETE", folder.name)
 
 
 class AdapterLoad(OneAdapter):
@@ -184,14 +187,14 @@ class AdapterLoad(OneAdapter):
         return f"an adapter is added beside {super().__str__()}"
 
     async def measure(self, server: Server, rng: random.Random) -> Sample:
-        endpoint = Endpoint(server.url)
+        generator = LoadGenerator(server.url)
         self.source.root(server.setup.model)  # made before the clock starts
         sizes = [server.resident_bytes()]
         is_loaded = False
 
         async def stream() -> None:
             while not is_loaded:
-                await endpoint.load(self._bodies(server, rng, self.clients), self.clients)
+                await generator.run(self._bodies(server, rng, self.clients), self.clients)
 
         async def watch() -> None:
             while True:
@@ -202,7 +205,7 @@ class AdapterLoad(OneAdapter):
         began = time.perf_counter()
         async with self._added(server) as name:
             seconds, is_loaded = time.perf_counter() - began, True
-            await endpoint.load([request_body(name, random_words(8, rng), 4)], 1)
+            await generator.run([request_body(name, random_words(8, rng), 4)], 1)
             await streaming
         await asyncio.sleep(0.5)  # it is unloaded soon after the reply
         watching.cancel()
@@ -213,9 +216,10 @@ class AdapterLoad(OneAdapter):
         }
 
 
-async def administer(
+async def change_adapter(
     server: Server, method: str, name: str, body: Any = None, tar: BinaryIO | None = None
 ) -> None:
+    """Add or delete an adapter with the admin key."""
     url, headers = f"{server.url}/v1/adapters/{name}", {"Authorization": f"Bearer {ADMIN_KEY}"}
     if tar:
         headers["Content-Type"] = "application/x-tar"
@@ -228,6 +232,7 @@ async def administer(
 
 
 def pause_figures(long: Trace, others: Sequence[Trace]) -> Sample:
+    """The longest gap in the other streams during the long prompt's prefill."""
     began, ended = long.sent, long.arrivals[0]
     if any(trace.arrivals[0] > began or trace.arrivals[-1] < ended for trace in others):
         raise LoadError("the other streams did not run for the whole of the long prompt")
@@ -245,6 +250,7 @@ def pause_figures(long: Trace, others: Sequence[Trace]) -> Sample:
 
 
 def figures(traces: Sequence[Trace]) -> Sample:
+    """The usual figures of a round: throughput, duration and time to first token."""
     summary = summarize(traces)
     firsts = [trace.seconds_to_first_token for trace in traces]
     counts = {key: summary[key] for key in ("tokens_per_second", "seconds", "cached_tokens")}

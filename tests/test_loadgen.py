@@ -10,8 +10,8 @@ from tests.support.models import SMOL, load_tokenizer
 from tokenline import TokenlineError
 from tokenline.loadgen import (
     WORDS,
-    Endpoint,
     LoadError,
+    LoadGenerator,
     Trace,
     random_words,
     read_trace,
@@ -83,7 +83,7 @@ def test_the_summary_counts_from_the_first_request_to_the_last_byte():
 async def test_no_more_requests_run_than_there_are_clients(fake):
     fake.runner.paused = True
     bodies = [request_body(SMOL, "Hi", count) for count in range(1, 8)]
-    loading = asyncio.create_task(Endpoint(fake.url).load(bodies, clients=3))
+    loading = asyncio.create_task(LoadGenerator(fake.url).run(bodies, clients=3))
     await asyncio.to_thread(eventually, lambda: fake.runner.running >= 3)
     assert len(fake.runner.jobs) == 3
     fake.runner.paused = False
@@ -92,7 +92,7 @@ async def test_no_more_requests_run_than_there_are_clients(fake):
 
 async def test_a_refusal_or_an_error_event_ends_the_run(fake):
     with pytest.raises(LoadError, match=r"answered 404.*absent"):
-        await Endpoint(fake.url).load([request_body("absent", "Hi", 2)], 1)
+        await LoadGenerator(fake.url).run([request_body("absent", "Hi", 2)], 1)
     fake.runner.script = [1234, TokenlineError("the step failed")]
     with pytest.raises(LoadError, match="the step failed"):
-        await Endpoint(fake.url).load([request_body(SMOL, "Hi", 2)], 1)
+        await LoadGenerator(fake.url).run([request_body(SMOL, "Hi", 2)], 1)

@@ -1,7 +1,7 @@
-"""Load an OpenAI-compatible endpoint, and time what comes back.
+"""The load generator: sends requests to an OpenAI-compatible endpoint, and times the replies.
 
-The generator often shares its cores with the server. While the clock runs it only stores each
-network read with its time; parsing and checking come afterwards.
+It often shares its cores with the server. While the clock runs it only stores each network read
+with its time; parsing and checking come afterwards.
 """
 
 import asyncio
@@ -41,7 +41,7 @@ class LoadError(Exception):
 
 @dataclass(frozen=True)
 class Trace:
-    """One request. Times are `time.perf_counter()` values."""
+    """The timing and token counts of one request. Times are `time.perf_counter()` values."""
 
     sent: float
     arrivals: Sequence[float]  # of each piece of text; never empty
@@ -80,7 +80,9 @@ def request_body(
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class LoadGenerator:
+    """Sends streamed requests to one endpoint from concurrent clients. Raises `LoadError`."""
+
     url: str  # without the final /v1
     api_key: str | None = None
     timeout: float = 600  # seconds of silence
@@ -89,12 +91,12 @@ class Endpoint:
         async with self._session() as session:
             reads = await self._fetch(session, "models")
         try:
-            return str(json.loads(_joined(reads))["data"][0]["id"])
+            return str(json.loads(_joined_bytes(reads))["data"][0]["id"])
         except (ValueError, LookupError, TypeError):
             raise LoadError(f"{self.url} lists no model") from None
 
-    async def load(self, bodies: Sequence[Body], clients: int) -> list[Trace]:
-        """Each client sends the next body when its reply ends. Traces are in the bodies' order."""
+    async def run(self, bodies: Sequence[Body], clients: int) -> list[Trace]:
+        """Send all bodies, `clients` at a time, and return their traces in the same order."""
         waiting = enumerate(bodies)
         replies: dict[int, tuple[float, Reads]] = {}
 
@@ -129,23 +131,23 @@ class Endpoint:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise LoadError(f"no reply from {url}: {error}") from None
         if reply.status != 200:
-            raise LoadError(f"{url} answered {reply.status}: {_excerpt(_joined(reads))}")
+            raise LoadError(f"{url} answered {reply.status}: {_excerpt(_joined_bytes(reads))}")
         return reads
 
 
 def read_trace(body: Body, sent: float, reads: Reads) -> Trace:
     """Parse a streamed reply, and check it against what `body` asked for."""
     try:
-        trace = _parse(sent, reads)
+        trace = _parse_stream(sent, reads)
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise LoadError(f"a stream is not OpenAI's: {_excerpt(_joined(reads))}") from None
+        raise LoadError(f"a stream is not OpenAI's: {_excerpt(_joined_bytes(reads))}") from None
     made, asked = trace.output_tokens, body["max_tokens"]
     if body.get("ignore_eos") and made != asked:
         raise LoadError(f"a reply has {made} tokens, not the {asked} asked for with ignore_eos")
     return trace
 
 
-def _parse(sent: float, reads: Reads) -> Trace:
+def _parse_stream(sent: float, reads: Reads) -> Trace:
     arrivals, pieces, usage = [], [], None
     for arrived, event in _events(reads):
         if event.get("error"):
@@ -166,7 +168,7 @@ def _parse(sent: float, reads: Reads) -> Trace:
 
 
 def summarize(traces: Sequence[Trace]) -> dict[str, Any]:
-    """Throughput runs from the first request to the last byte, so it includes prefill."""
+    """Throughput and latencies. The time runs from the first request, so it includes prefill."""
     seconds = max(trace.ended for trace in traces) - min(trace.sent for trace in traces)
     output_tokens = sum(trace.output_tokens for trace in traces)
     return {
@@ -176,13 +178,15 @@ def summarize(traces: Sequence[Trace]) -> dict[str, Any]:
         "cached_tokens": sum(trace.cached_tokens for trace in traces),
         "output_tokens": output_tokens,
         "tokens_per_second": output_tokens / seconds,
-        "time_to_first_token_ms": _spread([trace.seconds_to_first_token for trace in traces]),
-        "time_between_tokens_ms": _spread([gap for trace in traces for gap in trace.gaps]),
-        "request_time_ms": _spread([trace.ended - trace.sent for trace in traces]),
+        "time_to_first_token_ms": _distribution_ms(
+            [trace.seconds_to_first_token for trace in traces]
+        ),
+        "time_between_tokens_ms": _distribution_ms([gap for trace in traces for gap in trace.gaps]),
+        "request_time_ms": _distribution_ms([trace.ended - trace.sent for trace in traces]),
     }
 
 
-def _spread(seconds: Sequence[float]) -> dict[str, float] | None:
+def _distribution_ms(seconds: Sequence[float]) -> dict[str, float] | None:
     if not seconds:
         return None
     ms = [1000 * value for value in seconds]
@@ -202,7 +206,7 @@ def _events(reads: Reads) -> Iterator[tuple[float, dict[str, Any]]]:
                 yield arrived, json.loads(payload)
 
 
-def _joined(reads: Reads) -> bytes:
+def _joined_bytes(reads: Reads) -> bytes:
     return b"".join(data for _, data in reads)
 
 

@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 
 from benchmarks import report
 from benchmarks.assets import ROOT
-from benchmarks.results import Outcome, Results, Series, Target
+from benchmarks.results import CaseResult, Results, Series, Target
 
 
 def series(name, *speeds, note=None):
@@ -14,7 +14,7 @@ def series(name, *speeds, note=None):
 RESULTS = Results(
     machine="a box",
     cases={
-        "batch": Outcome(
+        "batch": CaseResult(
             model="m",
             targets=[
                 Target(bound=1.5, over=("llama.cpp", "vLLM")),

@@ -9,10 +9,10 @@ import pytest
 
 from benchmarks.cases import CASES, select
 from benchmarks.comparisons import Case, Entry, with_candidates
-from benchmarks.peers import LlamaCpp, Programs, Setup, Tokenline, Vllm
 from benchmarks.results import Results
-from benchmarks.rounds import Run
-from benchmarks.servers import Pool
+from benchmarks.rounds import Benchmark
+from benchmarks.servers import ServerPool
+from benchmarks.setups import LlamaCpp, Programs, Setup, Tokenline, Vllm
 from benchmarks.workloads import Workload, pause_figures
 from tests.support.fake import eventually
 from tokenline.loadgen import LoadError, Trace
@@ -30,27 +30,27 @@ class Stub(Setup):
 
 @pytest.fixture
 def pool(tmp_path):
-    with contextlib.closing(Pool(Programs(vllm_venv=tmp_path / "none"), tmp_path)) as made:
+    with contextlib.closing(ServerPool(Programs(vllm_venv=tmp_path / "none"), tmp_path)) as made:
         yield made
 
 
 @pytest.fixture
-def play(pool, tmp_path):
-    def run(*names, more=(), rounds=2, seconds=math.inf, restarts=False):
+def run(pool, tmp_path):
+    def run_case(*names, more=(), rounds=2, seconds=math.inf, restarts=False):
         """The saved series, and the timed requests in the order in which they came."""
         journal, saved = tmp_path / "journal", tmp_path / "results.json"
         entries = [Entry(name, Stub(str(journal), name), WORKLOAD) for name in names]
         case = Case([*entries, *more], [], restarts)
-        Run(pool, Results(), saved, rounds, seconds).play({"case": case})
+        Benchmark(pool, Results(), saved, rounds, seconds).run({"case": case})
         requests = map(json.loads, journal.read_text().splitlines())
         timed = [request for request in requests if request["max_tokens"] == 9]
         return Results.load(saved).cases["case"].series, timed
 
-    return run
+    return run_case
 
 
-def test_servers_take_turns_on_the_same_fresh_prompts(play, pool):
-    series, requests = play("a", "b")
+def test_servers_take_turns_on_the_same_fresh_prompts(run, pool):
+    series, requests = run("a", "b")
     assert [request["server"] for request in requests] == ["a", "b", "b", "a"]
     prompts = [request["prompt"].split() for request in requests]
     assert prompts[0] == prompts[1] != prompts[2] == prompts[3]
@@ -60,19 +60,19 @@ def test_servers_take_turns_on_the_same_fresh_prompts(play, pool):
 
 
 @pytest.mark.parametrize(("restarts", "processes"), [(False, 1), (True, 2)])
-def test_a_server_starts_once_unless_its_start_is_the_subject(play, restarts, processes):
-    _, requests = play("a", restarts=restarts)
+def test_a_server_starts_once_unless_its_start_is_the_subject(run, restarts, processes):
+    _, requests = run("a", restarts=restarts)
     assert len({request["pid"] for request in requests}) == processes
 
 
-def test_a_server_past_its_time_has_one_round(play):
-    [series], _ = play("a", rounds=5, seconds=0)
+def test_a_server_past_its_time_has_one_round(run):
+    [series], _ = run("a", rounds=5, seconds=0)
     assert len(series.samples) == 1
 
 
-def test_absent_and_failing_peers_get_a_note_and_the_others_go_on(play):
+def test_absent_and_failing_peers_get_a_note_and_the_others_go_on(run):
     absent = [Entry("x", setup, WORKLOAD) for setup in (LlamaCpp("m"), Vllm("m"))]
-    series, _ = play("a", "crashes", "stops-early", "miscounts", more=absent)
+    series, _ = run("a", "crashes", "stops-early", "miscounts", more=absent)
     causes = ["did not start", "not the 4 asked", "as 26", "--llama-server", "install-vllm"]
     assert len(series[0].samples) == 2
     for each, cause in zip(series[1:], causes, strict=True):
@@ -80,9 +80,9 @@ def test_absent_and_failing_peers_get_a_note_and_the_others_go_on(play):
 
 
 def test_a_case_that_the_cpu_cannot_run_starts_no_server(pool, tmp_path):
-    case = Case([Entry("a", Stub("unused", "crashes"), WORKLOAD)], [], absence="no such CPU")
+    case = Case([Entry("a", Stub("unused", "crashes"), WORKLOAD)], [], skip_reason="no such CPU")
     results = Results()
-    Run(pool, results, tmp_path / "results.json", 1, math.inf).play({"case": case})
+    Benchmark(pool, results, tmp_path / "results.json", 1, math.inf).run({"case": case})
     assert results.cases["case"].series[0].note == "skipped: no such CPU"
     assert not list(tmp_path.glob("*.log"))
 

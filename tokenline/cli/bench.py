@@ -39,7 +39,7 @@ def bench(
     """Measure an OpenAI-compatible endpoint's throughput and latency."""
     from tokenline import loadgen
 
-    server = loadgen.Endpoint(endpoint, api_key, timeout)
+    generator = loadgen.LoadGenerator(endpoint, api_key, timeout)
     rng = random.Random()
     shared = loadgen.random_words(shared_tokens, rng)
 
@@ -48,10 +48,10 @@ def bench(
         return loadgen.request_body(name, prompt, max_tokens, chat=chat, ignore_eos=ignore_eos)
 
     async def measure() -> dict[str, Any]:
-        names = model or [await server.first_model()]
-        await server.load([body(name, 2) for name in names], clients=1)  # warms up
+        names = model or [await generator.first_model()]
+        await generator.run([body(name, 2) for name in names], clients=1)  # warms up
         bodies = [body(names[i % len(names)], output_tokens) for i in range(requests or clients)]
-        traces = await server.load(bodies, clients)
+        traces = await generator.run(bodies, clients)
         return {"models": names, "clients": clients} | loadgen.summarize(traces)
 
     try:
@@ -67,8 +67,8 @@ def bench(
 def _print_table(summary: dict[str, Any]) -> None:
     from rich.table import Column, Table
 
-    ranks = summary["request_time_ms"]
-    table = Table("ms", *(Column(rank, justify="right") for rank in ranks), box=None)
+    statistics = summary["request_time_ms"]
+    table = Table("ms", *(Column(name, justify="right") for name in statistics), box=None)
     for key, label in TIMINGS.items():
         if summary[key]:
             table.add_row(label, *(f"{value:.1f}" for value in summary[key].values()))

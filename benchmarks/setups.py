@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from benchmarks import assets, machine
-from benchmarks.assets import AbsentError, AdapterSet, adapter_name
+from benchmarks.assets import AdapterSet, MissingProgramError, adapter_name
 
 BASE_NAME = "base"
 ADMIN_KEY = secrets.token_hex(16)
@@ -38,12 +38,12 @@ class Programs:
     vllm_venv: Path = assets.ROOT / ".venv-vllm"
 
     def llama(self, name: str) -> Path:
-        """One of llama.cpp's programs."""
+        """The path of one of llama.cpp's programs."""
         if self.llama_server is None:
-            raise AbsentError(NO_LLAMA_CPP)
+            raise MissingProgramError(NO_LLAMA_CPP)
         program = self.llama_server.with_name(name)
         if not program.exists():
-            raise AbsentError(f"there is no {name} beside llama-server")
+            raise MissingProgramError(f"there is no {name} beside llama-server")
         return program
 
     def gguf(self, model: str, kind: str) -> Path:
@@ -52,29 +52,31 @@ class Programs:
 
 @dataclass(frozen=True)
 class Setup(ABC):
+    """The model and flags of a server, and the command that starts it."""
+
     model: str
     flags: str = ""
     adapters: AdapterSet | None = None
-    gguf: str | None = None  # it serves the file that llama-quantize makes of this type
+    gguf: str | None = None  # a llama-quantize type, such as Q4_0, to serve the model in
 
     ready_path: ClassVar[str] = "/health"
-    environment: ClassVar[dict[str, str]] = {}  # the caller's own variables win over these
-    overrides: ClassVar[dict[str, str]] = {}  # and these over the caller's
-    timed_start: ClassVar[bool] = False  # it starts with the machine to itself
+    default_environment: ClassVar[dict[str, str]] = {}  # the caller's variables win over these
+    forced_environment: ClassVar[dict[str, str]] = {}  # these win over the caller's
+    times_start: ClassVar[bool] = False  # if so, it starts with the machine to itself
 
-    def absence(self, programs: Programs) -> str | None:
-        """Why it cannot run here, if it cannot."""
+    def skip_reason(self, programs: Programs) -> str | None:
+        """Why the server cannot run on this machine, or None if it can."""
         try:
             if self.gguf:
                 programs.llama("llama-quantize")
-        except AbsentError as error:
+        except MissingProgramError as error:
             return str(error)
         return None
 
     @abstractmethod
     def command(self, programs: Programs, port: int) -> list[str]: ...
 
-    def fields(self, adapter: int | None) -> dict[str, Any]:
+    def adapter_fields(self, adapter: int | None) -> dict[str, Any]:
         """What a request adds to pick an adapter, or the base model."""
         return {"model": BASE_NAME if adapter is None else adapter_name(adapter)}
 
@@ -87,8 +89,10 @@ class Setup(ABC):
 
 
 class Tokenline(Setup):
+    """`tokenline serve`, with its adapters in a watched folder."""
+
     ready_path = "/readyz"
-    timed_start = True
+    times_start = True
 
     def command(self, programs: Programs, port: int) -> list[str]:
         return [sys.executable, *self._arguments(programs, port)]
@@ -104,15 +108,15 @@ class Tokenline(Setup):
 
 
 @dataclass(frozen=True)
-class TokenlineWithRoom(Tokenline):
-    """An adapter cache whose budget is the size of `room` adapters' files."""
+class TokenlineWithSmallCache(Tokenline):
+    """tokenline with an adapter cache that holds only `num_cached_adapters` adapters' files."""
 
-    room: int = 50
+    num_cached_adapters: int = 50
 
     @property
     def adapter_budget_bytes(self) -> int:
         assert self.adapters
-        return self.room * self.adapters.bytes_each(self.model)
+        return self.num_cached_adapters * self.adapters.bytes_each(self.model)
 
     def _arguments(self, programs: Programs, port: int) -> list[str]:
         budget = ["--adapter-cache-bytes", str(self.adapter_budget_bytes)]
@@ -120,56 +124,60 @@ class TokenlineWithRoom(Tokenline):
 
 
 class TokenlineWithAdmin(Tokenline):
-    """It takes adapters by `PUT`."""
+    """tokenline with an admin key, so that adapters can be added and removed."""
 
-    environment: ClassVar[dict[str, str]] = {"TOKENLINE_ADMIN_KEY": ADMIN_KEY}
+    default_environment: ClassVar[dict[str, str]] = {"TOKENLINE_ADMIN_KEY": ADMIN_KEY}
 
 
 class TokenlineWithStore(TokenlineWithAdmin):
-    """Its adapter store is an empty folder."""
+    """tokenline with an empty folder as its adapter store."""
 
     def _arguments(self, programs: Programs, port: int) -> list[str]:
-        store = assets.emptied(assets.CACHE / "store")
+        store = assets.empty_folder(assets.CACHE / "store")
         return [*super()._arguments(programs, port), "--adapter-store", str(store)]
 
 
 class TokenlineWithTenants(Tokenline):
-    """Its tenants are those of `TENANT_KEYS`, with equal weights and no limits."""
+    """tokenline with the tenants of `TENANT_KEYS`, who have equal weights and no limits."""
 
     def _arguments(self, programs: Programs, port: int) -> list[str]:
         lines = ["version = 1"]
         for name, key in TENANT_KEYS.items():
             digest = hashlib.sha256(key.encode()).hexdigest()
             lines += [f"[tenants.{name}]", f'key_sha256 = "{digest}"']
-        keys_file = assets.emptied(assets.CACHE / "tenants") / "keys.toml"
+        keys_file = assets.empty_folder(assets.CACHE / "tenants") / "keys.toml"
         keys_file.write_text("\n".join(lines))
         return [*super()._arguments(programs, port), "--keys-file", str(keys_file)]
 
 
 class TokenlineLaterStart(Tokenline):
-    """It finds what a `TokenlineFirstStart` has left: kernels, a passed self-check, a tokenizer."""
+    """tokenline with the kernels, self-check and tokenizer that `TokenlineFirstStart` cached."""
 
-    overrides: ClassVar[dict[str, str]] = {
+    forced_environment: ClassVar[dict[str, str]] = {
         "NUMBA_CACHE_DIR": str(START_CACHE),
         "HF_ASSETS_CACHE": str(START_CACHE),
     }
 
-    def absence(self, programs: Programs) -> str | None:
-        return super().absence(programs) if sys.platform == "linux" else "it needs Linux's /proc"
+    def skip_reason(self, programs: Programs) -> str | None:
+        return (
+            super().skip_reason(programs) if sys.platform == "linux" else "it needs Linux's /proc"
+        )
 
 
 class TokenlineFirstStart(TokenlineLaterStart):
-    """It starts as on a machine where tokenline has never run."""
+    """tokenline with empty caches, as on a machine where it has never run."""
 
     def command(self, programs: Programs, port: int) -> list[str]:
-        assets.emptied(START_CACHE)
+        assets.empty_folder(START_CACHE)
         return super().command(programs, port)
 
 
 class Vllm(Setup):
-    environment = VLLM_ENVIRONMENT
+    """vLLM's own server."""
 
-    def absence(self, programs: Programs) -> str | None:
+    default_environment = VLLM_ENVIRONMENT
+
+    def skip_reason(self, programs: Programs) -> str | None:
         is_installed = (programs.vllm_venv / "bin" / "vllm").exists()
         return None if is_installed else "run `make install-vllm` to include it"
 
@@ -185,11 +193,13 @@ class Vllm(Setup):
 
 
 class TokenlineOnVllm(Tokenline):
-    environment = VLLM_ENVIRONMENT
-    timed_start = False
+    """tokenline with the vLLM runner."""
 
-    def absence(self, programs: Programs) -> str | None:
-        return Vllm(self.model).absence(programs)
+    default_environment = VLLM_ENVIRONMENT
+    times_start = False
+
+    def skip_reason(self, programs: Programs) -> str | None:
+        return Vllm(self.model).skip_reason(programs)
 
     def command(self, programs: Programs, port: int) -> list[str]:
         python = programs.vllm_venv / "bin" / "python"
@@ -197,10 +207,12 @@ class TokenlineOnVllm(Tokenline):
 
 
 class LlamaCpp(Setup):
-    def absence(self, programs: Programs) -> str | None:
+    """llama.cpp's server, on a GGUF that is made from the model."""
+
+    def skip_reason(self, programs: Programs) -> str | None:
         if programs.llama_server is None:
             return NO_LLAMA_CPP
-        return super().absence(programs)
+        return super().skip_reason(programs)
 
     def command(self, programs: Programs, port: int) -> list[str]:
         model = programs.gguf(self.model, self.gguf) if self.gguf else assets.gguf_model(self.model)
@@ -211,12 +223,12 @@ class LlamaCpp(Setup):
             command += ["--lora", ",".join(files), "--lora-init-without-apply"]
         return [*command, "--threads", str(machine.usable_cores()), *self._common_flags(port)]
 
-    def fields(self, adapter: int | None) -> dict[str, Any]:
+    def adapter_fields(self, adapter: int | None) -> dict[str, Any]:
         return {} if adapter is None else {"lora": [{"id": adapter, "scale": 1.0}]}
 
 
 class Transformers(Setup):
-    """`flags` is its dtype; float32 if empty."""
+    """`transformers.generate` behind a minimal server. `flags` is its dtype; float32 if empty."""
 
     def command(self, programs: Programs, port: int) -> list[str]:
         folder = assets.model_folder(self.model)
