@@ -1,0 +1,1 @@
+"""The runner of embedding and rerank models: ids in, vectors or scores out."""
