@@ -1,17 +1,52 @@
 """The one validated request that every dialect hands to the engine."""
 
+import hashlib
+import json
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from itertools import groupby
+from typing import Any, Literal, TypeVar
 
 from tokenline.callers import ANYONE, Caller
-from tokenline.contract import Sampling
+from tokenline.contract import PreparedImage, Sampling
 from tokenline.errors import BadRequestError, shown
 
-# OpenAI's shapes, as chat templates take them: `content` is a string, a call's `arguments` a dict.
+# OpenAI's shapes, as chat templates take them: a call's `arguments` is a dict, and `content` is a
+# string, or a list of `Part`s if the message holds an image.
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
+
+# What the model reads in the place of an image or a file that a tool returned, and it cannot read.
+LEFT_OUT_NOTE = "[An image or file was left out here, as the model cannot read it.]"
+
+
+@dataclass(frozen=True, eq=False)
+class ImageUrl:
+    """An image in a message, as a dialect gives it. The engine swaps it for a `PreparedImage`."""
+
+    url: str = field(repr=False)  # a data URL or a web address; empty if the part had neither
+    param: str  # the field that it came in, for errors
+
+
+Part = str | ImageUrl | PreparedImage
+P = TypeVar("P", bound=Part)
+
+
+def joined_content(parts: Iterable[Part]) -> str | list[Part]:
+    """Make a message's `content`. Texts that follow each other are joined by a line break."""
+    joined: list[Part] = []
+    for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
+        joined += ["\n".join(map(str, run))] if is_text else run
+    texts = [part for part in joined if isinstance(part, str)]
+    return "".join(texts) if len(texts) == len(joined) else joined
+
+
+def parts_of(messages: Iterable[Message] | None, kind: type[P]) -> list[P]:
+    """Return the messages' parts of one kind, in order. A string counts as one text part."""
+    contents = (message.get("content") for message in messages or ())
+    lists = (content if isinstance(content, list) else [content] for content in contents)
+    return [part for parts in lists for part in parts if isinstance(part, kind)]
 
 
 @dataclass(frozen=True)
@@ -72,6 +107,14 @@ class Request:
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     size_bytes: int = 0  # of the body that it came in, as a measure of the work of preparing it
+
+    @property
+    def cache_key_salt(self) -> str:
+        """What keeps cached prefixes and images apart: the tenant, and the request's own salt."""
+        if not (self.caller.tenant or self.cache_salt):
+            return ""
+        salts = json.dumps([self.caller.tenant, self.cache_salt or ""])
+        return hashlib.sha256(salts.encode()).hexdigest()
 
     @property
     def wants_reasoning(self) -> bool | None:

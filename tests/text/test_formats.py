@@ -95,7 +95,7 @@ def as_the_template_writes(kit, name, calls):
 
 def reasoned(kit, fields, output):
     """`output` after some reasoning, where the prompt leaves the model thinking."""
-    return ("Hm.</think>\n\n" if kit.encode(**fields).expected.is_thinking else "") + output
+    return ("Hm.</think>\n\n" if kit.encode(**fields).reply_spec.is_thinking else "") + output
 
 
 @pytest.mark.parametrize("tokenizer", TOKENIZERS)

@@ -6,10 +6,10 @@ from itertools import pairwise
 
 import pytest
 
-from tokenline.text.decode.parser import Expected, ReplyParser
+from tokenline.text.decode.parser import ReplyParser, ReplySpec
 from tokenline.text.formats import FORMATS, HARMONY, HERMES
 from tokenline.text.formats.calls import HELD_CHARS
-from tokenline.text.formats.reader import Reader, as_marks, without_marks
+from tokenline.text.formats.reader import Reader, encode_special, strip_special
 
 TOOLS = {
     "weather": {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}},
@@ -123,7 +123,7 @@ NOT_CALLS = [
 
 def parse(pieces, **expected):
     """The text, the reasoning, and each call's name and arguments."""
-    parser = ReplyParser(Expected(**{"tools": TOOLS, **expected}))
+    parser = ReplyParser(ReplySpec(**{"tools": TOOLS, **expected}))
     text, reasoning, calls = "", "", {}
     for piece in [*pieces, None]:
         parser.finish() if piece is None else parser.feed(piece)
@@ -165,7 +165,7 @@ def test_a_call_that_is_cut_off_is_text(whole):
 
 
 def test_long_arguments_stream_and_keep_what_was_written_when_cut_off():
-    parser = ReplyParser(Expected(tools=TOOLS))
+    parser = ReplyParser(ReplySpec(tools=TOOLS))
     parser.feed(f'<tool_call>{{"name": "weather", "arguments": {LONG[:-2]}')
     assert [delta.arguments for delta in parser.drain()[2]] == [LONG[:-2]]
     parser.feed("yz")
@@ -175,9 +175,9 @@ def test_long_arguments_stream_and_keep_what_was_written_when_cut_off():
 
 
 def test_a_tag_that_is_a_special_token_is_seen_but_adds_no_text():
-    tag = as_marks("[TOOL_CALLS]")
+    tag = encode_special("[TOOL_CALLS]")
     assert parse_at_every_cut(f"{tag}[{CALL}]") == ("", "", [("weather", CITY)])
-    assert parse_at_every_cut(f"a{tag} b{as_marks('</think>')}") == ("a b", "", [])
+    assert parse_at_every_cut(f"a{tag} b{encode_special('</think>')}") == ("a b", "", [])
 
 
 def test_tags_inside_an_enforced_answer_are_text():
@@ -207,7 +207,7 @@ def test_a_call_counts_if_its_reasoning_is_never_closed():
     expected = ("", "Use <tool_call> now.\n", [("weather", CITY)])
     assert parse_at_every_cut(output, think_tag="<think>") == expected
 
-    parser = ReplyParser(Expected(tools=TOOLS, think_tag="<think>"))
+    parser = ReplyParser(ReplySpec(tools=TOOLS, think_tag="<think>"))
     parser.feed(output)
     parser.finish(is_cut=True)  # it may have been a draft
     assert parser.drain() == ("", output.removeprefix("<think>"), [])
@@ -324,7 +324,7 @@ def test_random_outputs_parse_alike_at_random_cuts_and_lose_nothing():
     tags = [tag for f in FORMATS for tag in (*f.openers, *f.tags) if tag]
     words = [
         *tags,
-        *map(as_marks, tags),
+        *map(encode_special, tags),
         *TOOLS,
         "```",
         "call:",
@@ -344,4 +344,4 @@ def test_random_outputs_parse_alike_at_random_cuts_and_lose_nothing():
         text, _, calls = whole = parse([output], **options)
         assert parse([output[a:b] for a, b in pairwise(edges)], **options) == whole
         if not calls and options["call_format"] is not HARMONY:  # whose headers are not text
-            assert text == without_marks(output)
+            assert text == strip_special(output)

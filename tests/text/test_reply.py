@@ -123,7 +123,7 @@ def test_logprobs_carry_each_tokens_own_bytes(kit):
         logprobs=[Logprobs(-1.0, [(end, -0.5), (10**6, -2.0)])],
     )
     reply = kit.reply(prompt=[first, second])
-    delta, scored = reply.push(step), reply.prompt_entries([None, Logprobs(-3.0)])
+    delta, scored = reply.push(step), reply.prompt_logprobs([None, Logprobs(-3.0)])
     (entry,) = delta.logprobs
     assert (entry.token_id, entry.piece, entry.logprob) == (first, b"\xc3", -1.0)
     assert [top.text for top in entry.top] == [kit.tokenizer.eos_token, ""]

@@ -159,4 +159,4 @@ def test_a_reasoning_effort_reaches_the_template_or_its_switch(real, name, effor
     prompt = kit.encode(messages=[say("user", "Hi")], reasoning_effort=effort)
     assert shown in kit.tokenizer.decode(prompt.ids)
     if "think>" in shown:
-        assert prompt.expected.is_thinking == (effort != "none")
+        assert prompt.reply_spec.is_thinking == (effort != "none")

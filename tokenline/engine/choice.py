@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from tokenline.contract import Job, ModelInfo, Runner, Step
 from tokenline.engine.reasoning_limit import ReasoningLimit
-from tokenline.text.decode.reply import Reply
+from tokenline.text.decode.reply import ReplyDecoder
 
 UNCACHED_TOKENS = 32  # the prefix cache holds whole pages, so it lacks the end of a prompt
 
@@ -16,7 +16,7 @@ class Choice:
 
     index: int
     job: Job
-    reply: Reply
+    reply: ReplyDecoder
     runner: Runner
     reasoning_limit: ReasoningLimit | None
     can_go_on: bool

@@ -20,7 +20,7 @@ from tokenline.errors import BadRequestError, TokenlineError
 from tokenline.events import Delta, Event, Start, TokenLogprob, Usage
 from tokenline.metrics import Metrics
 from tokenline.request import Request
-from tokenline.text.decode.reply import Reply
+from tokenline.text.decode.reply import ReplyDecoder
 
 MAX_UNREAD_EVENTS = 16384
 
@@ -49,7 +49,7 @@ class Generation:
         self._scores: list[TokenLogprob] | None = None
         self._scored = asyncio.Event()
         self._choices: list[asyncio.Task[None]] = []
-        self._replies: Sequence[Reply] = ()
+        self._replies: Sequence[ReplyDecoder] = ()
         self._is_prompt_counted = False
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
@@ -134,7 +134,7 @@ class Generation:
         if step.prompt_logprobs is not None:
             scores, last = step.prompt_logprobs, step.prompt_logprobs[-1]
             size = LOGPROB_BYTES * len(scores) * (1 + (len(last.top) if last else 0))
-            self._scores = await offload(size, lambda: choice.reply.prompt_entries(scores))
+            self._scores = await offload(size, lambda: choice.reply.prompt_logprobs(scores))
             self._scored.set()
         await self._scored.wait()
 

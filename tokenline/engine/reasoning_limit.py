@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 from tokenline.contract import Grammar, Job, Runner, Sampling, Step, Vocabulary
 from tokenline.errors import TokenlineError
 from tokenline.grammars.compiler import GrammarCompiler
-from tokenline.text.decode.reply import Reply
+from tokenline.text.decode.reply import ReplyDecoder
 from tokenline.text.prompt import Prompt, ReasoningCutoff
 
 MAX_EXTRA_TOKENS = 4  # past the budget, to finish a character or what may be the closing tag
@@ -33,7 +33,7 @@ class ReasoningLimit:
     def __init__(self, cutoff: ReasoningCutoff, grammar: Grammar | None) -> None:
         self._cutoff = cutoff
         self._grammar = grammar  # for what follows the reasoning
-        self._closings: defaultdict[Reply, _Closing] = defaultdict(_Closing)  # the latest of each
+        self._closings: defaultdict[ReplyDecoder, _Closing] = defaultdict(_Closing)  # the latest
 
     @classmethod
     async def prepare(
@@ -54,7 +54,9 @@ class ReasoningLimit:
             await runner.check(_scoring_job(job, [], cutoff.closing_ids[0]))
         return cls(cutoff, grammar)
 
-    async def generate(self, runner: Runner, job: Job, reply: Reply) -> AsyncGenerator[Step, None]:
+    async def generate(
+        self, runner: Runner, job: Job, reply: ReplyDecoder
+    ) -> AsyncGenerator[Step, None]:
         """Each step must be pushed to `reply` before the next is asked for.
 
         As with a runner, a job that was stopped goes on from its `output_ids`.
@@ -69,15 +71,15 @@ class ReasoningLimit:
                         return
 
     async def _next_steps(
-        self, runner: Runner, job: Job, written: Sequence[int], reply: Reply
+        self, runner: Runner, job: Job, written: Sequence[int], reply: ReplyDecoder
     ) -> AsyncGenerator[Step, None]:
         """The next of the closing ids, or else the model's own until the budget is spent."""
         closing, cutoff = self._closings[reply], self._cutoff
         if len(written) >= closing.end and self._is_spent(reply):
             ids = cutoff.last_closing_ids if closing.ids else cutoff.closing_ids
             closing = self._closings[reply] = _Closing(ids, len(written) + len(ids))
-        reply.is_being_closed = len(written) < closing.end
-        if reply.is_being_closed:
+        reply.is_forced = len(written) < closing.end
+        if reply.is_forced:
             yield await _forced_step(runner, job, written, closing.ids[len(written) - closing.end])
             return
         async with aclosing(runner.generate(self._continued(job, written, closing.end))) as steps:
@@ -105,9 +107,9 @@ class ReasoningLimit:
             grammar=self._grammar,
         )
 
-    def _is_spent(self, reply: Reply) -> bool:
+    def _is_spent(self, reply: ReplyDecoder) -> bool:
         extra = reply.num_reasoning_tokens - self._cutoff.budget
-        return reply.is_reasoning and extra >= (0 if reply.is_at_break else MAX_EXTRA_TOKENS)
+        return reply.is_reasoning and extra >= (0 if reply.is_at_boundary else MAX_EXTRA_TOKENS)
 
 
 def _token_by_token(step: Step) -> Iterator[Step]:

@@ -1,14 +1,15 @@
-"""The text layer's one entry: a request becomes a `Prompt`, and each choice gets a `Reply`.
+"""The text layer's one entry: a request becomes a `Prompt`, and each choice gets a `ReplyDecoder`.
 
 A codec does not change once it is made, so any thread may use it.
 """
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from tokenline.contract import PreparedImage
 from tokenline.errors import (
     AdapterError,
     BadRequestError,
@@ -16,37 +17,56 @@ from tokenline.errors import (
     StartupError,
     UnsupportedError,
 )
-from tokenline.request import NamedTool, Request
+from tokenline.request import NamedTool, Request, parts_of
 from tokenline.text import files
 from tokenline.text.decode import detokenizer
-from tokenline.text.decode.parser import Expected
-from tokenline.text.decode.reply import Reply
+from tokenline.text.decode.parser import ReplySpec
+from tokenline.text.decode.reply import ReplyDecoder
 from tokenline.text.decode.stops import StopStrings
 from tokenline.text.failure import failing_as, tokenizer_error
 from tokenline.text.planning import ReplyPlan, ReplyPlanner, reasoning_budget
 from tokenline.text.prompt import Prompt, ReasoningCutoff
 from tokenline.text.prompt.encoder import Encoder
+from tokenline.text.prompt.images import check_image_tokens, cut_between_images, with_markup
 from tokenline.text.prompt.infill import Infill
 from tokenline.text.prompt.template import ChatTemplate, RenderedChat, Source
 from tokenline.text.prompt.truncation import Truncation
 from tokenline.text.request_data import check_data, mapped
 from tokenline.text.request_schemas import answer_constraint
-from tokenline.text.vocabulary import Vocabulary
+from tokenline.text.vocabulary import TokenizerVocabulary
 
 _CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs")
+
+
+class _ChatFormat(NamedTuple):
+    """A chat template, and the planner for the replies to its prompts."""
+
+    template: ChatTemplate
+    planner: ReplyPlanner
 
 
 class Codec:
     """One model's tokenizer and chat template, and what was learnt from them."""
 
-    def __init__(self, tokenizer: Any, facts: files.ModelFacts, template: Source | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        facts: files.ModelFacts,
+        template: Source | None,
+        image_template: Source | None = None,
+    ) -> None:
+        """`image_template` is the processor's. Chats with images use it in place of `template`."""
         self._tokenizer = tokenizer
         self._facts = facts
-        self.vocabulary = Vocabulary(tokenizer)
+        self.vocabulary = TokenizerVocabulary(tokenizer)
         self._encoder = Encoder(tokenizer, self.vocabulary)
         self._infill = Infill.find(self._encoder, self.vocabulary)
         self.end_ids: frozenset[int] = facts.end_ids | ({tokenizer.eos_token_id} - {None})
-        self._use_template(template)
+        self._model_templates = (tokenizer.chat_template, image_template)
+        template = template or image_template
+        self._chat = self._image_chat = self._chat_format(template) if template else None
+        if image_template and image_template != template:
+            self._image_chat = self._chat_format(image_template)
 
     @classmethod
     def load(
@@ -54,11 +74,12 @@ class Codec:
     ) -> "Codec":
         with failing_as(lambda why: StartupError(f"the tokenizer of {folder} cannot load: {why}")):
             tokenizer = files.load_tokenizer(Path(folder), trust_remote_code=trust_remote_code)
-            codec = cls(tokenizer, files.read_facts(Path(folder)), tokenizer.chat_template)
+            templates = tokenizer.chat_template, files.processor_template(Path(folder))
+            codec = cls(tokenizer, files.read_facts(Path(folder)), *templates)
         if chat_template is not None:
             name = f"TOKENLINE_CHAT_TEMPLATE={chat_template}"
             with failing_as(lambda why: StartupError(f"{name} is no chat template: {why}")):
-                codec._use_template(files.template_text(chat_template.read_bytes()), check=True)
+                codec._use_template(files.template_text(chat_template.read_bytes()))
         return codec
 
     def for_adapter(self, tokenizer_files: Mapping[str, bytes]) -> "Codec":
@@ -69,39 +90,51 @@ class Codec:
             if tokenizer is self._tokenizer:
                 codec = copy.copy(self)
             else:
-                source = self._template.source if self._template else None
-                codec = Codec(tokenizer, self._facts, source)
+                codec = Codec(tokenizer, self._facts, *self._templates)
             codec.end_ids |= self.end_ids | files.adapter_end_ids(tokenizer_files)
         if template is not None:
             with failing_as(lambda why: AdapterError(f"the adapter's chat template fails: {why}")):
-                codec._use_template(template, check=True)
+                image_chat = codec._image_chat if codec._image_chat is not codec._chat else None
+                codec._use_template(template)
+                if image_chat and not self.has_other_template(tokenizer_files):
+                    codec._image_chat = image_chat  # a copy of the text template lacks images
         return codec
 
     def has_other_template(self, adapter_files: Mapping[str, bytes]) -> bool:
         """Whether an adapter's chat template is more than a copy of the model's. None is run."""
-        own = (self._tokenizer.chat_template, self._template.source if self._template else None)
+        own = (*self._model_templates, *self._templates)
         with failing_as(lambda _: AdapterError("the adapter's tokenizer files cannot be read")):
             brought = files.template_texts(files.adapter_template(adapter_files))
         return bool(brought.difference(*map(files.template_texts, own)))
 
-    def _use_template(self, source: Source | None, *, check: bool = False) -> None:
-        added_ids = self.vocabulary.added_ids
-        self._template = (
-            None if source is None else ChatTemplate(self._tokenizer, source, added_ids)
-        )
-        if self._template:
-            if check:
-                self._template.check()
-            declared = getattr(self._tokenizer, "response_template", None)
-            self._planner = ReplyPlanner(self._template, added_ids, declared)
+    @property
+    def _templates(self) -> list[Source | None]:
+        """Those in use: for chats of text, and for chats with images."""
+        return [chat.template.source if chat else None for chat in (self._chat, self._image_chat)]
 
-    def render(self, request: Request) -> RenderedChat:
-        if self._template is None:
+    def _use_template(self, source: Source) -> None:
+        """Replace the model's templates with the operator's or an adapter's, or raise."""
+        self._chat = self._image_chat = self._chat_format(source)
+        self._chat.template.check()
+
+    def _chat_format(self, source: Source) -> _ChatFormat:
+        added_ids = self.vocabulary.added_ids
+        template = ChatTemplate(self._tokenizer, source, added_ids)
+        declared = getattr(self._tokenizer, "response_template", None)
+        return _ChatFormat(template, ReplyPlanner(template, added_ids, declared))
+
+    def _chat_format_for(self, request: Request) -> _ChatFormat:
+        chat = self._image_chat if parts_of(request.messages, PreparedImage) else self._chat
+        if chat is None:
             message = (
                 "this model has no chat template: send a prompt, or set TOKENLINE_CHAT_TEMPLATE"
             )
             raise BadRequestError(message, param="messages", code="no_chat_template")
-        return self._template.render(request)
+        return chat
+
+    def render(self, request: Request) -> RenderedChat:
+        """Run the chat template. An image stands in the text as the template's placeholder."""
+        return self._chat_format_for(request).template.render(request)
 
     def encode(
         self,
@@ -120,15 +153,17 @@ class Codec:
             check_data(request.pattern.source, request.pattern.param)
         if isinstance(request.prompt, str):
             check_data(request.prompt, param)
-        plan = ReplyPlan(Expected(), answer_constraint(request))
+        plan = ReplyPlan(ReplySpec(), answer_constraint(request))
         truncation = Truncation.of(
             request, max_tokens, is_encoder_decoder=self._facts.is_encoder_decoder
         )
+        images: Sequence[PreparedImage] = ()
         with failing_as(tokenizer_error):
             if request.suffix:
                 ids = self._encode_gap(request, max_tokens, truncation)
             elif request.messages is not None:
-                ids, plan = self._encode_chat(request, max_tokens, runs_lark, truncation)
+                ids, images, plan = self._encode_chat(request, max_tokens, runs_lark, truncation)
+                check_image_tokens(ids, images)
                 ids = self._encoder.framed(ids) if add_special_tokens else ids
             elif isinstance(request.prompt, str):
                 ids = self._encode_text(request, max_tokens, truncation, add_special_tokens)
@@ -137,15 +172,16 @@ class Codec:
                 ids = truncation.cut(ids) if truncation else ids
         ids = ids or [self._begin_id(param)]
         if len(ids) > max_tokens:
-            raise _too_long(str(len(ids)), len(ids), max_tokens, param)
+            raise _too_long(str(len(ids)), len(ids), max_tokens, param, images)
         return Prompt(
             ids,
             plan.constraint,
             StopStrings(request.stop),
-            plan.expected,
+            plan.reply_spec,
             plan.ignored,
             self._cutoff(request, plan),
             self._infill.end_ids if self._infill and request.suffix else frozenset(),
+            images,
         )
 
     def _encode_text(
@@ -178,18 +214,19 @@ class Codec:
         budget = reasoning_budget(request)
         if request.messages is None or budget is None or self._facts.is_encoder_decoder:
             return None
-        if not (closings := self._planner.closings(plan.expected)):
+        if not (closings := self._chat_format_for(request).planner.closings(plan.reply_spec)):
             return None
         first, last = map(self._encoder.encode_inner, closings)
         return ReasoningCutoff(budget, first, last, plan.after_reasoning)
 
     def _encode_chat(
         self, request: Request, max_tokens: int, runs_lark: bool, truncation: Truncation | None
-    ) -> tuple[list[int], ReplyPlan]:
+    ) -> tuple[list[int], Sequence[PreparedImage], ReplyPlan]:
         chat = self.render(request)
         if truncation is None:
             self._refuse_if_huge(chat.text, max_tokens, "messages")
-        plan = self._planner.plan(request, chat.text, runs_lark=runs_lark)
+        planner = self._chat_format_for(request).planner
+        plan = planner.plan(request, chat.text, runs_lark=runs_lark)
         hidden = {name: mapped(getattr(request, name), self._encoder.hide) for name in _CHAT_FIELDS}
         encode = self._encoder.encode
         if any(hidden[name] != mapped(getattr(request, name), str) for name in _CHAT_FIELDS):
@@ -197,11 +234,38 @@ class Codec:
                 hidden["tool_choice"] = NamedTool(self._encoder.hide(request.tool_choice.name))
             chat = self.render(replace(request, allowed_tools=None, **hidden))
             encode = self._encoder.encode_hidden
-        if plan.expected.response_template:
-            plan = replace(plan, expected=replace(plan.expected, prompt_text=chat.text))
+        if plan.reply_spec.response_template:
+            plan = replace(plan, reply_spec=replace(plan.reply_spec, prompt_text=chat.text))
         plan = replace(plan, ignored=[*chat.ignored, *plan.ignored])
         text = chat.text + plan.prompt_suffix
-        return truncation.encode(text, encode, self._encoder) if truncation else encode(text), plan
+        if chat.images:
+            return *self._encode_with_images(text, chat.images, encode, truncation), plan
+        ids = truncation.encode(text, encode, self._encoder) if truncation else encode(text)
+        return ids, (), plan
+
+    def _encode_with_images(
+        self,
+        text: str,
+        images: Sequence[PreparedImage],
+        encode: Callable[[str], list[int]],
+        truncation: Truncation | None,
+    ) -> tuple[list[int], Sequence[PreparedImage]]:
+        """Return the ids that transformers' processor gives, and the images that remain in them."""
+        text, begin = with_markup(text, images), self._tokenizer.bos_token
+        # Unlike a tokenizer, a processor adds special tokens unless the template wrote the first.
+        frame = list if begin and text.startswith(begin) else self._encoder.framed
+        if truncation is None:
+            return frame(encode(text)), images
+        margin = max(len(self._encoder.encode(image.markup)) for image in images) + 2
+        wider = replace(truncation, num_tokens=truncation.num_tokens + margin)
+        return cut_between_images(
+            frame(wider.encode(text, encode, self._encoder)),
+            images,
+            truncation.num_tokens,
+            keeps_end=truncation.keeps_end,
+            encode=self._encoder.encode,
+            special_ids=self.vocabulary.special_ids,
+        )
 
     def _refuse_if_huge(self, text: str, max_tokens: int, param: str) -> None:
         if self._encoder.surely_exceeds(text, max_tokens):
@@ -220,9 +284,9 @@ class Codec:
 
     def reply(
         self, request: Request, prompt: Prompt, index: int, end_ids: Collection[int]
-    ) -> Reply:
+    ) -> ReplyDecoder:
         continued = () if self._facts.is_encoder_decoder else prompt.ids
-        return Reply(
+        return ReplyDecoder(
             self.vocabulary,
             detokenizer.detokenizer_after(self.vocabulary, continued),
             request,
@@ -232,9 +296,13 @@ class Codec:
         )
 
 
-def _too_long(size: str, num_tokens: int, max_tokens: int, param: str) -> BadRequestError:
+def _too_long(
+    size: str, num_tokens: int, max_tokens: int, param: str, images: Sequence[PreparedImage] = ()
+) -> BadRequestError:
     message = (
         f"this model's maximum context length is {max_tokens} tokens, "
         f"but the prompt has {size} tokens"
     )
+    if images:
+        message += f", of which its images take {sum(image.num_tokens for image in images)}"
     return ContextLengthError(message, param=param, prompt_tokens=num_tokens, context=max_tokens)

@@ -11,6 +11,7 @@ from tokenline.repository import GGUF_INDEX
 from tokenline.text.prompt.template import Source
 
 _VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"}
+_PROCESSOR_TEMPLATE_FILES = ("chat_template.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,17 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise ValueError("it has no tokenizer files")
     return tokenizer
+
+
+def processor_template(folder: Path) -> Source | None:
+    """Return the chat template of an image processor that keeps one apart from the tokenizer's.
+
+    A `chat_template.jinja` is shared by both, and the tokenizer has read it already.
+    """
+    if (folder / "chat_template.jinja").is_file():
+        return None
+    configs = (_read_json(folder / name) for name in _PROCESSOR_TEMPLATE_FILES)
+    return next(filter(None, (config.get("chat_template") for config in configs)), None)
 
 
 def template_text(data: bytes) -> str:

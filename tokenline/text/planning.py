@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tokenline.request import NamedTool, Request
+from tokenline.request import NamedTool, Request, parts_of
 from tokenline.text.constraint import Constraint
-from tokenline.text.decode.declared import reasoning_closer
-from tokenline.text.decode.parser import Expected
+from tokenline.text.decode.parser import ReplySpec
+from tokenline.text.decode.response_template import reasoning_closer
 from tokenline.text.formats import HARMONY, PLAIN_JSON, THINK_TAGS, harmony, is_markup
 from tokenline.text.formats.reply_grammar import ReplyGrammar
 from tokenline.text.prompt.template import THINKING_SWITCHES, ChatTemplate
@@ -23,7 +23,7 @@ from tokenline.text.request_schemas import (
 class ReplyPlan:
     """How one request's replies are read, and what they are held to."""
 
-    expected: Expected
+    reply_spec: ReplySpec
     constraint: Constraint | None
     prompt_suffix: str = ""  # closes reasoning that the template opened and nobody wants
     ignored: Sequence[str] = ()
@@ -69,59 +69,59 @@ class ReplyPlanner:
         pattern = answer.pattern if answer else None
 
         skips_reasoning = is_one_value or _skips_reasoning(request, bool(answer and not tools))
-        expected, suffix = self._reasoning(request, prompt_text, skips_reasoning, is_enforced)
+        spec, suffix = self._reasoning(request, prompt_text, skips_reasoning, is_enforced)
         is_named = isinstance(request.tool_choice, NamedTool)
-        expected = replace(
-            expected,
+        spec = replace(
+            spec,
             tools={name: function.get("parameters") or {} for name, (_, function) in tools.items()},
             only_one_call=is_named or not request.parallel_tool_calls,
             is_verbatim=answer is not None,
         )
         if not is_enforced:
             declared = self._response_template
-            expected = replace(expected, call_format=self._format, response_template=declared)
-            return ReplyPlan(expected, None, suffix, ["tools.function.strict"] if is_strict else ())
-        needs_header = self._format is HARMONY and runs_lark and not expected.is_continued
-        if not (tools or expected.think_tag or needs_header) or (pattern and not runs_lark):
-            return ReplyPlan(expected, answer, suffix)  # such a runner refuses the pattern
+            spec = replace(spec, call_format=self._format, response_template=declared)
+            return ReplyPlan(spec, None, suffix, ["tools.function.strict"] if is_strict else ())
+        needs_header = self._format is HARMONY and runs_lark and not spec.is_continued
+        if not (tools or spec.think_tag or needs_header) or (pattern and not runs_lark):
+            return ReplyPlan(spec, answer, suffix)  # such a runner refuses the pattern
 
         schemas = [arguments_schema(*tool, checks_all=has_no_text) for tool in tools.values()]
         schemas += answer.schemas if answer else ()
-        several = not expected.only_one_call
+        several = not spec.only_one_call
         if is_one_value and tools:
             constraint = calls_as_json_constraint(list(tools), schemas, several=several)
-            return ReplyPlan(expected, constraint, suffix)
+            return ReplyPlan(spec, constraint, suffix)
         grammar = ReplyGrammar(
             call_format=self._format or PLAIN_JSON,
             tool_names=list(tools),
             several_calls=several,
             must_call=must_call,
             has_answer_schema=bool(answer and answer.schemas),
-            think_tag=expected.think_tag,
-            is_thinking=expected.is_thinking,
+            think_tag=spec.think_tag,
+            is_thinking=spec.is_thinking,
             tag_ids=self._tag_ids,
         )
         whole = Constraint(schemas, grammar.write_lark, is_plain_json=False, pattern=pattern)
         rest = replace(whole, write_lark=replace(grammar, has_reasoned=True).write_lark)
-        expected = replace(expected, call_format=grammar.call_format, is_enforced=True)
-        return ReplyPlan(expected, whole, suffix, after_reasoning=rest)
+        spec = replace(spec, call_format=grammar.call_format, is_enforced=True)
+        return ReplyPlan(spec, whole, suffix, after_reasoning=rest)
 
-    def closings(self, expected: Expected) -> tuple[str, str] | None:
+    def closings(self, spec: ReplySpec) -> tuple[str, str] | None:
         """The text that closes reasoning, and the one that leaves no way back into it."""
-        if expected.call_format is HARMONY:
+        if spec.call_format is HARMONY:
             closing = harmony.END + harmony.NEXT_MESSAGE
-            to_answer = closing if expected.is_enforced else closing + harmony.ANSWER_HEADER
-            return closing if expected.tools else to_answer, to_answer
-        closer = THINK_TAGS.get(expected.think_tag or "")
-        if expected.response_template:
-            closer = reasoning_closer(expected.response_template) or closer
+            to_answer = closing if spec.is_enforced else closing + harmony.ANSWER_HEADER
+            return closing if spec.tools else to_answer, to_answer
+        closer = THINK_TAGS.get(spec.think_tag or "")
+        if spec.response_template:
+            closer = reasoning_closer(spec.response_template) or closer
         if closer == "</think>":  # these models set it off by line ends
             closer = f"\n{closer}\n\n"
         return (closer, closer) if closer else None
 
     def _reasoning(
         self, request: Request, prompt_text: str, skips_reasoning: bool, is_enforced: bool
-    ) -> tuple[Expected, str]:
+    ) -> tuple[ReplySpec, str]:
         """Whether the reply may reason, and the prompt's suffix."""
         is_continued = bool(request.chat_template_kwargs.get("continue_final_message"))
         is_thinking, suffix = self._is_thinking(request, prompt_text), ""
@@ -129,7 +129,7 @@ class ReplyPlanner:
             is_thinking, suffix = False, f"{self._think_closer}\n\n"
         is_ruled_out = skips_reasoning or is_continued or self._rules_out_reasoning(prompt_text)
         tag = None if is_enforced and is_ruled_out and not is_thinking else self._think_tag
-        return Expected(think_tag=tag, is_thinking=is_thinking, is_continued=is_continued), suffix
+        return ReplySpec(think_tag=tag, is_thinking=is_thinking, is_continued=is_continued), suffix
 
     def _is_thinking(self, request: Request, prompt_text: str) -> bool:
         """Whether the prompt ends inside reasoning, opened by the template or by a prefill."""
@@ -140,7 +140,7 @@ class ReplyPlanner:
             return True
         before, prefill = prompt_text, ""
         if request.messages and continued:
-            prefill = (request.messages[-1].get("content") or "").strip()
+            prefill = "".join(parts_of(request.messages[-1:], str)[-1:]).strip()
             before = prompt_text.rstrip().removesuffix(prefill)
         turn = (tag if before.rstrip().endswith(tag) else "") + prefill
         return turn.rfind(tag) > turn.rfind(self._think_closer)

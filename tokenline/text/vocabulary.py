@@ -34,7 +34,7 @@ def _is_text(piece: bytes) -> bool:
     return piece.decode(errors="ignore").encode() == piece
 
 
-class Vocabulary:
+class TokenizerVocabulary:
     """The bytes, or "piece", of every token of a tokenizer.
 
     It implements `contract.Vocabulary`. It never changes once it is made, so threads may share it.

@@ -5,34 +5,39 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Protocol
 
-from tokenline.text.vocabulary import Vocabulary
+from tokenline.text.vocabulary import TokenizerVocabulary
 
-_WINDOW = 8  # tokens: room for an unfinished character, and for what comes before it
+_WINDOW_TOKENS = 8  # room for an unfinished character, and for what comes before it
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer(Protocol):
+    """Turns one choice's ids into text, and holds back any unfinished character."""
+
     @property
     def is_mid_character(self) -> bool: ...
 
     def push(self, token_id: int) -> str:
-        """The text that this id completes."""
+        """Return the text that this id completes."""
 
     def flush(self) -> str:
-        """The end: an unfinished character becomes one U+FFFD."""
+        """End the text. An unfinished character becomes one U+FFFD."""
 
 
-def detokenizer_after(vocabulary: Vocabulary, prompt_ids: Sequence[int]) -> Detokenizer:
-    """Makes the text that follows `prompt_ids`, with any character that they leave unfinished."""
+def detokenizer_after(vocabulary: TokenizerVocabulary, prompt_ids: Sequence[int]) -> Detokenizer:
+    """Return a detokenizer that continues the prompt, even from the middle of a character."""
     kind = _ByteDetokenizer if vocabulary.exact else _WindowDetokenizer
     detokenizer = kind(vocabulary)
-    last_ids = list(islice(filter(vocabulary.text_piece, reversed(prompt_ids)), _WINDOW))
+    last_ids = list(islice(filter(vocabulary.text_piece, reversed(prompt_ids)), _WINDOW_TOKENS))
     for token_id in reversed(last_ids):
         detokenizer.push(token_id)
     return detokenizer
 
 
-def decode(vocabulary: Vocabulary, ids: Sequence[int], *, keep_special: bool, final: bool) -> str:
+def decode(
+    vocabulary: TokenizerVocabulary, ids: Sequence[int], *, keep_special: bool, final: bool
+) -> str:
+    """Decode ids at once. Unless `final` is set, an unfinished last character is left out."""
     ids = list(filter(vocabulary.piece if keep_special else vocabulary.text_piece, ids))
     if not vocabulary.exact or not ids:
         text = vocabulary.decode(ids, keep_special=keep_special)
@@ -43,7 +48,9 @@ def decode(vocabulary: Vocabulary, ids: Sequence[int], *, keep_special: bool, fi
 
 
 class _ByteDetokenizer:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    """For an exact vocabulary: feeds each token's bytes to an incremental UTF-8 decoder."""
+
+    def __init__(self, vocabulary: TokenizerVocabulary) -> None:
         self._vocabulary = vocabulary
         self._utf8 = _Utf8(errors="replace")
         self._has_begun = False
@@ -64,9 +71,9 @@ class _ByteDetokenizer:
 
 
 class _WindowDetokenizer:
-    """For decoders whose tokens are not plain bytes: decodes new ids behind the last few."""
+    """For any other vocabulary: decodes new ids after the last few, and takes the difference."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: TokenizerVocabulary) -> None:
         self._vocabulary = vocabulary
         self._sent: list[int] = []
         self._waiting: list[int] = []
@@ -80,7 +87,7 @@ class _WindowDetokenizer:
             return ""
         self._waiting.append(token_id)
         text = self._waiting_text()
-        if text.endswith("\ufffd") and len(self._waiting) < _WINDOW:
+        if text.endswith("\ufffd") and len(self._waiting) < _WINDOW_TOKENS:
             return ""
         # Groups of ids end between characters, so the window must not cut into the last one.
         self._sent, self._waiting = self._waiting, []

@@ -9,7 +9,10 @@ from collections.abc import Iterable
 
 
 class StopStrings:
-    """The automaton, which a request's choices share. A state is a prefix of a stop string."""
+    """The automaton of a request's stop strings, which its choices share.
+
+    A state stands for a prefix of a stop string, and state 0 for the empty one.
+    """
 
     def __init__(self, strings: Iterable[str]) -> None:
         self._next: list[dict[str, int]] = [{}]
@@ -56,7 +59,10 @@ class StopFilter:
         return self.matched is not None
 
     def push(self, text: str, *, may_stop: bool = True) -> str:
-        """Takes one token's text. If it completes several stop strings, the first to begin wins."""
+        """Take one token's text, and return what can be sent now.
+
+        If it completes several stop strings, the one that begins first wins.
+        """
         strings, held = self._strings, self._held
         matches = []  # the start and the length of each
         for char in text:
@@ -64,15 +70,16 @@ class StopFilter:
             self._state = strings.advance(self._state, char)
             if may_stop and (length := strings.matched[self._state]):
                 matches.append((len(held) - length, length))
-        count, length = min(matches, default=(len(held) - strings.depth[self._state], 0))
-        released = "".join([held.popleft() for _ in range(count)])
+        # Release the text before the first match, or else all that cannot begin one.
+        num_released, length = min(matches, default=(len(held) - strings.depth[self._state], 0))
+        released = "".join([held.popleft() for _ in range(num_released)])
         if matches:
             self.matched = self.flush()[:length]
             released += self.matched if self._include_stop else ""
         return released
 
     def flush(self) -> str:
-        """The text that was held back. No stop string can begin in it any more."""
+        """Return the text that was held back. No stop string can begin in it any more."""
         self._state = 0
         text = "".join(self._held)
         self._held.clear()

@@ -22,7 +22,7 @@ LFM2 = Pythonic("<|tool_call_start|>", "<|tool_call_end|>", in_list=True)
 DEEPSEEK_V3 = DeepSeek(is_fenced=True)
 PLAIN_JSON = BareJson("arguments")  # for a model whose format is unknown
 
-# Of those that share an opener, one that takes anything after it comes last.
+# Among formats that share an opener, the one with no `follows` must come last.
 FORMATS: tuple[CallFormat, ...] = (
     HERMES,
     QwenXml(),
@@ -46,17 +46,19 @@ FORMATS: tuple[CallFormat, ...] = (
 # The tag that opens reasoning, and the one that closes it.
 THINK_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 
-_MARKUP = "\0".join(
-    [*THINK_TAGS, *THINK_TAGS.values(), *(tag for f in FORMATS for tag in (*f.openers, *f.tags))]
-)
+_CALL_TAGS = [tag for call_format in FORMATS for tag in (*call_format.openers, *call_format.tags)]
+_MARKUP = "\0".join([*THINK_TAGS, *THINK_TAGS.values(), *_CALL_TAGS])  # to search for substrings
 
 
 def is_markup(spelling: str) -> bool:
-    """Whether an added token is a tag of some format, or a part of one."""
+    """Return whether an added token is a tag of some format, or a part of one."""
     return len(spelling) > 3 and spelling[0] in "<[｜" and spelling in _MARKUP
 
 
 def format_of(rendered_call: str) -> CallFormat | None:
-    """The format that a template shows in its rendering of a sample call."""
+    """Recognise a template's format from its rendering of a sample call."""
     text = "".join(rendered_call.split())
-    return next((f for f in FORMATS if "".join(f.signature.split()) in text), None)
+    for call_format in FORMATS:
+        if "".join(call_format.signature.split()) in text:
+            return call_format
+    return None

@@ -1,7 +1,7 @@
-"""Gives a call's arguments the types that the tool's schema asks for.
+"""Coerces a call's arguments to the types that the tool's schema asks for.
 
 Some formats write every value as bare text, and models put quotes around numbers or leave them off
-a postcode. A value changes only if the schema does not take it as written and takes it otherwise.
+a postcode. A value changes only if the schema rejects it as written and accepts it as another type.
 """
 
 import functools
@@ -14,7 +14,7 @@ from tokenline.text.constraint import Schema
 from tokenline.text.formats.schemas import resolve, type_of
 from tokenline.text.formats.values import NUMBER, quoted, to_json
 
-# The bare text that may be meant as something else where a string would do too.
+# By type: a pattern for the bare text that is read as that type, even where a string is allowed.
 OTHER_THAN_STRING = {
     "number": NUMBER,
     "integer": NUMBER,
@@ -32,37 +32,43 @@ class _Number(str):
 
 
 class ArgumentType:
-    """What a tool's schema says of the type of one value, across `$ref`, `anyOf` and the like."""
+    """The JSON types that a tool's schema allows for one value, across `$ref` and `anyOf`.
+
+    `nodes` are the schemas that apply to the value. By default it is the whole arguments object.
+    """
 
     def __init__(self, root: Schema, nodes: Iterable[Any] | None = None) -> None:
         self._root = root
         self._branches: list[Schema] = []
         self._members: dict[str, ArgumentType] = {}
-        unseen, seen = [root] if nodes is None else list(nodes), set[int]()
+        pending = [root] if nodes is None else list(nodes)
+        seen: set[int] = set()
         known: dict[int, frozenset[str]] = {}
-        typed = (_types_of(root, node, known) for node in unseen)
-        self._names = {name for names in typed if names != _ALL_TYPES for name in names}
-        while unseen and len(seen) < _MAX_BRANCHES:
-            if isinstance(node := unseen.pop(), Mapping) and id(node) not in seen:
+        typed = (_types_of(root, node, known) for node in pending)
+        self._types = {name for names in typed if names != _ALL_TYPES for name in names}
+        while pending and len(seen) < _MAX_BRANCHES:
+            if isinstance(node := pending.pop(), Mapping) and id(node) not in seen:
                 seen.add(id(node))
                 self._branches.append(node)
-                unseen.append(resolve(root, node.get("$ref")))
+                pending.append(resolve(root, node.get("$ref")))
                 for keyword in ("anyOf", "oneOf", "allOf"):
-                    unseen += _listed(node.get(keyword))
+                    pending += _as_list(node.get(keyword))
 
     def member(self, key: str) -> "ArgumentType":
+        """Return the type of one property of this object."""
         if key not in self._members:
             nodes = (_member_of(branch, key) for branch in self._branches)
             self._members[key] = ArgumentType(self._root, nodes)
         return self._members[key]
 
     def takes(self, name: str) -> bool:
-        return not self._names or name in self._names
+        """Return whether a JSON type is allowed. All are, if the schema names none."""
+        return not self._types or name in self._types
 
     def from_text(self, text: str) -> str:
-        """The JSON for a value that was written as bare text."""
+        """Return the JSON for a value that was written as bare text."""
         if self.takes("string"):
-            others = self._names - {"string"} if self._names else OTHER_THAN_STRING
+            others = self._types - {"string"} if self._types else OTHER_THAN_STRING
             if not any(re.fullmatch(OTHER_THAN_STRING[name], text) for name in others):
                 return quoted(text)
         value = to_json(text)
@@ -71,22 +77,27 @@ class ArgumentType:
         return self.from_json(value)
 
     def from_json(self, text: str) -> str:
-        """`text`, unless some value in it needs another type."""
+        """Return `text` unchanged, unless some value in it needs another type."""
         if not self._branches:
             return text
         try:
             value = json.loads(text, parse_int=_Number, parse_float=_Number)
             typed = self._dump(value)
-            return text if typed == ArgumentType({}, ())._dump(value) else typed
+            untyped = ArgumentType({}, ())._dump(value)  # the same spacing, with nothing coerced
+            return text if typed == untyped else typed
         except RecursionError:
             return text
 
     def _dump(self, value: Any) -> str:
+        """Write a parsed value as JSON, and coerce it and its members on the way."""
         if isinstance(value, dict):
-            members = (f"{quoted(k)}: {self.member(k)._dump(v)}" for k, v in value.items())
+            members = (
+                f"{quoted(key)}: {self.member(key)._dump(item)}" for key, item in value.items()
+            )
             text = f"{{{', '.join(members)}}}"
         elif isinstance(value, list):
-            text = f"[{', '.join(self._item(i)._dump(v) for i, v in enumerate(value))}]"
+            items = (self._item(index)._dump(item) for index, item in enumerate(value))
+            text = f"[{', '.join(items)}]"
         else:
             text = value if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)
         name = _type_of_json(text)
@@ -97,13 +108,14 @@ class ArgumentType:
         inner = to_json(value)
         return self.from_json(inner) if inner and self.takes(_type_of_json(inner)) else text
 
-    def _item(self, place: int) -> "ArgumentType":
-        fixed = [items[place] for items in self._tuples if place < len(items)]
+    def _item(self, index: int) -> "ArgumentType":
+        fixed = [items[index] for items in self._tuples if index < len(items)]
         return ArgumentType(self._root, fixed) if fixed else self._any_item
 
     @functools.cached_property
     def _tuples(self) -> list[list[Any]]:
-        lists = (_listed(b.get("prefixItems") or b.get("items")) for b in self._branches)
+        """The lists of schemas that type an array's items by position."""
+        lists = (_as_list(node.get("prefixItems") or node.get("items")) for node in self._branches)
         return list(filter(None, lists))
 
     @functools.cached_property
@@ -118,7 +130,7 @@ def _type_of_json(text: str) -> str:
     return by_start.get(text[0]) or ("integer" if text.lstrip("-").isdecimal() else "number")
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
@@ -130,28 +142,30 @@ def _member_of(schema: Schema, key: str) -> Any:
 
 
 def _types_of(root: Schema, node: Any, known: dict[int, frozenset[str]]) -> frozenset[str]:
-    """The types that `node` may allow. `known` holds those of the schemas met so far."""
+    """Return the types that `node` may allow. `known` caches those of the schemas met so far."""
     if not isinstance(node, Mapping):
         return frozenset() if node is False else _ALL_TYPES
     if id(node) in known or len(known) >= _MAX_BRANCHES:
         return known.get(id(node), _ALL_TYPES)
-    known[id(node)] = _ALL_TYPES  # should it refer to itself
+    known[id(node)] = _ALL_TYPES  # in case it refers to itself
     declared = node.get("type")
-    values = [node["const"]] if "const" in node else _listed(node.get("enum"))
-    types = _named(_listed(declared) or [declared]) & _named(map(type_of, values[:_MAX_BRANCHES]))
-    for part in (resolve(root, node.get("$ref")), *_listed(node.get("allOf"))[:_MAX_BRANCHES]):
+    values = [node["const"]] if "const" in node else _as_list(node.get("enum"))
+    types = _type_set(_as_list(declared) or [declared]) & _type_set(
+        map(type_of, values[:_MAX_BRANCHES])
+    )
+    for part in (resolve(root, node.get("$ref")), *_as_list(node.get("allOf"))[:_MAX_BRANCHES]):
         types &= _types_of(root, part, known)
     for keyword in ("anyOf", "oneOf"):
         in_any = set[str]()
-        for option in _listed(node.get(keyword))[:_MAX_BRANCHES]:
-            if len(known) < _MAX_BRANCHES // 2:  # those of a long list are judged by its start
+        for option in _as_list(node.get(keyword))[:_MAX_BRANCHES]:
+            if len(known) < _MAX_BRANCHES // 2:  # a long list is judged by its first options
                 in_any |= _types_of(root, option, known)
         types &= in_any or _ALL_TYPES
     known[id(node)] = types | {"null"} if node.get("nullable") is True else types
     return known[id(node)]
 
 
-def _named(names: Iterable[Any]) -> frozenset[str]:
-    """All types, if none is named."""
+def _type_set(names: Iterable[Any]) -> frozenset[str]:
+    """Return the JSON types among `names`, or all types if there are none."""
     types = _ALL_TYPES & {name.lower() for name in names if isinstance(name, str)}
     return (types | {"integer"} if "number" in types else types) or _ALL_TYPES

@@ -30,7 +30,7 @@ _VALUES_BY_TYPE: dict[str, list[bool | None]] = {"boolean": [True, False], "null
 
 
 def bare_string(schema: Schema) -> str:
-    """A terminal for the text of a string that is valid under `schema`."""
+    """Return a terminal for the unquoted text of a string that is valid under `schema`."""
     parts = [ANY_TEXT]
     if "enum" in schema:
         parts.append(either(map(literal, schema["enum"])))
@@ -42,11 +42,12 @@ def bare_string(schema: Schema) -> str:
             raise NeedsJsonError
         parts.append(regex(_STRING_FORMATS[schema["format"]]))
     if "pattern" in schema:
-        parts.append(_search(schema["pattern"]))
+        parts.append(_pattern_terminal(schema["pattern"]))
     return f"({' & '.join(parts)})"
 
 
 def strings_and_others(tool: ToolSchema, node: Any) -> tuple[list[Schema], list[Schema]]:
+    """Split the schemas that `node` allows into those of strings and the rest."""
     choices = tool.choices(node)
     if not choices:
         raise NeedsJsonError
@@ -55,7 +56,7 @@ def strings_and_others(tool: ToolSchema, node: Any) -> tuple[list[Schema], list[
 
 
 def json_or_python(lark: Lark, tool: ToolSchema, choices: Sequence[Schema]) -> str:
-    """A JSON value, with Python's three words beside JSON's."""
+    """Return the grammar of a JSON value that may also be `True`, `False` or `None`."""
     options = [lark.json(tool.standalone(choices))]
     for choice in choices:
         values = _VALUES_BY_TYPE.get(choice["type"], [])
@@ -64,8 +65,8 @@ def json_or_python(lark: Lark, tool: ToolSchema, choices: Sequence[Schema]) -> s
 
 
 def bare_value(lark: Lark, tool: ToolSchema, node: Any, closer: str) -> str:
-    """A value and its closing tag, where nothing but the schema tells a string from the rest."""
-    if node is True:  # as for a tool that is not checked, whose text may well begin like JSON
+    """Return the grammar of a value and its closing tag, where strings have no quotes."""
+    if node is True:  # any value, as for an unchecked tool, so text that begins like JSON is fine
         return lark.until(without(ANY_TEXT, closer.strip()), closer)
     strings, others = strings_and_others(tool, node)
     options = [f"{json_or_python(lark, tool, others)} {lark.tag(closer)}"] if others else []
@@ -78,25 +79,27 @@ def bare_value(lark: Lark, tool: ToolSchema, node: Any, closer: str) -> str:
     return either(options)
 
 
-def key_of(member: Member) -> str:
+def key_grammar(member: Member) -> str:
     return regex(KEY) if member.key is None else literal(member.key)
 
 
-def members_in_order(lark: Lark, pieces: Sequence[tuple[Member, str]], separator: str = "") -> str:
-    """The members of an object, given each one's grammar."""
-    if pieces and pieces[0][0].key is None:
+def members_grammar(lark: Lark, pieces: Sequence[tuple[Member, str]], separator: str = "") -> str:
+    """Join the grammars of an object's members, in the schema's order."""
+    if pieces and pieces[0][0].key is None:  # any number of keys of the model's choosing
         piece = lark.rule(pieces[0][1])
         return f"({piece} ({separator} {piece})*)?"
     return lark.in_order([(piece, member.is_required) for member, piece in pieces], separator)
 
 
-def _search(pattern: str) -> str:
-    """A schema's pattern may match anywhere, and a terminal has to match the whole text."""
+def _pattern_terminal(pattern: str) -> str:
+    """Turn a schema's pattern, which may match anywhere, into a terminal for the whole text."""
     is_open_before, is_open_after = not pattern.startswith("^"), not pattern.endswith("$")
     inner = pattern.removeprefix("^").removesuffix("$")
     if "$" in inner or "^" in inner.replace("[^", "") or pattern.endswith("\\$"):
         raise NeedsJsonError
-    whole = "(?s:.*)" * is_open_before + f"(?:{inner})" + "(?s:.*)" * is_open_after
+    before = "(?s:.*)" if is_open_before else ""
+    after = "(?s:.*)" if is_open_after else ""
+    whole = f"{before}(?:{inner}){after}"
     if "|" in inner and is_open_before != is_open_after:  # an anchor binds one branch only
         whole = inner
     return f"/{regex_to_lark(whole, 'dw')}/"

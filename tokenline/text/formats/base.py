@@ -1,4 +1,4 @@
-"""What each call format provides: a reader, and a grammar that allows only what it reads."""
+"""The interface of a tool-call format: a parser, and a grammar that allows only what it parses."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -15,8 +15,8 @@ from tokenline.text.formats.reader import Parse
 class AllowedCalls:
     """The calls that a grammar is to allow."""
 
-    tools: Mapping[str, Schema]  # each name's parameters
-    several: bool
+    tools: Mapping[str, Schema]  # each tool's parameters, by its name
+    several: bool  # more than one call may follow
     beside_text: bool  # the model may write free text instead
 
 
@@ -34,11 +34,11 @@ class CallFormat(ABC):
 
     @abstractmethod
     def read(self, calls: CallReader, opener: str) -> Parse[bool]:
-        """Reads what follows `opener`, and returns whether it was whole calls."""
+        """Parse what follows `opener`, report its calls, and return whether all were complete."""
 
     @abstractmethod
     def grammar(self, lark: Lark, allowed: AllowedCalls, opener: str) -> str:
-        """The Lark for what follows `opener`."""
+        """Return the Lark for what follows `opener`."""
 
 
 class UntaggedFormat(CallFormat):
@@ -46,7 +46,7 @@ class UntaggedFormat(CallFormat):
 
     @abstractmethod
     def head(self, name: str) -> str:
-        """A terminal for as much of a call's start as tells it from text."""
+        """Return a terminal for as much of a call's start as tells it from text."""
 
 
 class PromptedFormat(CallFormat):
@@ -56,4 +56,4 @@ class PromptedFormat(CallFormat):
 
     @abstractmethod
     def write(self, functions: list[Message]) -> str:
-        """Calls as the model would write them, given each one's `name` and `arguments`."""
+        """Write calls as the model would, given each one's `name` and `arguments`."""

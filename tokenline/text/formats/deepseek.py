@@ -17,12 +17,14 @@ CALL, SEPARATOR, CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>",
 
 
 class DeepSeek(PromptedFormat):
+    """DeepSeek's section of calls. `is_fenced` picks the form of V3 and R1 over that of V3.1."""
+
     openers = (SECTION,)
     tags = (SECTION_END, CALL, SEPARATOR, CALL_END)
 
     def __init__(self, *, is_fenced: bool) -> None:
         self._is_fenced = is_fenced
-        self._tail = "\n```" * is_fenced + CALL_END
+        self._tail = f"\n```{CALL_END}" if is_fenced else CALL_END
         self.signature = self._head("sample_tool")
         self.pattern = (
             f"{SECTION}{self._head('<function name>')}<JSON object>{self._tail}{SECTION_END}"
@@ -32,16 +34,18 @@ class DeepSeek(PromptedFormat):
         reader = calls.reader
 
         def read_call() -> Parse[bool]:
-            name = yield from calls.name()
+            name = yield from calls.read_name()
             if not (yield from reader.accept(SEPARATOR)):
                 return False
-            yield from reader.take_all(SPACE)
-            if not (yield from reader.sees("{")):
-                name = yield from calls.name()
+            yield from reader.take_while(SPACE)
+            if not (yield from reader.looking_at("{")):
+                name = yield from calls.read_name()
                 yield from reader.accept_after_space("```json", "```")
-            return (yield from calls.arguments(name)) and (yield from calls.close("```", CALL_END))
+            return (yield from calls.read_arguments(name)) and (
+                yield from calls.skip_closers("```", CALL_END)
+            )
 
-        return (yield from calls.section(CALL, read_call, SECTION_END))
+        return (yield from calls.read_section(CALL, read_call, SECTION_END))
 
     def grammar(self, lark: Lark, allowed: AllowedCalls, opener: str) -> str:
         call = either(
@@ -53,10 +57,13 @@ class DeepSeek(PromptedFormat):
 
     def write(self, functions: list[Message]) -> str:
         calls = (
-            self._head(f["name"]) + json.dumps(f["arguments"], ensure_ascii=False) + self._tail
-            for f in functions
+            self._head(function["name"])
+            + json.dumps(function["arguments"], ensure_ascii=False)
+            + self._tail
+            for function in functions
         )
-        return SECTION + ("\n" * self._is_fenced).join(calls) + SECTION_END
+        separator = "\n" if self._is_fenced else ""
+        return SECTION + separator.join(calls) + SECTION_END
 
     def _head(self, name: str) -> str:
         if self._is_fenced:

@@ -10,8 +10,8 @@ A value with `string="false"` is JSON. The releases differ in how they spell the
 from tokenline.text.constraint import Schema
 from tokenline.text.formats.bare_values import (
     bare_string,
-    key_of,
-    members_in_order,
+    key_grammar,
+    members_grammar,
     strings_and_others,
 )
 from tokenline.text.formats.base import AllowedCalls, CallFormat
@@ -25,6 +25,8 @@ AS_STRING, AS_JSON = '" string="true">', '" string="false">'
 
 
 class Dsml(CallFormat):
+    """DeepSeek's XML-like calls. Each tag starts with `prefix`, and `block` names the outer one."""
+
     def __init__(self, prefix: str, block: str) -> None:
         self.openers = (f"<{prefix}{block}>",)
         self.signature = self.openers[0]
@@ -33,11 +35,15 @@ class Dsml(CallFormat):
         self._parameter, self._parameter_end = f'<{prefix}parameter name="', f"</{prefix}parameter>"
 
     def read(self, calls: CallReader, opener: str) -> Parse[bool]:
-        return (yield from calls.section(self._invoke, lambda: self._call(calls), self._block_end))
+        return (
+            yield from calls.read_section(
+                self._invoke, lambda: self._read_call(calls), self._block_end
+            )
+        )
 
     def grammar(self, lark: Lark, allowed: AllowedCalls, opener: str) -> str:
         call = either(
-            f"""{literal(name + '">')} {self._arguments(lark, schema)}"""
+            f"""{literal(name + '">')} {self._arguments_grammar(lark, schema)}"""
             for name, schema in allowed.tools.items()
         )
         call = lark.rule(
@@ -45,21 +51,23 @@ class Dsml(CallFormat):
         )
         return f"{repeated(call, '', allowed.several)} {GAP} {lark.tag(self._block_end)}"
 
-    def _call(self, calls: CallReader) -> Parse[bool]:
+    def _read_call(self, calls: CallReader) -> Parse[bool]:
         reader, members = calls.reader, {}
-        name = yield from calls.name()
+        name = yield from calls.read_name()
         if not name or not (yield from reader.accept('">')):
             return False
-        yield from reader.take_all(SPACE)
-        if (yield from reader.sees("{")):
-            return (yield from calls.arguments(name)) and (yield from calls.close(self._invoke_end))
-        parameters = calls.parameters(name)
+        yield from reader.take_while(SPACE)
+        if (yield from reader.looking_at("{")):
+            return (yield from calls.read_arguments(name)) and (
+                yield from calls.skip_closers(self._invoke_end)
+            )
+        parameters = calls.argument_types(name)
         while (yield from reader.accept_after_space(self._parameter)):
             key = yield from reader.take_until('"')
             kind = yield from reader.accept(AS_STRING, AS_JSON)
             if not kind:
                 return False
-            text = yield from calls.value_through(self._parameter_end, is_json=kind == AS_JSON)
+            text = yield from calls.read_value_through(self._parameter_end, is_json=kind == AS_JSON)
             if text is None:
                 return False
             value = (kind == AS_JSON and to_json(text)) or quoted(text)
@@ -67,7 +75,7 @@ class Dsml(CallFormat):
         is_closed = yield from reader.accept(self._invoke_end)
         return bool(is_closed) and calls.add_members(name, members)
 
-    def _arguments(self, lark: Lark, schema: Schema) -> str:
+    def _arguments_grammar(self, lark: Lark, schema: Schema) -> str:
         tool, end = ToolSchema(schema), self._parameter_end
         try:
             pieces = []
@@ -80,8 +88,8 @@ class Dsml(CallFormat):
                 if others:
                     value = lark.json(tool.standalone(others))
                     options.append(f"{literal(AS_JSON)} {value} {lark.tag(end)}")
-                key = f"{GAP} {lark.tag(self._parameter)} {key_of(member)}"
+                key = f"{GAP} {lark.tag(self._parameter)} {key_grammar(member)}"
                 pieces.append((member, f"{key} {either(options)}"))
         except NeedsJsonError:
             return f"{GAP} {lark.json(schema)}"
-        return members_in_order(lark, pieces)
+        return members_grammar(lark, pieces)

@@ -12,27 +12,27 @@ _OPENERS = (f"{FENCE}json", f"{FENCE}JSON", FENCE)
 
 
 def read(calls: CallReader) -> Parse[bool]:
-    """With text after it, the block is an example and not a call."""
+    """Read the block's calls. If any text follows it, it is an example and not a call."""
     reader = calls.reader
     if not (yield from _starts_like_a_call(reader)):
         return False
     reader.put_back()
     yield from reader.accept_after_space(*_OPENERS)
-    yield from reader.take_all(SPACE)
+    yield from reader.take_while(SPACE)
     block = yield from values.read_value(reader)
     if not block or not (yield from reader.accept_after_space(FENCE)):
         return False
-    yield from reader.take_all(SPACE)
+    yield from reader.take_while(SPACE)
     if (yield from reader.peek()):
         return False
-    trial = CallReader(Reader(block), calls.tools, is_enforced=False, only_one=False)
-    if not parse_whole(json_calls.read_calls(trial, is_tagged=False)):
+    block_calls = CallReader(Reader(block), calls.tools, is_enforced=False, only_one=False)
+    if not parse_whole(json_calls.read_calls(block_calls, is_tagged=False)):
         return False
-    return all(calls.add(call.name, call.arguments) for call in trial.drain())
+    return all(calls.add(call.name, call.arguments) for call in block_calls.drain())
 
 
 def _starts_like_a_call(reader: Reader) -> Parse[bool]:
-    """Any other block can stream as text at once."""
+    """Look at the block's first key, so that any other block can stream as text at once."""
     yield from reader.accept(*_OPENERS)
     yield from reader.accept_after_space("[")
     keys = ('"name"', '"type"', *json_calls.ARGUMENTS_KEYS)

@@ -6,8 +6,8 @@ from tokenline.text.constraint import Schema
 from tokenline.text.formats.bare_values import (
     bare_string,
     json_or_python,
-    key_of,
-    members_in_order,
+    key_grammar,
+    members_grammar,
 )
 from tokenline.text.formats.base import AllowedCalls, CallFormat
 from tokenline.text.formats.calls import CallReader
@@ -21,14 +21,16 @@ _MAX_DEPTH = 32  # deeper values are written as JSON
 
 
 class Gemma(CallFormat):
+    """Gemma 4's calls, which have bare keys and a special token for quotes."""
+
     openers = (OPENER,)
     tags = (CLOSER, GEMMA_QUOTE)
     signature = "<|tool_call>call:sample_tool{"
 
     def read(self, calls: CallReader, opener: str) -> Parse[bool]:
         yield from calls.reader.accept_after_space("call:")
-        name = yield from calls.name()
-        return (yield from calls.arguments(name)) and (yield from calls.close(CLOSER))
+        name = yield from calls.read_name()
+        return (yield from calls.read_arguments(name)) and (yield from calls.skip_closers(CLOSER))
 
     def grammar(self, lark: Lark, allowed: AllowedCalls, opener: str) -> str:
         call = either(
@@ -39,7 +41,7 @@ class Gemma(CallFormat):
 
 
 class _ValueGrammar:
-    """States one tool's schema in Gemma's syntax, and in JSON the parts that it cannot."""
+    """Writes one tool's schema as a grammar in Gemma's syntax, with JSON where that cannot do."""
 
     def __init__(self, lark: Lark, schema: Schema) -> None:
         self._lark = lark
@@ -65,9 +67,12 @@ class _ValueGrammar:
             return f"{lark.tag(GEMMA_QUOTE)} {lark.until(text, GEMMA_QUOTE)}"
         if schema["type"] == "object":
             # The template sorts keys, so the model writes them in that order.
-            members = sorted(self._tool.members(schema), key=lambda m: (m.key or "").lower())
-            pieces = [(m, f'{key_of(m)} ":" {self.value(m.schema, depth)}') for m in members]
-            return f'"{{" {members_in_order(lark, pieces, COMMA)} "}}"'
+            members = sorted(self._tool.members(schema), key=lambda each: (each.key or "").lower())
+            pieces = [
+                (member, f'{key_grammar(member)} ":" {self.value(member.schema, depth)}')
+                for member in members
+            ]
+            return f'"{{" {members_grammar(lark, pieces, COMMA)} "}}"'
         if schema["type"] == "array":
             return f'"[" {self._items(schema, depth)} "]"'
         return json_or_python(lark, self._tool, [schema])
@@ -78,6 +83,7 @@ class _ValueGrammar:
         if "prefixItems" in schema or "enum" in schema or most == 0 or isinstance(items, list):
             raise NeedsJsonError
         item = self.value(items, depth)
-        count = f"{{{max(fewest - 1, 0)},{'' if most is None else int(most) - 1}}}"
+        fewest_more, most_more = max(fewest - 1, 0), "" if most is None else int(most) - 1
+        count = f"{{{fewest_more},{most_more}}}"  # of the items after the first
         more = "" if most == 1 else f"({COMMA} {item}){count}"
         return f"({item} {more}){'' if fewest else '?'}"

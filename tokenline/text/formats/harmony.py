@@ -24,7 +24,7 @@ _CONTENT_TYPES = ("", " json", f" {CONSTRAIN}json", f"{CONSTRAIN}json")
 
 
 class Harmony(CallFormat):
-    """Unlike the other formats, it frames the reasoning and the answer as well."""
+    """gpt-oss's format. Unlike the others, it frames the reasoning and the answer as well."""
 
     openers = ()
     tags = (START, CHANNEL, MESSAGE, END, CONSTRAIN, CALL, RETURN)
@@ -39,28 +39,29 @@ class Harmony(CallFormat):
         *,
         is_verbatim: bool,
     ) -> Parse[None]:
+        """Parse a whole reply, and hand each message to the callback for its channel."""
         reader = calls.reader
         while not calls.is_full and (yield from reader.peek()):
             channel, recipient = yield from self._read_header(calls)
-            if recipient and calls.tools and (yield from calls.arguments(recipient)):
+            if recipient and calls.tools and (yield from calls.read_arguments(recipient)):
                 return  # the model now waits for the result
-            passing = pass_reasoning if channel == "analysis" else pass_text
-            passing()
+            pass_message = pass_reasoning if channel == "analysis" else pass_text
+            pass_message()
             set_reasoning(channel == "analysis")
             ends = () if is_verbatim and channel == "final" else _ENDS
-            yield from reader.take_until(*ends, passing=passing)
+            yield from reader.take_until(*ends, on_part=pass_message)
             set_reasoning(False)
             if (yield from reader.accept(END, CALL, RETURN)):
                 reader.release()
 
     def read(self, calls: CallReader, opener: str) -> Parse[bool]:
         _, recipient = yield from self._read_header(calls)
-        return (yield from calls.arguments(recipient))
+        return (yield from calls.read_arguments(recipient))
 
     def reply_grammar(
         self, lark: Lark, allowed: AllowedCalls, answer: str | None, has_reasoned: bool
     ) -> str:
-        """Reasoning, and then a call or, if there may be one, the answer."""
+        """Return the grammar of a whole reply: reasoning, and then a call or the answer."""
         text = without(ANY_TEXT, *_ENDS)
         options = [self.grammar(lark, allowed, "")] if allowed.tools else []
         if answer or allowed.beside_text:
@@ -83,13 +84,13 @@ class Harmony(CallFormat):
         return either(options)
 
     def _read_header(self, calls: CallReader) -> Parse[tuple[str, str]]:
-        """The channel and the recipient. Text with no header is taken for the answer."""
+        """Return a message's channel and recipient. Both are empty for text with no header."""
         reader, channel, recipient = calls.reader, "", ""
-        if not (yield from reader.sees(START, CHANNEL, MESSAGE, _RECIPIENT)):
+        if not (yield from reader.looking_at(START, CHANNEL, MESSAGE, _RECIPIENT)):
             return channel, recipient
         yield from reader.accept(NEXT_MESSAGE, START)
         while part := (yield from reader.accept(CHANNEL, _RECIPIENT, CONSTRAIN, " ")):
-            word = yield from reader.take_all(NAME)
+            word = yield from reader.take_while(NAME)
             if part == CHANNEL:
                 channel = channel or word
             elif part == _RECIPIENT:

@@ -13,6 +13,8 @@ OPENER, CLOSER = "<tool_call>", "</tool_call>"
 
 
 class Hermes(PromptedFormat):
+    """Calls that are JSON objects, each between `<tool_call>` tags."""
+
     openers = (OPENER,)
     follows = ("{", "[")
     tags = (CLOSER,)
@@ -21,7 +23,7 @@ class Hermes(PromptedFormat):
 
     def read(self, calls: CallReader, opener: str) -> Parse[bool]:
         found = yield from json_calls.read_calls(calls, is_tagged=True)
-        return found and (yield from calls.close(CLOSER))
+        return found and (yield from calls.skip_closers(CLOSER))
 
     def grammar(self, lark: Lark, allowed: AllowedCalls, opener: str) -> str:
         call = f"{GAP} {json_calls.call_grammar(lark, allowed.tools)} {GAP}"

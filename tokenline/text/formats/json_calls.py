@@ -7,31 +7,30 @@ from tokenline.text.constraint import Schema
 from tokenline.text.formats import values
 from tokenline.text.formats.calls import NAME, CallReader
 from tokenline.text.formats.lark import COMMA, Lark, either, literal
-from tokenline.text.formats.reader import SPACE, Parse, without_marks
+from tokenline.text.formats.reader import SPACE, Parse, strip_special
 
 COLON = "/: ?/"
 ARGUMENTS_KEYS = ('"arguments"', '"parameters"')
 
 
 def read_calls(calls: CallReader, *, is_tagged: bool) -> Parse[bool]:
-    """Objects split by commas or semicolons, in brackets or not.
+    """Read call objects that are split by commas or semicolons, in brackets or not.
 
-    With no tag to say so, an object is a call only if it names a tool on offer.
+    With no tag before it, an object is a call only if it names a tool on offer.
     """
     reader = calls.reader
     in_list = yield from reader.accept_after_space("[")
     while (yield from _read_call(calls, is_tagged)):
         if calls.is_full:
             return True
-        if not (yield from reader.accept_after_space(",", ";")) and not (
-            yield from reader.sees("{")
-        ):
-            return not in_list or (yield from calls.close("]"))
+        has_separator = yield from reader.accept_after_space(",", ";")
+        if not has_separator and not (yield from reader.looking_at("{")):
+            return not in_list or (yield from calls.skip_closers("]"))
     return False
 
 
 def call_grammar(lark: Lark, tools: Mapping[str, Schema]) -> str:
-    """One object that calls one of `tools`."""
+    """Return the grammar of one object that calls one of `tools`."""
     key = f"{COMMA} {literal(values.quoted('arguments'))} {COLON}"
     calls = (
         f'"{{" {name_grammar(name)} {key} {lark.json(schema)} "}}"'
@@ -41,12 +40,12 @@ def call_grammar(lark: Lark, tools: Mapping[str, Schema]) -> str:
 
 
 def name_grammar(name: str) -> str:
-    """In the pieces that a JSON answer is lexed in, so that both can start alike."""
+    """Return `"name": "f"` in the lexemes of a JSON answer, so that both can start alike."""
     return f"{literal(values.quoted('name'))} {COLON} {literal(values.quoted(name))}"
 
 
 def _read_call(calls: CallReader, is_tagged: bool) -> Parse[bool]:
-    """One object, with its keys in any order."""
+    """Read one call object, with its keys in any order."""
     reader = calls.reader
     if not (yield from reader.accept_after_space("{")):
         return False
@@ -55,11 +54,12 @@ def _read_call(calls: CallReader, is_tagged: bool) -> Parse[bool]:
     while key := (yield from reader.accept_after_space(*keys)):
         if not (yield from reader.accept_after_space(":")):
             break
-        yield from reader.take_all(SPACE)
+        yield from reader.take_while(SPACE)
         is_arguments = key in ARGUMENTS_KEYS
-        keys = [k for k in keys if k not in (ARGUMENTS_KEYS if is_arguments else [key])]
-        if is_arguments and name and (yield from reader.sees("{")):
-            text = yield from calls.arguments_object(name)
+        used = ARGUMENTS_KEYS if is_arguments else (key,)
+        keys = [other for other in keys if other not in used]  # each may come only once
+        if is_arguments and name and (yield from reader.looking_at("{")):
+            text = yield from calls.read_arguments_object(name)
         else:
             text = yield from values.read_value(reader)
         if text is None:
@@ -70,21 +70,24 @@ def _read_call(calls: CallReader, is_tagged: bool) -> Parse[bool]:
             arguments = _as_object(text)
         elif key == '"name"':
             name = json.loads(text) if text[0] == '"' else ""
-            if not (name and NAME.fullmatch(name) if is_tagged else name in calls.tools):
+            is_tool = bool(name and NAME.fullmatch(name)) if is_tagged else name in calls.tools
+            if not is_tool:
                 break
         if (yield from reader.accept_after_space("}")):
             if is_sent:
                 reader.release()
                 return True
-            typed = calls.parameters(name).from_json
-            return bool(name and arguments) and calls.add(name, typed(arguments))
+            coerce = calls.argument_types(name).from_json
+            return bool(name and arguments) and calls.add(name, coerce(arguments))
         if not (yield from reader.accept(",")):
             break
     return False
 
 
 def _as_object(text: str) -> str:
-    """The text of a JSON object, even from inside a string; nothing if `text` holds none."""
+    """Return the JSON object in `text`, even from inside a string, or "" if it holds none."""
     if text[0] == '"':
-        text = values.to_json(without_marks(json.loads(text)) or "{}") or ""
-    return "{}" if text == "null" else text if text[:1] == "{" else ""
+        text = values.to_json(strip_special(json.loads(text)) or "{}") or ""
+    if text == "null":
+        return "{}"
+    return text if text.startswith("{") else ""

@@ -19,23 +19,27 @@ CALL, ARGUMENTS, CALL_END = (
 
 
 def call_id(name: str, number: int) -> str:
-    """The model knows a call only by an id in this form, which holds the tool's name."""
+    """Return a call's id in the only form that the model knows, which holds the tool's name."""
     return f"functions.{name}:{number}"
 
 
 class Kimi(CallFormat):
+    """Kimi K2's section of calls, in which a call's id names its tool."""
+
     openers = (SECTION,)
     tags = (SECTION_END, CALL, ARGUMENTS, CALL_END)
     signature = SECTION + CALL
 
     def read(self, calls: CallReader, opener: str) -> Parse[bool]:
         def read_call() -> Parse[bool]:
-            name = re.sub(r"^functions\.|:\d+$", "", (yield from calls.name()))
+            name = re.sub(r"^functions\.|:\d+$", "", (yield from calls.read_name()))
             if not (yield from calls.reader.accept_after_space(ARGUMENTS)):
                 return False
-            return (yield from calls.arguments(name)) and (yield from calls.close(CALL_END))
+            return (yield from calls.read_arguments(name)) and (
+                yield from calls.skip_closers(CALL_END)
+            )
 
-        return (yield from calls.section(CALL, read_call, SECTION_END))
+        return (yield from calls.read_section(CALL, read_call, SECTION_END))
 
     def grammar(self, lark: Lark, allowed: AllowedCalls, opener: str) -> str:
         options = []

@@ -28,16 +28,20 @@ def either(options: Iterable[str]) -> str:
 
 
 def repeated(item: str, separator: str, several: bool) -> str:
+    """Allow `item` once, or any number of times from one if `several` is set."""
     return f"{item} ({separator} {item})*" if several else item
 
 
 def without(text: str, *parts: str) -> str:
-    """The terminal `text`, where it holds none of `parts`."""
+    """Restrict the terminal `text` to the strings that hold none of `parts`."""
     return f"({text} & ~({ANY_TEXT} {either(map(literal, parts))} {ANY_TEXT}))" if parts else text
 
 
 class Lark:
-    """A grammar that is being written. Methods return a piece of Lark for use in other rules."""
+    """Builds one grammar. Each method returns a piece of Lark for use in other rules.
+
+    `tag_ids` maps each tag that is a token of its own to that token's id.
+    """
 
     def __init__(self, tag_ids: Mapping[str, int]) -> None:
         self._tag_ids = tag_ids
@@ -47,6 +51,7 @@ class Lark:
         self._names: dict[str, str] = {}  # by body
 
     def text(self, start: str) -> str:
+        """Return the whole grammar, with `start` as the body of its start rule."""
         rules = (f"{name}: {body}" for name, body in self._bodies.items())
         return "\n".join([LARK_OPTIONS, f"start: {start}", *rules])
 
@@ -60,7 +65,7 @@ class Lark:
         return self.rule(f"%json {styled_schema(schema)}")
 
     def declare(self) -> str:
-        """The name of a rule that refers to itself, to be given its body by `define`."""
+        """Reserve a name for a recursive rule, which `define` gives its body later."""
         name = f"rule_{len(self._bodies)}"
         self._bodies[name] = ""
         return name
@@ -69,20 +74,23 @@ class Lark:
         self._bodies[name] = body
 
     def tag(self, text: str) -> str:
-        """Exactly `text`, in the tokens that the model has for its tags."""
+        """Match exactly `text`, with the model's own tokens for any tags in it."""
         parts = filter(None, self._tags.split(text))
         return " ".join(
-            f"<[{self._tag_ids[p]}]>" if p in self._tag_ids else literal(p) for p in parts
+            f"<[{self._tag_ids[part]}]>" if part in self._tag_ids else literal(part)
+            for part in parts
         )
 
     def until(self, text: str, tag: str) -> str:
-        """The terminal `text`, and then `tag`."""
-        spelled = self._tags.split(tag)[0]
+        """Match the terminal `text`, and then `tag`."""
+        spelled = self._tags.split(tag)[0]  # the plain text before the tag's first special token
         both = f"{text} {literal(spelled)}" if spelled else text
         return f"{self.terminal(both)} {self.tag(tag[len(spelled) :])}"
 
     def in_order(self, members: Sequence[tuple[str, bool]], separator: str = "") -> str:
-        """Each (piece, is_required) in turn, with `separator` between those that are written."""
+        """Match each (piece, is_required) in turn, with `separator` between those present."""
+        # Built from the last member back. Both rules match the members from this one on:
+        # `from_start` when none has been written yet, and `after_one` when a separator is due.
         from_start = after_one = ""
         may_be_empty = True
         for piece, is_required in reversed(members):

@@ -14,6 +14,8 @@ _TYPE = f"{literal(quoted('type'))} {json_calls.COLON} {literal(quoted('function
 
 
 class BareJson(UntaggedFormat):
+    """Calls that are JSON objects with no tag around them."""
+
     openers = ("", "<|python_tag|>")
     follows = ("{", "[")
 
@@ -25,8 +27,10 @@ class BareJson(UntaggedFormat):
         if not calls.is_enforced:
             return (yield from json_calls.read_calls(calls, is_tagged=bool(opener)))
         # Text or a JSON answer may look much like a call, and no grammar has checked it as one.
-        while (name := (yield from self._read_head(calls))) and (yield from calls.arguments(name)):
-            yield from calls.close("}")
+        while (name := (yield from self._read_head(calls))) and (
+            yield from calls.read_arguments(name)
+        ):
+            yield from calls.skip_closers("}")
             if calls.is_full or not (yield from calls.reader.accept(";")):
                 return True
         return False
@@ -45,7 +49,7 @@ class BareJson(UntaggedFormat):
         return repeated(lark.rule(either(options)), '"; "', allowed.several)
 
     def _read_head(self, calls: CallReader) -> Parse[str]:
-        """The tool's name, if what comes next is exactly what `head` allows."""
+        """Return the tool's name, if what comes next is exactly what `head` allows."""
         reader = calls.reader
 
         def member(key: str, *options: str) -> Parse[str]:
@@ -56,7 +60,7 @@ class BareJson(UntaggedFormat):
 
         if not (yield from reader.accept_after_space("{")):
             return ""
-        if (yield from reader.sees('"type"')) and not (yield from member("type", "function")):
+        if (yield from reader.looking_at('"type"')) and not (yield from member("type", "function")):
             return ""
         name = yield from member("name", *calls.tools)
         return (

@@ -10,6 +10,8 @@ OPENER, CALL_ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
 
 class MistralList(CallFormat):
+    """The calls of older Mistral models: one JSON list of objects."""
+
     openers = (OPENER,)
     follows = ("{", "[")
     signature = '[TOOL_CALLS][{"name": "sample_tool"'
@@ -23,16 +25,18 @@ class MistralList(CallFormat):
 
 
 class Mistral(CallFormat):
+    """The calls of newer Mistral models: a name and JSON arguments after each tag."""
+
     openers = (OPENER,)
     tags = (CALL_ID, ARGUMENTS)
     signature = "[TOOL_CALLS]sample_tool["
 
     def read(self, calls: CallReader, opener: str) -> Parse[bool]:
-        name = yield from calls.name()
+        name = yield from calls.read_name()
         if (yield from calls.reader.accept_after_space(CALL_ID)):
-            yield from calls.name()
+            yield from calls.read_name()
         yield from calls.reader.accept_after_space(ARGUMENTS)
-        return (yield from calls.arguments(name))
+        return (yield from calls.read_arguments(name))
 
     def grammar(self, lark: Lark, allowed: AllowedCalls, opener: str) -> str:
         middle = f"({lark.tag(CALL_ID)} /[A-Za-z0-9]{{9}}/)? {lark.tag(ARGUMENTS)}"

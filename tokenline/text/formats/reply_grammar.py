@@ -10,14 +10,14 @@ from tokenline.text.formats.harmony import Harmony
 from tokenline.text.formats.lark import ANY_TEXT, GAP, Lark, either, literal, without
 
 _ANY_SPACE = r"/[\s\x1c-\x1f]*/"  # all that the parser takes for white space
-# A model that wants to go on in words would, if it may not, write one more call and then another.
-# So it may begin to, and the parser ends the reply there.
+# A model that wants to go on in words after its calls, and may not, writes call after call instead.
+# So the grammar allows text there, and the parser ends the reply at its first character.
 _AFTER_CALLS = rf"{GAP} /[^\s<\[{{,;](?s:.*)/?"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyGrammar:
-    """All that the grammar depends on, but for the schemas."""
+    """Writes the grammar of a reply. Its fields are all that this needs, besides the schemas."""
 
     call_format: CallFormat
     tool_names: Sequence[str]
@@ -30,7 +30,7 @@ class ReplyGrammar:
     has_reasoned: bool = False  # the grammar starts where the reasoning was closed
 
     def write_lark(self, schemas: Sequence[Schema], pattern: str | None = None) -> str:
-        """`schemas` are those of the tools, and then that of the answer."""
+        """Write the grammar. `schemas` are those of the tools, and then that of the answer."""
         lark = Lark(self.tag_ids)
         answer = lark.json(schemas[-1]) if self.has_answer_schema else None
         if pattern is not None:
@@ -49,6 +49,7 @@ class ReplyGrammar:
         return lark.text(start)
 
     def _without_text(self, lark: Lark, allowed: AllowedCalls, answer: str | None) -> str:
+        """Allow calls or a constrained answer, after any reasoning."""
         options = [answer] if answer else []
         if allowed.tools:
             opener = self.call_format.openers[0]
@@ -62,7 +63,7 @@ class ReplyGrammar:
         return f"({GAP} {lark.tag(self.think_tag)} {self._reasoning(lark)} {GAP})? {body}"
 
     def _with_text(self, lark: Lark, allowed: AllowedCalls) -> str:
-        """Text may be anything that the parser would not take for the start of a call."""
+        """Allow calls, and any text that the parser would not take for the start of one."""
         call_format = self.call_format
         tags = list(filter(None, call_format.openers))
         starts = [literal(self.think_tag)] if self.think_tag else []

@@ -27,6 +27,8 @@ class NeedsJsonError(Exception):
 
 @dataclass(frozen=True)
 class Member:
+    """One property of an object's schema."""
+
     key: str | None  # None stands for any number of keys of the model's choosing
     schema: Any
     is_required: bool = False
@@ -42,7 +44,7 @@ class ToolSchema:
         self.root = root
 
     def choices(self, node: Any, depth: int = 0) -> list[Schema]:
-        """Schemas that each have one `type` and no combinator, and together stand for `node`."""
+        """Expand `node` into alternatives that each have one `type` and no combinator."""
         if node is False:
             return []
         if depth > _MAX_REFERENCES or not (node is True or isinstance(node, Mapping)):
@@ -63,7 +65,7 @@ class ToolSchema:
         return choices
 
     def members(self, node: Any) -> list[Member]:
-        """Those of an object. Where it lists properties, no others are offered."""
+        """Return an object's members. If it lists properties, no others are offered."""
         choices = self.choices(node)
         if len(choices) != 1:
             raise NeedsJsonError
@@ -79,14 +81,14 @@ class ToolSchema:
         return [Member(key, value, key in required) for key, value in properties.items()]
 
     def standalone(self, nodes: Sequence[Any]) -> Schema:
-        """A whole schema that allows any of `nodes`, with what they refer to."""
+        """Return a whole schema that allows any of `nodes`, with what they refer to."""
         schema = {"anyOf": list(nodes)}
         has_references = "$defs" in self.root and '"$ref"' in json.dumps(schema)
         return {**schema, "$defs": self.root["$defs"]} if has_references else schema
 
 
 def resolve(root: Schema, reference: Any) -> Any:
-    """The part of `root` that a `$ref` points to, or None."""
+    """Return the part of `root` that a `$ref` points to, or None."""
     if not isinstance(reference, str):
         return None
     document, _, pointer = reference.partition("#")
@@ -108,7 +110,7 @@ def type_of(value: Any) -> str:
 
 
 def _merged(*schemas: Any) -> Schema:
-    """One schema that says what all of them say, provided that they do not overlap."""
+    """Return one schema that says what all of them say, provided that they do not overlap."""
     merged: dict[str, Any] = {}
     for schema in schemas:
         if schema is True:
@@ -124,6 +126,7 @@ def _merged(*schemas: Any) -> Schema:
 
 
 def _by_type(schema: dict[str, Any]) -> list[Schema]:
+    """Split a schema that allows several types into one schema for each."""
     declared = schema.get("type", ["object"] if "properties" in schema else _TYPES)
     names = [declared] if isinstance(declared, str) else declared
     if "const" in schema:

@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Callable
 
-from tokenline.text.formats.reader import Parse, Reader, parse_whole, without_marks
+from tokenline.text.formats.reader import Parse, Reader, parse_whole, strip_special
 
 Write = Callable[[str], object]
 
@@ -31,23 +31,24 @@ def quoted(text: str) -> str:
 
 
 def to_json(text: str) -> str | None:
-    """`text` as JSON, if it is one whole value."""
+    """Return `text` as JSON, or None if it is not exactly one value."""
     reader = Reader(text.strip())
     value = parse_whole(read_value(reader))
     return None if parse_whole(reader.peek()) else value
 
 
 def read_value(reader: Reader) -> Parse[str | None]:
-    """One whole value, or None if it breaks off."""
+    """Read one whole value as JSON, or return None if it breaks off."""
     parts: list[str] = []
     return "".join(parts) if (yield from scan_value(reader, parts.append)) else None
 
 
 def scan_value(reader: Reader, write: Write) -> Parse[bool]:
-    """Writes one value in parts, as it arrives. Nesting costs no stack."""
-    open_brackets: list[str] = []
+    """Write one value in parts as it arrives, and return whether it was complete."""
+    open_brackets: list[str] = []  # no recursion, so that any depth is safe
     while True:
-        is_first = bool(bracket := (yield from reader.accept(*_CLOSERS)))
+        bracket = yield from reader.accept(*_CLOSERS)
+        is_first = bool(bracket)
         if bracket:
             write(bracket)
             open_brackets.append(bracket)
@@ -68,13 +69,13 @@ def scan_value(reader: Reader, write: Write) -> Parse[bool]:
 def scan_to_next_value(
     reader: Reader, write: Write, bracket: str, is_first: bool
 ) -> Parse[str | None]:
-    """Passes what stands between two values of the object or list that `bracket` opened.
+    """Write what stands between two values of the object or list that `bracket` opened.
 
-    Returns the next key as JSON (nothing in a list), or the closing bracket, or None for an error.
+    Return the next key as JSON ("" in a list), or the closing bracket, or None for an error.
     """
-    gap = yield from reader.take_all(_JSON_SPACE)
+    gap = yield from reader.take_while(_JSON_SPACE)
     comma = "" if is_first else (yield from reader.accept(","))
-    gap += comma + (yield from reader.take_all(_JSON_SPACE))
+    gap += comma + (yield from reader.take_while(_JSON_SPACE))
     if closer := (yield from reader.accept(_CLOSERS[bracket])):
         write(gap.replace(",", "") + closer)
         return closer
@@ -82,13 +83,13 @@ def scan_to_next_value(
         return None
     key = ""
     if bracket == "{":
-        if (yield from reader.sees(*QUOTES)):
+        if (yield from reader.looking_at(*QUOTES)):
             key = (yield from read_value(reader)) or ""
-        elif name := (yield from reader.take_all(_BARE_KEY)).strip():
+        elif name := (yield from reader.take_while(_BARE_KEY)).strip():
             key = quoted(name)
         if not key or not (yield from reader.accept_after_space(":")):
             return None
-        gap += f"{key}:{(yield from reader.take_all(_JSON_SPACE))}"
+        gap += f"{key}:{(yield from reader.take_while(_JSON_SPACE))}"
     write(gap)
     return key
 
@@ -97,13 +98,13 @@ def _scan_scalar(reader: Reader, write: Write) -> Parse[bool]:
     if quote := (yield from reader.accept(*QUOTES)):
         write('"')
         if quote == GEMMA_QUOTE:
-            yield from reader.take_until(quote, passing=lambda part: write(_escaped(part)))
+            yield from reader.take_until(quote, on_part=lambda part: write(_escaped(part)))
         else:
             yield from _scan_string(reader, write, quote)
         if is_closed := bool((yield from reader.accept(quote))):
             write('"')
         return is_closed
-    word = yield from reader.take_all(_WORD)
+    word = yield from reader.take_while(_WORD)
     value = word if re.fullmatch(NUMBER, word) else KEYWORDS.get(word.lower())
     if value:
         write(value)
@@ -116,21 +117,21 @@ def _scan_string(reader: Reader, write: Write, quote: str) -> Parse[None]:
             reader.take()
             write((yield from _escape_sequence(reader)))
         else:
-            write(_escaped(reader.take() + reader.take_ready(_PLAIN_CHARS)))
+            write(_escaped(reader.take() + reader.take_available(_PLAIN_CHARS)))
 
 
 def _escape_sequence(reader: Reader) -> Parse[str]:
-    """What follows a backslash. Where JSON has no such escape, the backslash is meant as text."""
+    """Read what follows a backslash. If JSON has no such escape, the backslash is text."""
     yield from reader.peek()
     char = reader.take()
     if char == "u":
         for _ in range(4):
             yield from reader.peek()
-            char += reader.take_ready(_HEX_DIGIT)
+            char += reader.take_available(_HEX_DIGIT)
     if len(char) == 5 or (len(char) == 1 and char in '"\\/bfnrt'):
         return f"\\{char}"
     return char if char == "'" else _escaped(f"\\{char}")
 
 
 def _escaped(text: str) -> str:
-    return quoted(without_marks(text))[1:-1]
+    return quoted(strip_special(text))[1:-1]

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tokenline.contract import PreparedImage
 from tokenline.text.constraint import Constraint
-from tokenline.text.decode.parser import Expected
+from tokenline.text.decode.parser import ReplySpec
 from tokenline.text.decode.stops import StopStrings
 
 
@@ -23,7 +24,8 @@ class Prompt:
     ids: Sequence[int]  # never empty
     constraint: Constraint | None  # for the runner to enforce
     stop_strings: StopStrings
-    expected: Expected
+    reply_spec: ReplySpec
     ignored: Sequence[str] = ()  # fields of the request that have no effect on this model
     cutoff: ReasoningCutoff | None = None
     end_ids: frozenset[int] = frozenset()  # beside the model's own
+    images: Sequence[PreparedImage] = ()  # those that `ids` has tokens for, in order

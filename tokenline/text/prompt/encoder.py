@@ -17,7 +17,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from tokenline.errors import BadRequestError
-from tokenline.text.vocabulary import Vocabulary
+from tokenline.text.vocabulary import TokenizerVocabulary
 
 _CHUNK_CHARS = 16_384
 _TOKENS_PER_CUT = 64  # far more than cutting a text in two can add to its tokens
@@ -54,7 +54,7 @@ def _unfinished_spellings(spellings: Iterable[str]) -> set[str]:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
+    def __init__(self, tokenizer: Any, vocabulary: TokenizerVocabulary) -> None:
         self._tokenizer = tokenizer
         self._spellings = {i: vocabulary.piece(i).decode() for i in vocabulary.special_ids}
         self._special_ids = {spelling: i for i, spelling in self._spellings.items() if spelling}
@@ -168,7 +168,9 @@ def _run(backend: Tokenizer, text: str) -> list[int]:
     return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
 
-def _twin_of(backend: Tokenizer, vocabulary: Vocabulary) -> tuple[Tokenizer, dict[int, list[int]]]:
+def _twin_of(
+    backend: Tokenizer, vocabulary: TokenizerVocabulary
+) -> tuple[Tokenizer, dict[int, list[int]]]:
     """A tokenizer on the same model that knows special tokens only by their stand-ins.
 
     Also returns the true id of each token that the twin adds.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tokenline.text.prompt.encoder import Encoder
 from tokenline.text.prompt.truncation import Truncation
-from tokenline.text.vocabulary import Vocabulary
+from tokenline.text.vocabulary import TokenizerVocabulary
 
 _SUFFIX_SHARE = 0.25  # of a truncated prompt, if the text before the gap could fill it all
 
@@ -47,7 +47,9 @@ _SPELLINGS = (
 class Infill:
     """Writes one model's prompts for a gap. Both sides are a file's text, with no control token."""
 
-    def __init__(self, spelling: _Spelling, encoder: Encoder, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, spelling: _Spelling, encoder: Encoder, vocabulary: TokenizerVocabulary
+    ) -> None:
         self._spelling = spelling
         self._encoder = encoder
         tokens = [*spelling.markers, *spelling.ends]
@@ -59,7 +61,7 @@ class Infill:
         self._cuts = re.compile("|".join(cuts) or "(?!)")
 
     @classmethod
-    def find(cls, encoder: Encoder, vocabulary: Vocabulary) -> "Infill | None":
+    def find(cls, encoder: Encoder, vocabulary: TokenizerVocabulary) -> "Infill | None":
         """None if the model does not have the tokens."""
         for spelling in _SPELLINGS:
             if all(marker in vocabulary.added_ids for marker in spelling.markers):

@@ -9,11 +9,12 @@ from typing import Any
 
 import jinja2
 
+from tokenline.contract import PreparedImage
 from tokenline.errors import BadRequestError, first_line, shown
 from tokenline.request import Message, Request, Tool
 from tokenline.text.formats import DEEPSEEK_V3, HARMONY, LFM2, harmony
 from tokenline.text.formats.base import PromptedFormat
-from tokenline.text.prompt import tool_history, tool_text, turns
+from tokenline.text.prompt import images, tool_history, tool_text, turns
 from tokenline.text.prompt.fitting import TemplateFit
 from tokenline.text.prompt.markers import MarkedChat
 
@@ -28,8 +29,11 @@ _QUESTION = {"role": "user", "content": "sample_question"}
 
 @dataclass(frozen=True)
 class RenderedChat:
+    """The text that a template made of a chat."""
+
     text: str
     ignored: Sequence[str] = ()  # the fields that the template has no place for
+    images: Sequence[PreparedImage] = ()  # in the order of their placeholders in `text`
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class _Fallback:
     history: bool = False
     tools: bool = False
     instructions: bool = False
+    result_images: bool = False  # these are moved to a user's message
 
 
 _FALLBACKS = (
@@ -77,19 +82,23 @@ class ChatTemplate:
         if not request.messages:
             raise BadRequestError("messages is empty", param="messages")
         options = self._options(request)
-        messages = tool_history.link_results([{"content": None, **m} for m in request.messages])
+        messages, chat_images = images.with_markers(request.messages)
+        messages = tool_history.link_results([{"content": None, **m} for m in messages])
         num_past = len(messages) - bool(options.get("continue_final_message"))
         messages[:num_past] = map(_shielded, messages[:num_past])
         tools = self.fit.complete_tools([_with_defaults(tool) for tool in request.tools])
         marked = MarkedChat.like(messages, tools)
         refusal: Exception | None = None
         for fallback, ignored in self._attempts(request, marked, options):
-            try:
-                chat = self._prepared(request, messages, tools, fallback)
-                text = self._apply(*chat, options).replace(_SHIELDED_THINK_END, _THINK_END)
-                return RenderedChat(text, ignored)
-            except Exception as error:  # a template is a program, and may fail in any way
-                refusal = refusal or error
+            for moves_images in (False, True) if chat_images else (False,):
+                try:
+                    way = replace(fallback, result_images=moves_images)
+                    chat = self._prepared(request, messages, tools, way)
+                    text, placed = self._apply_with_images(*chat, options, chat_images)
+                except Exception as error:  # a template is a program, and may fail in any way
+                    refusal = refusal or error
+                    continue
+                return RenderedChat(text.replace(_SHIELDED_THINK_END, _THINK_END), ignored, placed)
         assert refusal
         message = f"the chat template refused the messages: {first_line(refusal)[:500]}"
         raise BadRequestError(message, param="messages") from refusal
@@ -119,6 +128,8 @@ class ChatTemplate:
         fallback: _Fallback,
     ) -> tuple[Sequence[Message], Sequence[Tool]]:
         fit, carrier = self.fit, []
+        if fallback.result_images:
+            messages = images.result_images_as_user(messages)
         if tools and (fallback.tools or not fit.takes_tools):
             if fit.takes_tools_in_message and not fallback.tools:
                 carrier = [{"role": "system", "content": "", "tools": tools}]
@@ -191,6 +202,22 @@ class ChatTemplate:
         except Exception:
             return False
         return True
+
+    def _apply_with_images(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        options: Mapping[str, Any],
+        chat_images: Sequence[PreparedImage],
+    ) -> tuple[str, list[PreparedImage]]:
+        """Also returns the images in the text's order, since rewrites may move messages."""
+        if not chat_images:
+            return self._apply(messages, tools, options), []
+        messages, numbers = images.with_image_parts(messages)
+        text = self._apply(messages, tools, options)
+        if text.count(chat_images[0].placeholder) < len(chat_images):
+            raise ValueError("it has no place for an image")
+        return text, [chat_images[number] for number in numbers]
 
     def _apply(
         self,

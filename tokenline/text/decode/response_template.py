@@ -9,16 +9,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenline.events import ToolCallDelta
-from tokenline.text.decode.parser import Expected
+from tokenline.text.decode.parser import ReplySpec
 from tokenline.text.formats.argument_types import ArgumentType
 from tokenline.text.formats.calls import NAME, new_call_id
-from tokenline.text.formats.reader import without_marks
+from tokenline.text.formats.reader import strip_special
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 def reasoning_closer(template: Mapping[str, Any]) -> str | None:
-    """The tag that ends reasoning, if the template spells one out."""
+    """Return the tag that ends reasoning, if the template spells one out."""
     fields = template.get("fields", {})
     closer = next((fields[name].get("close") for name in _REASONING_FIELDS if name in fields), None)
     return closer[0] if isinstance(closer, list) else closer
@@ -28,15 +28,15 @@ def _is_in_reasoning(event: Mapping[str, Any]) -> bool:
     return event["field"] in _REASONING_FIELDS and event["type"] != "region_close"
 
 
-class DeclaredParser:
-    """Has the methods of `ReplyParser`."""
+class ResponseTemplateParser:
+    """Splits a reply with transformers' `ResponseParser`, behind the methods of `ReplyParser`."""
 
-    def __init__(self, template: Mapping[str, Any], expected: Expected) -> None:
+    def __init__(self, template: Mapping[str, Any], spec: ReplySpec) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
-        self._expected = expected
-        tools = [{"name": name, "parameters": schema} for name, schema in expected.tools.items()]
-        self._parser: Any = ResponseParser(dict(template), expected.prompt_text, tools=[*tools])
+        self._spec = spec
+        tools = [{"name": name, "parameters": schema} for name, schema in spec.tools.items()]
+        self._parser: Any = ResponseParser(dict(template), spec.prompt_text, tools=[*tools])
         self._special: set[str] = set()
         self._unsent = ""
         self._call_length = 0  # how much of `_unsent` is known to be the open call
@@ -48,7 +48,7 @@ class DeclaredParser:
 
     @property
     def is_over(self) -> bool:
-        return self._expected.only_one_call and self.num_calls > 0
+        return self._spec.only_one_call and self.num_calls > 0
 
     @property
     def is_undecided(self) -> bool:
@@ -63,7 +63,7 @@ class DeclaredParser:
         try:
             if self._parser:
                 self._read(self._parser.feed(text))
-        except Exception:
+        except Exception:  # a malformed call: the rest of the reply is text
             self._parser = None
         if not self._parser:
             self._text += self._take(len(self._unsent))
@@ -74,7 +74,7 @@ class DeclaredParser:
             if self._parser and not (is_cut and self._is_in_call):
                 self._read(self._parser.finalize()[1])
                 return
-        except Exception:
+        except Exception:  # a malformed call, which is sent as text below
             pass
         self._text += self._take(len(self._unsent))
 
@@ -105,17 +105,17 @@ class DeclaredParser:
     def _add_calls(self, value: Any) -> None:
         for call in value if isinstance(value, list) else [value]:
             name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
-            tools = self._expected.tools
+            tools = self._spec.tools
             if not (tools and name and NAME.fullmatch(name) and isinstance(arguments, dict)):
                 raise ValueError("not a call")
             if not self.is_over:
                 text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-                text = without_marks(ArgumentType(tools.get(name, {})).from_json(text))
+                text = strip_special(ArgumentType(tools.get(name, {})).from_json(text))
                 self._calls.append(ToolCallDelta(self.num_calls, new_call_id(), name, text))
                 self.num_calls += 1
 
     def _take(self, length: int) -> str:
-        """The start of what is unsent, without special tokens."""
+        """Remove the start of the unsent text, and return it without special tokens."""
         length = max(length, 0)
         text, self._unsent, self._call_length = self._unsent[:length], self._unsent[length:], 0
         for spelling in self._special:
