@@ -25,7 +25,10 @@ def test_embeddings_come_out_of_a_packed_table_unchanged(dtype):
 def test_angles_hold_far_into_a_context():
     frequencies, y = noise(7).abs(), torch.empty(3, 14)
     tables = tables_of(span_of([0] * 3, start=100_000))
-    operands = rowwise.Angles(tables.all_rows.batch, frequencies.data_ptr(), 0, 7, 1.25, buffer(y))
+    batch, long_frequencies, axes = tables.all_rows.batch, 0, 0
+    operands = rowwise.Angles(
+        batch, frequencies.data_ptr(), long_frequencies, axes, 7, 1.25, buffer(y)
+    )
     run(rowwise.angles, operands, 3)
     angles = torch.arange(100_000, 100_003)[:, None] * frequencies
     torch.testing.assert_close(y, 1.25 * torch.cat([angles.cos(), angles.sin()], 1))
