@@ -28,6 +28,7 @@ QUICK = (
     "tests/engine/",
     "tests/grammars/",
     "tests/hosting/",
+    "tests/images/",
     "tests/text/",
     "tests/adapters/test_archive",
     "tests/adapters/test_registry",

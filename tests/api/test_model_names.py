@@ -16,6 +16,7 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
 BODIES = {
     "/v1/messages": CHAT,
     "/v1/messages/count_tokens": CHAT,
+    "/v1/responses/input_tokens": {"input": "Hi"},
     "/v1/chat/completions": CHAT,
     "/v1/responses": {"input": "Hi"},
     "/v1/completions": {"prompt": "Hi"},

@@ -114,9 +114,9 @@ def eventually(condition, timeout=400):
 
 
 @contextlib.contextmanager
-def serve_fake(**settings):
+def serve_fake(runner=None, **settings):
     """Serve, from a thread, on a loopback port, with SmolLM2's tokenizer."""
-    runner = FakeRunner()
+    runner = runner or FakeRunner()
     engine = Engine(Settings(**{"model": str(hub_folder()), "served_model_name": SMOL} | settings))
     app = create_app()
     app.state.engine = engine

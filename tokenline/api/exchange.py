@@ -1,7 +1,7 @@
 """A route's way to its request's body and to the engine, with the slow parts off the event loop."""
 
-from collections.abc import AsyncGenerator, Callable, Coroutine
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar, get_type_hints
 
@@ -16,6 +16,7 @@ from tokenline.engine import Engine
 from tokenline.engine.offload import offload_unless_tiny
 from tokenline.engine.reply_budget import ReplyBudget
 from tokenline.events import Event, Start
+from tokenline.pooling_request import PoolingRequest, PoolingResult
 from tokenline.request import Request
 
 EXCHANGE = "tokenline.exchange"  # the key in a request's scope
@@ -72,6 +73,14 @@ class Exchange:
 
         return await self.run(validate)
 
+    @asynccontextmanager
+    async def with_images(self, request: Request) -> AsyncIterator[Request]:
+        """Load a request's images, for a route that makes its prompt and generates nothing."""
+        request = replace(request, caller=self.caller, size_bytes=self.size_bytes)
+        async with self.engine.images.load(request, must_fit=False) as loaded:
+            self.ignore(*loaded.left_out)
+            yield loaded.request
+
     async def events(self, request: Request, *, is_whole: bool) -> AsyncGenerator[Event, None]:
         """The engine's stream. `is_whole` says that all of it will be held, and not sent on."""
         self._budget = self._budget or ReplyBudget(self.engine.settings, is_whole=is_whole)
@@ -82,6 +91,13 @@ class Exchange:
                     self._unenforced = list(event.ignored)
                     self.note_adapter_digest(event.adapter_digest)
                 yield event
+
+    async def pool(self, request: PoolingRequest) -> PoolingResult:
+        """The engine's embeddings or scores."""
+        request = replace(request, caller=self.caller, size_bytes=self.size_bytes)
+        result = await self.engine.pooling.run(request)
+        self.note_adapter_digest(result.adapter_digest)
+        return result
 
     def close(self) -> None:
         """The server keeps a request's scope for as long as its connection."""

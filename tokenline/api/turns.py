@@ -9,10 +9,6 @@ from typing import Any
 from tokenline.request import Message
 from tokenline.settings import Settings
 
-# For an image or a file that a tool returned. The agent did not choose that, and sends it again
-# with every later turn, so a refusal would end its session.
-UNREADABLE = "[An image or file was left out here, as the model reads only text.]"
-
 
 def past_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

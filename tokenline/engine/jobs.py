@@ -48,6 +48,7 @@ def make_job(
         sampling=defaults.sampling_for(request),
         end_ids=frozenset(end_ids),
         adapter=adapter,
+        images=prompt.images,
     )
     return prompt, job
 

@@ -31,7 +31,7 @@ from tokenline.text.prompt.images import check_image_tokens, cut_between_images,
 from tokenline.text.prompt.infill import Infill
 from tokenline.text.prompt.template import ChatTemplate, RenderedChat, Source
 from tokenline.text.prompt.truncation import Truncation
-from tokenline.text.request_data import check_data, mapped
+from tokenline.text.request_data import check_data, map_strings
 from tokenline.text.request_schemas import answer_constraint
 from tokenline.text.vocabulary import TokenizerVocabulary
 
@@ -46,7 +46,7 @@ class _ChatFormat(NamedTuple):
 
 
 class Codec:
-    """One model's tokenizer and chat template, and what was learnt from them."""
+    """Turns requests into ids and ids into text, with one model's tokenizer and chat template."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class Codec:
         return codec
 
     def for_adapter(self, tokenizer_files: Mapping[str, bytes]) -> "Codec":
-        """With the adapter's own tokenizer, chat template and end ids, where it has them."""
+        """Return a codec with the adapter's tokenizer, template and end ids, where it has them."""
         with failing_as(lambda _: AdapterError("the adapter's tokenizer files cannot be read")):
             tokenizer = files.adapter_tokenizer(tokenizer_files, self._tokenizer)
             template = files.adapter_template(tokenizer_files)
@@ -120,8 +120,8 @@ class Codec:
     def _chat_format(self, source: Source) -> _ChatFormat:
         added_ids = self.vocabulary.added_ids
         template = ChatTemplate(self._tokenizer, source, added_ids)
-        declared = getattr(self._tokenizer, "response_template", None)
-        return _ChatFormat(template, ReplyPlanner(template, added_ids, declared))
+        response_template = getattr(self._tokenizer, "response_template", None)
+        return _ChatFormat(template, ReplyPlanner(template, added_ids, response_template))
 
     def _chat_format_for(self, request: Request) -> _ChatFormat:
         chat = self._image_chat if parts_of(request.messages, PreparedImage) else self._chat
@@ -227,9 +227,11 @@ class Codec:
             self._refuse_if_huge(chat.text, max_tokens, "messages")
         planner = self._chat_format_for(request).planner
         plan = planner.plan(request, chat.text, runs_lark=runs_lark)
-        hidden = {name: mapped(getattr(request, name), self._encoder.hide) for name in _CHAT_FIELDS}
+        hidden = {
+            name: map_strings(getattr(request, name), self._encoder.hide) for name in _CHAT_FIELDS
+        }
         encode = self._encoder.encode
-        if any(hidden[name] != mapped(getattr(request, name), str) for name in _CHAT_FIELDS):
+        if any(hidden[name] != map_strings(getattr(request, name), str) for name in _CHAT_FIELDS):
             if isinstance(request.tool_choice, NamedTool):
                 hidden["tool_choice"] = NamedTool(self._encoder.hide(request.tool_choice.name))
             chat = self.render(replace(request, allowed_tools=None, **hidden))

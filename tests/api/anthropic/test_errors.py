@@ -38,7 +38,7 @@ def said(role, content):
         (said("user", ["Hi"]), "content: should be a string or a list of blocks"),
         (said("user", [{"type": ["text"]}]), "is not supported"),
         (said("user", [{"type": "text"}]), "text is needed"),
-        (said("user", [IMAGE]), "'image' is not supported"),
+        (said("user", [IMAGE]), "images are not supported, as this model reads only text"),
         (said("assistant", "{") | {"output_format": FORMAT}, "cannot go with a prefill"),
         (
             {"tools": [{"type": "bash_20250124"}, UNTYPED]},

@@ -1,7 +1,7 @@
 """A request's messages and their blocks, and the chat that a template takes in their place."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -9,9 +9,10 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tokenline.api.anthropic.signature import omitted_reasoning
 from tokenline.api.body import Body
-from tokenline.api.turns import UNREADABLE, assistant_message, past_call
+from tokenline.api.turns import assistant_message, past_call
 from tokenline.errors import UnsupportedError, shown
-from tokenline.request import Message
+from tokenline.request import ImageUrl, Message, joined_content
+from tokenline.request import Part as ContentPart
 
 # Claude Code opens its instructions with this line, and some versions change it on each request.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -93,12 +94,26 @@ class ToolReference(Part):
     text: str = Field(alias="tool_name")
 
 
-class Image(Part):
-    """Is taken only in a tool's result. Its `source` is named as ignored."""
+class ImageSource(Part):
+    """An image's file, as base64 or by its URL. The file's own bytes say what format it has."""
 
-    text: ClassVar[str] = UNREADABLE
+    accepted = ("media_type", "file_id")  # with only an id, the engine says what is lacking
+
+    type: Literal["base64", "url", "file"]
+    data: str = ""
+    url: str = ""
+
+
+class Image(Part):
+    """An image from the user, or in a tool's result."""
 
     type: Literal["image"]
+    source: ImageSource
+
+    @property
+    def url(self) -> str:
+        source = self.source
+        return f"data:;base64,{source.data}" if source.type == "base64" else source.url
 
 
 Readable = Text | Document | SearchResult | ToolReference
@@ -115,10 +130,13 @@ class ToolResult(Part):
     ] = []
     is_error: bool = False
 
-    def message(self) -> Message:
-        """Templates have no place for `is_error`, so the text says it."""
-        text = ("Error: " if self.is_error else "") + _text_of(self.content)
-        return {"role": "tool", "content": text, "tool_call_id": self.tool_use_id}
+    def message(self, path: str) -> Message:
+        """Return the result as a tool's message. `path` is this block's place in the body."""
+        parts = _parts_of((f"{path}.content[{i}]", block) for i, block in enumerate(self.content))
+        if self.is_error:  # templates have no place for that, so the text says it
+            text = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+            parts.insert(0, f"Error: {text}")
+        return {"role": "tool", "content": joined_content(parts), "tool_call_id": self.tool_use_id}
 
 
 class ToolUse(Part):
@@ -138,10 +156,10 @@ class Thinking(Part):
     signature: str = ""
 
 
-Block = Annotated[Readable | ToolResult | ToolUse | Thinking, Field(discriminator="type")]
+Block = Annotated[Readable | Image | ToolResult | ToolUse | Thinking, Field(discriminator="type")]
 _BLOCKS_BY_ROLE = {
     "system": ("text",),
-    "user": (*_READABLE, "tool_result"),
+    "user": (*_READABLE, "image", "tool_result"),
     "assistant": ("text", "tool_use", "thinking", "redacted_thinking"),
 }
 
@@ -167,12 +185,17 @@ class Turn(Part):
 def chat_messages(system: Sequence[Text], turns: Sequence[Turn]) -> list[Message]:
     """Neighbouring turns of one role count as one, as they do for Anthropic."""
     messages = _instructions(system)
-    for role, run in groupby(turns, key=lambda turn: turn.role):
-        blocks = [block for turn in run for block in turn.content]
+    for role, run in groupby(enumerate(turns), key=lambda numbered: numbered[1].role):
+        by_path = {
+            f"messages[{i}].content[{j}]": block
+            for i, turn in run
+            for j, block in enumerate(turn.content)
+        }
+        blocks = list(by_path.values())
         if role == "assistant":
             messages.append(_reply(blocks))
         else:
-            messages += _user_messages(blocks) if role == "user" else _instructions(blocks)
+            messages += _user_messages(by_path) if role == "user" else _instructions(blocks)
     return messages
 
 
@@ -182,11 +205,11 @@ def _instructions(blocks: Sequence[Block]) -> list[Message]:
     return [{"role": "system", "content": text}] if text else []
 
 
-def _user_messages(blocks: Sequence[Block]) -> list[Message]:
+def _user_messages(by_path: Mapping[str, Block]) -> list[Message]:
     """Results come first, because templates want them right after their calls."""
-    messages = [block.message() for block in blocks if isinstance(block, ToolResult)]
-    if (text := _text_of(blocks)) or not messages:
-        messages.append({"role": "user", "content": text})
+    messages = [b.message(path) for path, b in by_path.items() if isinstance(b, ToolResult)]
+    if (content := joined_content(_parts_of(by_path.items()))) or not messages:
+        messages.append({"role": "user", "content": content})
     return messages
 
 
@@ -202,5 +225,13 @@ def _reply(blocks: Sequence[Block]) -> Message:
     return assistant_message(text, reasoning, calls)
 
 
-def _text_of(blocks: Iterable[Block | Image]) -> str:
-    return "\n".join(block.text for block in blocks if isinstance(block, Readable | Image))
+def _parts_of(blocks_with_paths: Iterable[tuple[str, Block]]) -> list[ContentPart]:
+    return [
+        ImageUrl(block.url, f"{path}.source") if isinstance(block, Image) else block.text
+        for path, block in blocks_with_paths
+        if isinstance(block, Readable | Image)
+    ]
+
+
+def _text_of(blocks: Iterable[Text]) -> str:
+    return "\n".join(block.text for block in blocks)

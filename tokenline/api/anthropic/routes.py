@@ -13,7 +13,6 @@ from tokenline.api.exchange import CurrentExchange, Exchange, ParsedRoute
 from tokenline.api.replies import dump, json_reply
 from tokenline.api.streaming import Chunks, Framing, StreamedReply
 from tokenline.api.tokenize import prompt_ids
-from tokenline.engine.offload import offload
 from tokenline.events import Event
 from tokenline.request import Request
 
@@ -41,9 +40,7 @@ async def count_tokens(body: TokenCountBody, exchange: CurrentExchange) -> dict[
     """The size of the prompt that the same body would give. It may be longer than the context."""
     request = await _request(body, exchange)
     codec = await model_codec(exchange, body.model)
-    info = exchange.engine.info
-    ids = await offload(exchange.size_bytes, lambda: prompt_ids(codec, request, info))
-    return {"input_tokens": len(ids)}
+    return {"input_tokens": len(await prompt_ids(exchange, codec, request))}
 
 
 async def _request(body: TokenCountBody, exchange: Exchange) -> Request:

@@ -10,7 +10,7 @@ from tokenline.api.body import Body, Validation, expecting
 from tokenline.api.fields.output_format import FormatFields
 from tokenline.api.fields.reasoning import ReasoningFields
 from tokenline.api.guards.parsing import count_objects
-from tokenline.request import Message, NamedTool
+from tokenline.request import ImageUrl, Message, NamedTool, joined_content
 
 FunctionName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
 
@@ -25,7 +25,24 @@ class RefusalPart(Body):
     text: str = Field(alias="refusal")
 
 
-Part = Annotated[TextPart | RefusalPart, Field(discriminator="type")]
+class ImageSource(Body):
+    accepted = ("detail",)  # the model's processor alone chooses the resolution
+
+    url: str = Field(min_length=1, description="A data URL, or an address on a listed host.")
+
+
+class ImagePart(Body):
+    """An image. Some clients send its URL as a plain string."""
+
+    type: Literal["image_url"]
+    image_url: ImageSource | str
+
+    @property
+    def url(self) -> str:
+        return self.image_url if isinstance(self.image_url, str) else self.image_url.url
+
+
+Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
 
 
 class CalledFunction(Body):
@@ -65,7 +82,10 @@ class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         str | Annotated[list[Part], Field(fail_fast=True)] | None,
-        expecting("a string or a list of text parts"),
+        expecting(
+            'a string, or a list of parts like {"type": "text", "text": ...} and '
+            '{"type": "image_url", "image_url": {"url": ...}}'
+        ),
     ] = None
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
@@ -81,12 +101,21 @@ class ChatMessage(Body):
     def _check_content(self) -> Self:
         if self.content is None and self.role != "assistant":
             raise ValueError(f"a {self.role} message needs content")
+        parts = self.content if isinstance(self.content, list) else []
+        if self.role not in ("user", "tool") and any(isinstance(p, ImagePart) for p in parts):
+            raise ValueError(f"a message from the {self.role} cannot hold an image")
         return self
 
-    def normalised(self) -> Message:
-        content = self.content
-        if isinstance(content, list):
-            content = "\n".join(part.text for part in content)
+    def normalised(self, index: int) -> Message:
+        """Return the message as a `Request` holds it. `index` is its place in `messages`."""
+        content: object = self.content
+        if isinstance(self.content, list):
+            content = joined_content(
+                ImageUrl(part.url, f"messages[{index}].content[{i}].image_url")
+                if isinstance(part, ImagePart)
+                else part.text
+                for i, part in enumerate(self.content)
+            )
         if content is None and not self.tool_calls:
             content = self.refusal or ""
         calls = [
@@ -161,7 +190,7 @@ class ChatFields(FormatFields, ReasoningFields):
     def chat_fields(self, messages: list[ChatMessage] | None) -> dict[str, Any]:
         """These fields and the messages, as arguments for `build_request`."""
         return {
-            "messages": messages and [message.normalised() for message in messages],
+            "messages": messages and [m.normalised(i) for i, m in enumerate(messages)],
             "chat_template_kwargs": self.chat_template_kwargs,
             "tools": [tool.model_dump(exclude_none=True) for tool in self.tools],
             "parallel_tool_calls": self.parallel_tool_calls,

@@ -1,14 +1,15 @@
 """Reads bodies, within the limit for one and the budget for all."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from starlette.requests import Request
 from starlette.types import Message, Receive
 
-from tokenline.errors import BadRequestError, OverloadedError, TooLargeError
+from tokenline.api.guards.image_data import body_too_large, max_body_bytes
+from tokenline.errors import BadRequestError, OverloadedError
 from tokenline.settings import Settings
 
 TAR = "application/x-tar"
@@ -52,11 +53,19 @@ class BodyReader:
     cannot keep a smaller one out.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self._max_bytes = settings.max_body_bytes
-        self._budget_bytes = max(settings.max_total_body_bytes, 2 * settings.max_body_bytes)
+    def __init__(self, settings: Settings, reads_images: Callable[[], bool]) -> None:
+        self._settings = settings
+        self._reads_images = reads_images  # known only once the model has loaded
         self._held_bytes = 0
         self._unfinished: dict[Upload, asyncio.Timeout] = {}
+
+    @property
+    def _max_bytes(self) -> int:
+        return max_body_bytes(self._settings, reads_images=self._reads_images())
+
+    @property
+    def _budget_bytes(self) -> int:
+        return max(self._settings.max_total_body_bytes, 2 * self._max_bytes)
 
     @contextmanager
     def upload(self) -> Iterator[Upload]:
@@ -90,9 +99,7 @@ class BodyReader:
 
     def _check_size(self, size_bytes: int) -> None:
         if size_bytes > self._max_bytes:
-            raise TooLargeError(
-                f"the body is over the limit of {self._max_bytes} bytes (TOKENLINE_MAX_BODY_BYTES)"
-            )
+            raise body_too_large(self._settings, reads_images=self._reads_images())
 
     def _add(self, upload: Upload, chunk: bytes) -> None:
         self._check_size(upload.size_bytes + len(chunk))

@@ -17,6 +17,7 @@ from tokenline.api.errors import METRICS, error_response
 from tokenline.api.exchange import EXCHANGE, Exchange
 from tokenline.api.guards.access import PROBES, check_key, check_origin, is_listed_origin, is_open
 from tokenline.api.guards.body import TAR, BodyReader, Inbox, Upload
+from tokenline.api.guards.image_data import check_size_without_images
 from tokenline.api.guards.parsing import parse_json
 from tokenline.callers import CURRENT_CALLER, Caller
 from tokenline.engine import Engine
@@ -58,7 +59,7 @@ class Guards:
 
     @functools.cached_property
     def _bodies(self) -> BodyReader:
-        return BodyReader(self._engine.settings)
+        return BodyReader(self._engine.settings, lambda: self._engine.reads_images)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -180,6 +181,7 @@ class Guards:
     async def _parse(self, upload: Upload) -> dict[str, Any]:
         def parse() -> dict[str, Any]:
             content, upload.content = upload.content, bytearray()
+            check_size_without_images(content, self._engine.settings)
             return parse_json(content, self._engine.settings)
 
         if upload.size_bytes <= MEDIUM_BYTES:

@@ -163,14 +163,15 @@ async def metadata(engine: CurrentEngine) -> dict[str, Any]:
 async def render_messages(body: MessagesBody, exchange: CurrentExchange) -> Response:
     """The text that the model's chat template makes of the messages."""
 
-    def render() -> Response:
-        request = Request(
-            messages=[message.normalised() for message in body.messages],
+    def to_request() -> Request:
+        return Request(
+            messages=[message.normalised(i) for i, message in enumerate(body.messages)],
             chat_template_kwargs={"add_generation_prompt": body.add_generation_prompt},
         )
-        return PlainTextResponse(exchange.engine.codec.render(request).text)
 
-    return await offload(exchange.size_bytes, render)
+    async with exchange.with_images(await exchange.run(to_request)) as request:
+        chat = await offload(exchange.size_bytes, lambda: exchange.engine.codec.render(request))
+    return PlainTextResponse(chat.text)
 
 
 async def _chunks(

@@ -1,14 +1,14 @@
 """The items of a request's `input`. Each gives the form in which it is stored and listed."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Discriminator, Field
+from pydantic import Discriminator, Field, model_validator
 
 from tokenline.api.body import Body
 from tokenline.api.openai.envelope import Json
 from tokenline.api.responses.tools import Tool, echoed
 from tokenline.api.responses.unions import by_type, marked, tag
-from tokenline.api.turns import UNREADABLE
+from tokenline.request import LEFT_OUT_NOTE
 
 # Clients send a reply's items back whole, with these in them.
 _SENT_BACK: tuple[str, ...] = (
@@ -33,28 +33,39 @@ class RefusalPart(Body):
     text: str = Field(alias="refusal")
 
 
-class MediaPart(Body):
-    """Is taken only in a call's output. Its other fields are named as ignored."""
+class ImagePart(Body):
+    """An image from the user, or in a call's output."""
 
-    text: ClassVar[str] = UNREADABLE
+    accepted = ("file_id",)  # with only an id, the engine says what is lacking
 
-    type: Literal["input_image", "input_file"]
+    type: Literal["input_image"]
+    image_url: str = Field("", description="A data URL, or an address on a listed host.")
+    detail: str = Field("auto", description="The model's processor alone chooses the resolution.")
 
 
-_TextParts = (
+class FilePart(Body):
+    """A file in a call's output. The model gets a note, and its fields are named as ignored."""
+
+    text: ClassVar[str] = LEFT_OUT_NOTE
+
+    type: Literal["input_file"]
+
+
+_Parts = (
     Annotated[TextPart, tag("input_text")]
     | Annotated[TextPart, tag("output_text")]
     | Annotated[TextPart, tag("text")]
     | Annotated[RefusalPart, tag("refusal")]
+    | Annotated[ImagePart, tag("input_image")]
 )
-Part = Annotated[_TextParts, by_type("a text part, as images, files and audio are not supported")]
+Part = Annotated[_Parts, by_type("a text or image part, as files and audio are not supported")]
 OutputPart = Annotated[
-    _TextParts | Annotated[MediaPart, tag("input_image")] | Annotated[MediaPart, tag("input_file")],
+    _Parts | Annotated[FilePart, tag("input_file")],
     by_type("a text, image or file part"),
 ]
 Content = Annotated[
     Annotated[str, tag("string")] | Annotated[list[Part], Field(fail_fast=True), tag("list")],
-    by_type("a string or a list of text parts"),
+    by_type("a string or a list of parts"),
 ]
 Output = Annotated[
     Annotated[str, tag("string")] | Annotated[list[OutputPart], Field(fail_fast=True), tag("list")],
@@ -63,8 +74,14 @@ Output = Annotated[
 
 
 def _input_parts(content: Content | Output) -> list[Json]:
-    texts = [content] if isinstance(content, str) else [part.text for part in content]
-    return [{"type": "input_text", "text": text} for text in texts]
+    if isinstance(content, str):
+        return [{"type": "input_text", "text": content}]
+    return [
+        part.model_dump()
+        if isinstance(part, ImagePart)
+        else {"type": "input_text", "text": part.text}
+        for part in content
+    ]
 
 
 class Item(Body):
@@ -79,6 +96,12 @@ class MessageItem(Item):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
+
+    @model_validator(mode="after")
+    def _check_images(self) -> Self:
+        if self.role != "user" and any(isinstance(part, ImagePart) for part in self.content):
+            raise ValueError(f"a message from the {self.role} cannot hold an image")
+        return self
 
     def stored(self) -> Json:
         parts = _input_parts(self.content)

@@ -47,6 +47,14 @@ async def create_response(body: ResponseBody, exchange: CurrentExchange, store: 
     return await (run.in_background() if body.background else run.whole())
 
 
+@router.post("/input_tokens")
+async def count_input_tokens(body: ResponseBody, exchange: CurrentExchange, store: Store) -> Json:
+    """The size of the prompt that the same body would give. It may be longer than the context."""
+    run = ResponseRun(body, exchange, store)
+    await run.prepare()
+    return {"object": "response.input_tokens", "input_tokens": await run.count_input_tokens()}
+
+
 @router.get("/{response_id}", responses=SSE_OR_JSON)
 async def get_response(
     stored: Stored, stream: bool = False, starting_after: Annotated[int, Query(ge=-1)] = -1

@@ -1,11 +1,11 @@
 """One response's life: from its body to the engine, to its reader, and into the store."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 
 from fastapi import Response
 
-from tokenline.api.dialect import adapter_named, model_events
+from tokenline.api.dialect import adapter_named, model_codec, model_events
 from tokenline.api.exchange import Exchange
 from tokenline.api.kept import KeptStream
 from tokenline.api.openai.envelope import Json
@@ -17,6 +17,7 @@ from tokenline.api.responses.store import ResponseStore, StoredResponse
 from tokenline.api.responses.tools import Toolbox
 from tokenline.api.responses.writer import ResponseWriter
 from tokenline.api.streaming import Chunks
+from tokenline.api.tokenize import prompt_ids
 from tokenline.engine.offload import offload_unless_tiny
 from tokenline.errors import (
     BadRequestError,
@@ -25,7 +26,7 @@ from tokenline.errors import (
     TokenlineError,
     shown,
 )
-from tokenline.events import Event, Start
+from tokenline.events import Start
 from tokenline.request import Request
 
 # From the engine's names for the fields of a request to this dialect's.
@@ -54,9 +55,11 @@ class ResponseRun:
 
     async def prepare(self) -> None:
         body, exchange, engine = self._body, self._exchange, self._engine
-        self._history = history = History(self._id, await self._previous())
-        await exchange.run(
-            lambda: history.extend(body.input, self._store, exchange.caller, engine.settings)
+        previous = await self._previous()
+        self._history = history = History(self._id, previous, reads_images=engine.reads_images)
+        await offload_unless_tiny(
+            exchange.size_bytes + history.size_bytes,
+            lambda: history.extend(body.input, self._store, exchange.caller, engine.settings),
         )
         # Some chat templates compare each message with all the others.
         exchange.size_bytes += history.size_bytes + len(history.items) ** 2
@@ -76,6 +79,11 @@ class ResponseRun:
             return [*body.ignored(), *history.ignored]
 
         exchange.ignore(*await exchange.run(prepare))
+
+    async def count_input_tokens(self) -> int:
+        codec = await model_codec(self._exchange, self._body.model)
+        with _own_params():
+            return len(await prompt_ids(self._exchange, codec, self._request))
 
     async def whole(self) -> Response:
         async with aclosing(self._events()) as events:
@@ -143,7 +151,9 @@ class ResponseRun:
         steps = model_events(self._exchange, self._request, is_whole=True)
         try:
             async with aclosing(steps):
-                start = await _start_of(steps)
+                with _own_params():
+                    start = await anext(steps)
+                assert isinstance(start, Start)
                 if self._body.store:
                     self._store_start(start)
                 events = writer.feed(start)
@@ -203,14 +213,14 @@ class ResponseRun:
         self._store.end(stored, self._engine.settings)
 
 
-async def _start_of(steps: AsyncGenerator[Event, None]) -> Start:
+@contextmanager
+def _own_params() -> Iterator[None]:
+    """Make the engine's errors name this dialect's fields."""
     try:
-        start = await anext(steps)
+        yield
     except TokenlineError as error:
         error.param = _PARAMS.get(error.param or "", error.param)
         raise
-    assert isinstance(start, Start)
-    return start
 
 
 def no_response(response_id: str, param: str, code: str = "response_not_found") -> NotFoundError:

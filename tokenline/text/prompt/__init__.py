@@ -21,6 +21,8 @@ class ReasoningCutoff:
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt's ids, with all that is needed to constrain, parse and end its replies."""
+
     ids: Sequence[int]  # never empty
     constraint: Constraint | None  # for the runner to enforce
     stop_strings: StopStrings

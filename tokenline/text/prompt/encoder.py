@@ -39,7 +39,7 @@ _NO_TOKEN = 9_999_999  # its stand-in is revealed as no text
 
 
 def _any_of(words: Iterable[str]) -> str:
-    """A pattern in the shape of a trie, so a thousand special tokens cost no more than one."""
+    """Return a regex shaped like a trie, so a thousand special tokens cost no more than one."""
     branches = [
         first and re.escape(first) + _any_of(word[1:] for word in group)
         for first, group in groupby(sorted(words, reverse=True), key=lambda word: word[:1])
@@ -48,12 +48,21 @@ def _any_of(words: Iterable[str]) -> str:
 
 
 def _unfinished_spellings(spellings: Iterable[str]) -> set[str]:
-    """Each one's beginnings, and its inside. Words are left out: templates compare those."""
-    parts = {part for s in spellings for part in (s[1:-1], *(s[:n] for n in range(1, len(s))))}
+    """Return the strings that a template's own text could complete into a special token.
+
+    These are each spelling's prefixes, and the part between its first and last characters. Any that
+    starts like a word is left out, because templates compare words such as roles.
+    """
+    parts = set()
+    for spelling in spellings:
+        parts.add(spelling[1:-1])
+        parts.update(spelling[:length] for length in range(1, len(spelling)))
     return {part for part in parts if part and not part[0].isalnum()}
 
 
 class Encoder:
+    """Tokenizes text, and keeps special tokens that a user spelled from being control tokens."""
+
     def __init__(self, tokenizer: Any, vocabulary: TokenizerVocabulary) -> None:
         self._tokenizer = tokenizer
         self._spellings = {i: vocabulary.piece(i).decode() for i in vocabulary.special_ids}
@@ -63,6 +72,7 @@ class Encoder:
         self._longest = max(map(len, self._unfinished), default=0)
         self._openers = re.compile(_any_of({part[0] for part in self._unfinished}))
 
+        # Find the special tokens that the tokenizer puts before and after a text.
         bare = tokenizer.encode("a", add_special_tokens=False)
         framed = tokenizer.encode("a", add_special_tokens=True)
         start = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
@@ -74,24 +84,24 @@ class Encoder:
             self._backend.no_truncation()
             self._backend.no_padding()
             self._backend.encode_special_tokens = False
-            self._twin, self._ids_of_twin = _twin_of(self._backend, vocabulary)
+            self._stand_in_backend, self._true_ids = _with_stand_ins(self._backend, vocabulary)
         adds_space = vocabulary.piece(bare[0]).startswith(b" ")
         self._anchor = _ANCHOR if adds_space else ""
         self._num_anchor_ids = len(self.encode(self._anchor))
 
     def encode(self, text: str) -> list[int]:
-        """Special spellings become control tokens. No token is added."""
+        """Tokenize, and take special spellings as control tokens. No token is added at the ends."""
         if self._backend is not None:
-            return _run(self._backend, text)
+            return _tokenize(self._backend, text)
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def framed(self, ids: list[int]) -> list[int]:
-        """With the tokens that the tokenizer puts around a text, but never two begin tokens."""
+        """Add the special tokens that go around a text, but never a second BOS token."""
         has_prefix = ids[: len(self._prefix)] == self._prefix
         return [*([] if has_prefix else self._prefix), *ids, *self._suffix]
 
     def surely_exceeds(self, text: str, max_tokens: int) -> bool:
-        """Counts a long text piece by piece, and only as far as the limit.
+        """Return whether a long text is over the limit, by counting only as far as the limit.
 
         The length alone proves nothing, as a normalizer may drop any number of characters. A text
         with too much filler is refused, even though it may fit.
@@ -118,6 +128,7 @@ class Encoder:
         return False
 
     def hide(self, text: str) -> str:
+        """Replace the special spellings in a user's text with stand-ins, for `encode_hidden`."""
         text = self._special.sub(lambda match: _stand_in(self._special_ids[match[0]]), text)
         # A template could finish a spelling, as `<parameter={{ key }}>` would `<|im_end|`.
         end = len(text.rstrip())
@@ -134,8 +145,8 @@ class Encoder:
             parts[1::2] = (_stand_in(self._special_ids[part]) for part in parts[1::2])
             return [
                 token_id
-                for i in _run(self._twin, "".join(parts))
-                for token_id in self._ids_of_twin.get(i) or self._as_text(i)
+                for i in _tokenize(self._stand_in_backend, "".join(parts))
+                for token_id in self._true_ids.get(i) or self._as_text(i)
             ]
         ids = []
         for is_plain, group in groupby(parts, key=lambda part: _SECRET in part):
@@ -157,26 +168,26 @@ class Encoder:
         return _STAND_IN.sub(lambda match: self._spellings.get(int(match[1]), ""), text)
 
     def _as_text(self, token_id: int) -> list[int]:
-        """A Unigram model has special tokens among its own pieces; these are spelled out."""
+        """Spell out a special token that came from plain text, as one can from a Unigram model."""
         if token_id not in self._spellings or token_id == self._tokenizer.unk_token_id:
             return [token_id]
         return list(self._tokenizer.convert_tokens_to_ids(list(self._spellings[token_id])))
 
 
-def _run(backend: Tokenizer, text: str) -> list[int]:
+def _tokenize(backend: Tokenizer, text: str) -> list[int]:
     # The batch call is the one that releases the GIL.
     return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
 
-def _twin_of(
+def _with_stand_ins(
     backend: Tokenizer, vocabulary: TokenizerVocabulary
 ) -> tuple[Tokenizer, dict[int, list[int]]]:
-    """A tokenizer on the same model that knows special tokens only by their stand-ins.
+    """Build a tokenizer on the same model that knows special tokens only by their stand-ins.
 
-    Also returns the true id of each token that the twin adds.
+    Also return the true id of each of its added tokens.
     """
-    twin = Tokenizer(backend.model)
-    twin.normalizer, twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    rebuilt = Tokenizer(backend.model)
+    rebuilt.normalizer, rebuilt.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
     added = {
         token_id: AddedToken(
             _stand_in(token_id) if token_id in vocabulary.special_ids else token.content,
@@ -187,6 +198,6 @@ def _twin_of(
         )
         for token_id, token in backend.get_added_tokens_decoder().items()
     }
-    twin.add_tokens(list(added.values()))
-    twin_ids = {token.content: i for i, token in twin.get_added_tokens_decoder().items()}
-    return twin, {twin_ids[token.content]: [i] for i, token in added.items()}
+    rebuilt.add_tokens(list(added.values()))
+    new_ids = {token.content: i for i, token in rebuilt.get_added_tokens_decoder().items()}
+    return rebuilt, {new_ids[token.content]: [i] for i, token in added.items()}

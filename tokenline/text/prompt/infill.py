@@ -12,7 +12,7 @@ _SUFFIX_SHARE = 0.25  # of a truncated prompt, if the text before the gap could 
 
 
 @dataclass(frozen=True)
-class _Spelling:
+class _FimTokens:
     """One family's tokens."""
 
     prefix: str
@@ -25,22 +25,22 @@ class _Spelling:
         return [*filter(None, (self.prefix, self.suffix, self.middle))]
 
 
-_SPELLINGS = (
-    _Spelling(  # Qwen and CodeGemma
+_FIM_TOKENS = (
+    _FimTokens(  # Qwen and CodeGemma
         "<|fim_prefix|>",
         "<|fim_suffix|>",
         "<|fim_middle|>",
         ("<|endoftext|>", "<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<|file_separator|>"),
     ),
-    _Spelling(  # StarCoder and Granite
+    _FimTokens(  # StarCoder and Granite
         "<fim_prefix>", "<fim_suffix>", "<fim_middle>", ("<|endoftext|>", "<fim_pad>", "<file_sep>")
     ),
-    _Spelling("<fim-prefix>", "<fim-suffix>", "<fim-middle>", ("<|endoftext|>",)),  # SantaCoder
-    _Spelling("▁<PRE>", "▁<SUF>", "▁<MID>", ("▁<EOT>",)),  # CodeLlama
-    _Spelling(  # DeepSeek
+    _FimTokens("<fim-prefix>", "<fim-suffix>", "<fim-middle>", ("<|endoftext|>",)),  # SantaCoder
+    _FimTokens("▁<PRE>", "▁<SUF>", "▁<MID>", ("▁<EOT>",)),  # CodeLlama
+    _FimTokens(  # DeepSeek
         "<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>", ("<｜end▁of▁sentence｜>", "<|EOT|>")
     ),
-    _Spelling("[PREFIX]", "[SUFFIX]", None, ("[MIDDLE]",)),  # Codestral
+    _FimTokens("[PREFIX]", "[SUFFIX]", None, ("[MIDDLE]",)),  # Codestral
 )
 
 
@@ -48,7 +48,7 @@ class Infill:
     """Writes one model's prompts for a gap. Both sides are a file's text, with no control token."""
 
     def __init__(
-        self, spelling: _Spelling, encoder: Encoder, vocabulary: TokenizerVocabulary
+        self, spelling: _FimTokens, encoder: Encoder, vocabulary: TokenizerVocabulary
     ) -> None:
         self._spelling = spelling
         self._encoder = encoder
@@ -62,14 +62,14 @@ class Infill:
 
     @classmethod
     def find(cls, encoder: Encoder, vocabulary: TokenizerVocabulary) -> "Infill | None":
-        """None if the model does not have the tokens."""
-        for spelling in _SPELLINGS:
+        """Return the model's layout, or None if it has no tokens for fill-in-the-middle."""
+        for spelling in _FIM_TOKENS:
             if all(marker in vocabulary.added_ids for marker in spelling.markers):
                 return cls(spelling, encoder, vocabulary)
         return None
 
     def encode(self, prefix: str, suffix: str, max_tokens: int | None) -> list[int]:
-        """To fit `max_tokens`, each side loses the text that is furthest from the gap."""
+        """Encode the prompt. To fit `max_tokens`, each side loses what is furthest from the gap."""
         spelling, ids, encoder = self._spelling, self._ids, self._encoder
         if max_tokens is None:
             before, after = self._text(prefix), self._inner_text(suffix)

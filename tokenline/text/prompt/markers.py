@@ -11,8 +11,8 @@ _MARKER = re.compile(r"zq(\d+)qz", re.IGNORECASE)  # no template's filter change
 
 
 @dataclass(frozen=True)
-class Place:
-    """What a marker stands for."""
+class MarkedField:
+    """The field of the request that a marker stands for."""
 
     param: str
     message_index: int = -1
@@ -25,48 +25,48 @@ class MarkedChat:
 
     messages: list[Message] = field(default_factory=list)
     tools: list[Tool] = field(default_factory=list)
-    places: list[Place] = field(default_factory=list)  # by the marker's number
+    fields: list[MarkedField] = field(default_factory=list)  # by the marker's number
 
     @classmethod
     def like(cls, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> "MarkedChat":
         chat = cls()
         chat.messages = [chat._marked(message, index) for index, message in enumerate(messages)]
         for index, tool in enumerate(tools):
-            description = chat._marker(Place(f"tools[{index}]"))
+            description = chat._marker(MarkedField(f"tools[{index}]"))
             chat.tools.append(
                 {**tool, "function": {**tool["function"], "description": description}}
             )
         return chat
 
-    def found_in(self, text: str) -> list[Place]:
-        """In the order in which `text` first has them."""
+    def found_in(self, text: str) -> list[MarkedField]:
+        """Return the fields whose markers are in `text`, in the order of their first appearance."""
         numbers = dict.fromkeys(map(int, _MARKER.findall(text)))
-        return [self.places[number] for number in numbers if number < len(self.places)]
+        return [self.fields[number] for number in numbers if number < len(self.fields)]
 
-    def missing_from(self, text: str) -> list[Place]:
+    def missing_from(self, text: str) -> list[MarkedField]:
         found = set(map(int, _MARKER.findall(text)))
-        return [place for number, place in enumerate(self.places) if number not in found]
+        return [origin for number, origin in enumerate(self.fields) if number not in found]
 
     def _marked(self, message: Message, index: int) -> Message:
         marked: dict[str, Any] = dict(message)
         if "reasoning_content" in message:
-            place = Place("messages.reasoning_content", index, is_optional=True)
-            marked["reasoning_content"] = self._marker(place)
+            origin = MarkedField("messages.reasoning_content", index, is_optional=True)
+            marked["reasoning_content"] = self._marker(origin)
         if "name" in message and message["role"] != "tool":
-            marked["name"] = self._marker(Place("messages.name", index, is_optional=True))
+            marked["name"] = self._marker(MarkedField("messages.name", index, is_optional=True))
         if (message["content"] or "").strip():
-            marked["content"] = self._marker(Place(f"messages[{index}].content", index))
+            marked["content"] = self._marker(MarkedField(f"messages[{index}].content", index))
         if "tool_calls" in message:
-            place = Place(f"messages[{index}].tool_calls", index)
+            origin = MarkedField(f"messages[{index}].tool_calls", index)
             marked["tool_calls"] = [
                 {
                     **call,
-                    "function": {**call["function"], "arguments": {"key": self._marker(place)}},
+                    "function": {**call["function"], "arguments": {"key": self._marker(origin)}},
                 }
                 for call in message["tool_calls"]
             ]
         return marked
 
-    def _marker(self, place: Place) -> str:
-        self.places.append(place)
-        return f"zq{len(self.places) - 1}qz"
+    def _marker(self, origin: MarkedField) -> str:
+        self.fields.append(origin)
+        return f"zq{len(self.fields) - 1}qz"

@@ -23,7 +23,7 @@ Source = str | Mapping[str, str]  # one template, or several by name
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _THINK_END = "think>"  # of both tags
-_SHIELDED_THINK_END = secrets.token_hex(16)
+_MASKED_THINK_END = secrets.token_hex(16)
 _QUESTION = {"role": "user", "content": "sample_question"}
 
 
@@ -68,7 +68,7 @@ class ChatTemplate:
         return any(word in source for source in sources)
 
     def check(self) -> None:
-        """Raises if the template is broken. One may refuse the sample chat on purpose."""
+        """Raise if the template is broken. One may refuse the sample chat on purpose."""
         try:
             text = self._apply(self.fit.rewrite([_QUESTION]))
         except jinja2.TemplateError as error:
@@ -85,7 +85,7 @@ class ChatTemplate:
         messages, chat_images = images.with_markers(request.messages)
         messages = tool_history.link_results([{"content": None, **m} for m in messages])
         num_past = len(messages) - bool(options.get("continue_final_message"))
-        messages[:num_past] = map(_shielded, messages[:num_past])
+        messages[:num_past] = map(_mask_think_tags, messages[:num_past])
         tools = self.fit.complete_tools([_with_defaults(tool) for tool in request.tools])
         marked = MarkedChat.like(messages, tools)
         refusal: Exception | None = None
@@ -98,7 +98,7 @@ class ChatTemplate:
                 except Exception as error:  # a template is a program, and may fail in any way
                     refusal = refusal or error
                     continue
-                return RenderedChat(text.replace(_SHIELDED_THINK_END, _THINK_END), ignored, placed)
+                return RenderedChat(text.replace(_MASKED_THINK_END, _THINK_END), ignored, placed)
         assert refusal
         message = f"the chat template refused the messages: {first_line(refusal)[:500]}"
         raise BadRequestError(message, param="messages") from refusal
@@ -106,7 +106,10 @@ class ChatTemplate:
     def _attempts(
         self, request: Request, marked: MarkedChat, options: Mapping[str, Any]
     ) -> Iterator[tuple[_Fallback, list[str]]]:
-        """The ways to render that lose nothing, and then the chat as it is, with what it loses."""
+        """Yield each way to render the chat, with the fields that it leaves out.
+
+        Those that lose only optional fields come first. The last is the chat as it is.
+        """
         losses: list[list[str]] = []
         for fallback in _FALLBACKS:
             try:
@@ -115,8 +118,8 @@ class ChatTemplate:
             except Exception:
                 losses.append([])
                 continue
-            losses.append(list(dict.fromkeys(place.param for place in missing)))
-            if all(place.is_optional for place in missing):
+            losses.append(list(dict.fromkeys(lost.param for lost in missing)))
+            if all(lost.is_optional for lost in missing):
                 yield fallback, losses[-1]
         yield _FALLBACKS[0], losses[0]
 
@@ -163,7 +166,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _effort_for_on(self) -> str | None:
-        """Some templates have no switch, and think only when they are given an effort."""
+        """The effort that turns thinking on, for a template with no switch; otherwise None."""
         chat = self.fit.rewrite([_QUESTION])
         try:
             on, off = (
@@ -175,7 +178,7 @@ class ChatTemplate:
         return "medium" if on == off else None
 
     def _nearest_effort(self, effort: str) -> str | None:
-        """Of those that the template takes. Thinking is never turned off in place of an effort."""
+        """Return the closest effort that the template takes, which is "none" only on request."""
         if effort in self._efforts or effort not in ("none", *_EFFORTS):
             return effort
         wanted = -1 if effort == "none" else _EFFORTS.index(effort)
@@ -184,13 +187,13 @@ class ChatTemplate:
 
     @functools.cached_property
     def _efforts(self) -> Sequence[str]:
-        """Those that the template takes, found out when a request first names one."""
+        """The efforts that the template takes, found out when a request first names one."""
         if self.fit.call_format is HARMONY:
             return harmony.EFFORTS
         return [effort for effort in ("none", *_EFFORTS) if self._takes(reasoning_effort=effort)]
 
     def _hinted_format(self, tokens: Collection[str]) -> PromptedFormat | None:
-        """Some models have the tokens of a format, and a template that writes no calls in it."""
+        """Guess the call format from the tokens, for templates that render no calls themselves."""
         if LFM2.openers[0] in tokens and self.mentions("tools"):
             return LFM2
         opener = DEEPSEEK_V3.openers[0]
@@ -238,16 +241,16 @@ class ChatTemplate:
         return text
 
 
-def _shielded(message: Message) -> Message:
-    """Templates cut a past reply at its think tags, even one that only speaks of them."""
+def _mask_think_tags(message: Message) -> Message:
+    """Mask think tags that a past reply only mentions, since templates would cut it there."""
     content = message["content"] or ""
     if message["role"] != "assistant" or content.lstrip().startswith("<think>") or not content:
         return message
-    return {**message, "content": content.replace(_THINK_END, _SHIELDED_THINK_END)}
+    return {**message, "content": content.replace(_THINK_END, _MASKED_THINK_END)}
 
 
 def _with_defaults(tool: Tool) -> Tool:
-    """With the two keys that a request may leave out, and that templates read unasked."""
+    """Add the two keys that a request may leave out, and that templates assume."""
     function = dict(tool["function"])
     function.setdefault("description", "")
     function.setdefault("parameters", {"type": "object", "properties": {}})

@@ -8,11 +8,11 @@ from itertools import count
 from tokenline.request import Message
 from tokenline.text.formats import kimi
 
-# An assistant's message with calls, and the results that follow it.
-Exchange = Callable[[Message, list[Message]], list[Message]]
+# Rewrites an assistant's message with calls, together with the results that follow it.
+RewriteCalls = Callable[[Message, list[Message]], list[Message]]
 
 
-def for_each_exchange(messages: Sequence[Message], rewrite: Exchange) -> list[Message]:
+def rewrite_calls(messages: Sequence[Message], rewrite: RewriteCalls) -> list[Message]:
     rewritten: list[Message] = []
     for message, results in with_results(messages):
         rewritten += rewrite(message, results) if "tool_calls" in message else [message, *results]
@@ -20,8 +20,9 @@ def for_each_exchange(messages: Sequence[Message], rewrite: Exchange) -> list[Me
 
 
 def with_results(messages: Sequence[Message]) -> Iterator[tuple[Message, list[Message]]]:
-    """Each message, with the tools' results that follow it."""
-    first, results = messages[0], list[Message]()
+    """Yield each message, with the tools' results that follow it."""
+    first = messages[0]
+    results: list[Message] = []
     for message in messages[1:]:
         if message["role"] == "tool":
             results.append(message)
@@ -32,7 +33,7 @@ def with_results(messages: Sequence[Message]) -> Iterator[tuple[Message, list[Me
 
 
 def link_results(messages: Sequence[Message]) -> list[Message]:
-    """Gives each call an id, and puts results in the order of their calls.
+    """Give each call an id, and put results in the order of their calls.
 
     Many templates write no ids, so the order is all that tells the model which result is which.
     """
@@ -40,31 +41,31 @@ def link_results(messages: Sequence[Message]) -> list[Message]:
 
     def link(message: Message, results: list[Message]) -> list[Message]:
         calls = [{"id": f"call{next(numbers):05}", **call} for call in message["tool_calls"]]
-        places = {call["id"]: place for place, call in reversed(list(enumerate(calls)))}
+        positions = {call["id"]: position for position, call in reversed(list(enumerate(calls)))}
         ids = [call["id"] for call in calls] + [calls[-1]["id"]] * len(results)
         results = [{"tool_call_id": i, **result} for i, result in zip(ids, results, strict=False)]
-        if len(places) == len(calls):
-            results.sort(key=lambda result: places.get(result["tool_call_id"], len(calls)))
+        if len(positions) == len(calls):
+            results.sort(key=lambda result: positions.get(result["tool_call_id"], len(calls)))
         return [{**message, "tool_calls": calls}, *results]
 
-    return for_each_exchange(messages, link)
+    return rewrite_calls(messages, link)
 
 
 def one_call_per_message(messages: Sequence[Message]) -> list[Message]:
-    """Each call is followed by its own result, as if they had been made one after the other."""
+    """Follow each call with its own result, as if the calls had been made one after the other."""
 
     def split(message: Message, results: list[Message]) -> list[Message]:
         rewritten: list[Message] = []
-        place = 0
+        position = 0
         for call in message["tool_calls"]:
             rest: Message = {"role": "assistant", "content": None} if rewritten else message
             rewritten.append({**rest, "tool_calls": [call]})
-            if place < len(results) and results[place]["tool_call_id"] == call["id"]:
-                rewritten.append(results[place])
-                place += 1
-        return [*rewritten, *results[place:]]
+            if position < len(results) and results[position]["tool_call_id"] == call["id"]:
+                rewritten.append(results[position])
+                position += 1
+        return [*rewritten, *results[position:]]
 
-    return for_each_exchange(messages, split)
+    return rewrite_calls(messages, split)
 
 
 def text_apart_from_calls(messages: Sequence[Message]) -> list[Message]:
@@ -72,16 +73,16 @@ def text_apart_from_calls(messages: Sequence[Message]) -> list[Message]:
         text = [{"role": "assistant", "content": message["content"]}] if message["content"] else []
         return [*text, {**message, "content": None}, *results]
 
-    return for_each_exchange(messages, split)
+    return rewrite_calls(messages, split)
 
 
 def empty_content(messages: Sequence[Message]) -> list[Message]:
-    """Most templates cannot join a call's missing content to a string."""
+    """Turn missing content into "", since most templates cannot join None to a string."""
     return [{**message, "content": message["content"] or ""} for message in messages]
 
 
 def missing_content(messages: Sequence[Message]) -> list[Message]:
-    """Some look for calls only where there is no content at all."""
+    """Turn a call's empty content into None, since some templates look for calls only then."""
     return [{**m, "content": m["content"] or None} if "tool_calls" in m else m for m in messages]
 
 
@@ -90,7 +91,7 @@ def named_results(messages: Sequence[Message]) -> list[Message]:
         names = {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
         return [message, *({"name": names.get(r["tool_call_id"], ""), **r} for r in results)]
 
-    return for_each_exchange(messages, name)
+    return rewrite_calls(messages, name)
 
 
 def arguments_as_json(messages: Sequence[Message]) -> list[Message]:
@@ -98,14 +99,14 @@ def arguments_as_json(messages: Sequence[Message]) -> list[Message]:
         text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         return {**call, "function": {**call["function"], "arguments": text}}
 
-    return for_each_exchange(
+    return rewrite_calls(
         messages,
         lambda m, results: [{**m, "tool_calls": [*map(dumped, m["tool_calls"])]}, *results],
     )
 
 
 def short_ids(messages: Sequence[Message]) -> list[Message]:
-    """Mistral's templates refuse a call id that is not nine letters and digits."""
+    """Make each call id nine letters and digits, since Mistral's templates refuse any other."""
 
     def short(call: Message) -> str:
         call_id: str = call["id"]
@@ -116,7 +117,7 @@ def short_ids(messages: Sequence[Message]) -> list[Message]:
 
 
 def ids_with_names(messages: Sequence[Message]) -> list[Message]:
-    """Kimi's template writes a call's id, and not its name."""
+    """Put each call's name into its id, since Kimi's template writes only the id."""
     numbers = count()
     return _with_ids(messages, lambda call: kimi.call_id(call["function"]["name"], next(numbers)))
 
@@ -135,7 +136,7 @@ def for_glm4(messages: Sequence[Message]) -> list[Message]:
             *({"role": "observation", "content": result["content"]} for result in results),
         ]
 
-    return for_each_exchange(messages, rewrite)
+    return rewrite_calls(messages, rewrite)
 
 
 def reasoning_as(key: str, messages: Sequence[Message]) -> list[Message]:
@@ -154,4 +155,4 @@ def _with_ids(messages: Sequence[Message], new_id: Callable[[Message], str]) -> 
             ),
         ]
 
-    return for_each_exchange(messages, rewrite)
+    return rewrite_calls(messages, rewrite)

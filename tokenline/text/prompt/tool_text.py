@@ -14,7 +14,7 @@ _WORD = re.compile(r"\w+")
 
 
 def describe_tools(request: Request, call_format: PromptedFormat) -> str:
-    """Instructions that list the tools and say how to call them."""
+    """Write instructions that list the tools and say how to call them."""
     functions = (
         _json({key: value for key, value in tool["function"].items() if key != "strict"})
         for tool in request.tools
@@ -44,7 +44,9 @@ def calls_as_text(call_format: PromptedFormat, messages: Sequence[Message]) -> l
 def history_as_text(
     call_format: PromptedFormat, messages: Sequence[Message], answer_schema: Schema | None = None
 ) -> list[Message]:
-    """Results in a row become one user message, as many templates insist on turns.
+    """Write past calls and their results as plain messages.
+
+    Results in a row become one user message, as many templates insist on turns.
 
     The wording was chosen by measurement. A small model repeats its call if the results are in
     tags, or if the words after them speak of calls.
@@ -61,7 +63,7 @@ def history_as_text(
 
 
 def with_missing_schemas(tools: Sequence[Tool], rendered: str) -> list[Tool]:
-    """Puts a tool's schema in its description, if `rendered` lacks some of its words.
+    """Put a tool's schema in its description, if `rendered` lacks some of its words.
 
     Templates that restate a schema in a syntax of their own lose what stands behind `$ref`.
     """
@@ -77,7 +79,10 @@ def with_missing_schemas(tools: Sequence[Tool], rendered: str) -> list[Tool]:
 
 
 def _manner(answer_schema: Schema | None) -> str:
-    """Where only JSON or a call may follow, a model that meant to write words takes the call."""
+    """Say how to answer.
+
+    Where only JSON or a call may follow, a model that meant to write words would take the call.
+    """
     if answer_schema is None:
         return "in your own words."
     properties = answer_schema.get("properties")
@@ -88,7 +93,7 @@ def _manner(answer_schema: Schema | None) -> str:
 
 
 def _schema_words(schema: Any) -> Iterator[str]:
-    """The names, descriptions and listed values in a schema."""
+    """Yield the names, descriptions and listed values in a schema."""
     if isinstance(schema, Mapping):
         properties, values = schema.get("properties"), schema.get("enum")
         if isinstance(properties, Mapping):

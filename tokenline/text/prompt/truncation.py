@@ -22,7 +22,7 @@ class Truncation:
     def of(cls, request: Request, context_length: int, *, is_encoder_decoder: bool) -> Self | None:
         if (count := request.truncate_prompt_tokens) is None:
             return None
-        if count == -1:
+        if count == -1:  # as many as fit
             room = 1 if request.max_tokens is None else request.max_tokens  # for the reply
             if request.fit_max_tokens:
                 room = min(room, context_length // 2)
@@ -33,12 +33,12 @@ class Truncation:
         return cls(min(count, context_length + 1), keeps_end=request.truncation_side != "right")
 
     def cut(self, ids: list[int]) -> list[int]:
-        return (
-            ids[max(len(ids) - self.num_tokens, 0) :] if self.keeps_end else ids[: self.num_tokens]
-        )
+        if self.keeps_end:
+            return ids[max(len(ids) - self.num_tokens, 0) :]
+        return ids[: self.num_tokens]
 
     def encode(self, text: str, encode: Callable[[str], list[int]], encoder: Encoder) -> list[int]:
-        """The same as `cut(encode(text))`."""
+        """Return `cut(encode(text))`, but tokenize little more than the part that is kept."""
         enough = self.num_tokens + _SPARE_TOKENS
         num_chars = _CHARS_PER_TOKEN * enough
         while True:

@@ -19,12 +19,12 @@ def count_leading_instructions(messages: Sequence[Message]) -> int:
 
 
 def content_as_parts(messages: Sequence[Message]) -> list[Message]:
-    """The templates of many image-and-text models read only a list of parts."""
+    """Make each content a list of parts, which is all that many multimodal templates read."""
     return [{**m, "content": [{"type": "text", "text": m["content"] or ""}]} for m in messages]
 
 
 def merge_same_roles(messages: Sequence[Message]) -> list[Message]:
-    """For templates that insist on the user and the assistant taking turns."""
+    """Join neighbours with one role, for templates that insist that the roles take turns."""
     merged: list[Message] = []
     for role, group in groupby(messages, key=lambda message: message["role"]):
         run = list(group)
@@ -33,14 +33,14 @@ def merge_same_roles(messages: Sequence[Message]) -> list[Message]:
 
 
 def drop_empty_replies(messages: Sequence[Message]) -> list[Message]:
-    """A reply is empty if it was cut off while the model was reasoning."""
+    """Drop past replies with no content, such as one that was cut off while it reasoned."""
     *earlier, last = messages
     kept = (m for m in earlier if m["role"] != "assistant" or m["content"] or "tool_calls" in m)
     return [*kept, last]
 
 
 def user_speaks_first(messages: Sequence[Message]) -> list[Message]:
-    """Apps often open a chat with the assistant's greeting, or send instructions alone."""
+    """Add an empty user turn to a chat that opens with a greeting, or has only instructions."""
     count = count_leading_instructions(messages)
     if count < len(messages) and messages[count]["role"] == "user":
         return list(messages)
@@ -62,7 +62,7 @@ def later_instructions_as_user(messages: Sequence[Message]) -> list[Message]:
 
 
 def instructions_as_user(messages: Sequence[Message]) -> list[Message]:
-    """Folds instructions into the user's turn beside them, or makes them such a turn."""
+    """Fold instructions into the user's turn beside them, or make them such a turn."""
     rewritten: list[Message] = []
     for is_from_user, group in groupby(
         messages, key=lambda m: m["role"] not in ("assistant", "tool")
@@ -75,14 +75,14 @@ def instructions_as_user(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_instructions(messages: Sequence[Message], text: str) -> list[Message]:
-    """Adds `text` to the instructions that open the chat."""
+    """Add `text` to the instructions that open the chat."""
     count = count_leading_instructions(messages)
     last = _joined([*messages[max(count - 1, 0) : count], {"role": "system", "content": text}])
     return [*messages[: max(count - 1, 0)], last, *messages[count:]]
 
 
 def _joined(messages: Sequence[Message]) -> Message:
-    """One message, with the role of the first."""
+    """Join messages into one, with the role of the first."""
     if len(messages) == 1:
         return messages[0]
     joined = {key: value for message in reversed(messages) for key, value in message.items()}
