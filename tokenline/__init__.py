@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tokenline.client.http import AsyncClient, Client
     from tokenline.client.reader import BrokenStreamError, TransportError
-    from tokenline.client.shapes import Event, Reply, Start
+    from tokenline.client.types import Event, Reply, Start
     from tokenline.errors import StartupError, TokenlineError
     from tokenline.events import Delta, Done
     from tokenline.llm import LLM
@@ -33,7 +33,7 @@ __all__ = [
 _HOMES = {
     "client.http": ("AsyncClient", "Client"),
     "client.reader": ("BrokenStreamError", "TransportError"),
-    "client.shapes": ("Event", "Reply", "Start"),
+    "client.types": ("Event", "Reply", "Start"),
     "errors": ("StartupError", "TokenlineError"),
     "events": ("Delta", "Done"),
     "llm": ("LLM",),

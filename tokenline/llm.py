@@ -21,7 +21,7 @@ from tokenline.api.body import Validation
 from tokenline.api.guards.parsing import parse_json
 from tokenline.api.ignored import listed
 from tokenline.api.native.fields import StreamBody
-from tokenline.client.shapes import Event, Fields, Prompt, Reply, Start, encode_body
+from tokenline.client.types import Event, Fields, Prompt, Reply, Start, encode_body
 from tokenline.engine import Engine
 from tokenline.errors import UnavailableError
 from tokenline.request import Request
@@ -32,35 +32,41 @@ _NO_QUEUE_LIMITS = {"max_queue": 10**9, "max_queue_seconds": 1e9}
 
 
 class LLM:
-    """Loads a model, or raises `StartupError`. Calls from many threads and tasks share batches.
+    """Runs a model in this process. Calls from many threads and tasks share batches.
 
-    `settings` are the service's, in lower case; those not given come from `TOKENLINE_*`.
+    Making one loads the model, or raises `StartupError`. `settings` are the service's, in lower
+    case; those not given come from `TOKENLINE_*`. Use it in a `with` block, or call `close`.
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        given = {k: _plain(v) for k, v in (settings | {"model": model}).items() if v is not None}
-        self._host = _Host(Engine(without_queue_limits(read_settings(**given))))
+        given = {
+            k: _paths_as_text(v) for k, v in (settings | {"model": model}).items() if v is not None
+        }
+        self._engine_thread = _EngineThread(Engine(without_queue_limits(read_settings(**given))))
         # The collector may run on one of the engine's own threads, so it must not wait for them.
-        weakref.finalize(self, self._host.ask_to_stop)
+        weakref.finalize(self, self._engine_thread.ask_to_stop)
 
     def generate(self, prompt: Prompt = None, **fields: Unpack[Fields]) -> Reply:
+        """Return the whole reply to a prompt, or to `messages`."""
         return Reply.from_events(self.stream(prompt, **fields))
 
     def stream(
         self, prompt: Prompt = None, **fields: Unpack[Fields]
     ) -> Generator[Event, None, None]:
-        """The work begins when the first event is asked for. Closing cancels it."""
+        """Yield the reply's events. The first `next` starts the work, and closing cancels it."""
         inbox: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         with self._running(prompt, fields, inbox.put):
             while event := inbox.get():
                 yield event
 
     async def agenerate(self, prompt: Prompt = None, **fields: Unpack[Fields]) -> Reply:
+        """`generate` for asyncio."""
         return Reply.from_events([event async for event in self.astream(prompt, **fields)])
 
     async def astream(
         self, prompt: Prompt = None, **fields: Unpack[Fields]
     ) -> AsyncGenerator[Event, None]:
+        """`stream` for asyncio."""
         inbox: asyncio.Queue[Event | None] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -74,7 +80,7 @@ class LLM:
 
     def close(self) -> None:
         """End open streams with an error, and free the model."""
-        self._host.stop()
+        self._engine_thread.stop()
 
     async def aclose(self) -> None:
         await asyncio.to_thread(self.close)
@@ -94,14 +100,14 @@ class LLM:
     def _running(
         self, prompt: Prompt, fields: Fields, deliver: Deliver
     ) -> AbstractContextManager[None]:
-        """By way of JSON, so that it is checked exactly as one that came over HTTP."""
-        content, settings = encode_body(prompt, fields), self._host.settings
+        """Run a request. It goes through JSON, so that it is checked exactly as over HTTP."""
+        content, settings = encode_body(prompt, fields), self._engine_thread.settings
         body = StreamBody.parse(parse_json(content, settings), Validation(settings))
         request = replace(body.to_request(), size_bytes=len(content))
-        return self._host.running(request, deliver, bool(fields.get("return_token_ids")))
+        return self._engine_thread.running(request, deliver, bool(fields.get("return_token_ids")))
 
 
-class _Host:
+class _EngineThread:
     """A thread that starts an engine, runs its requests and stops it."""
 
     def __init__(self, engine: Engine) -> None:
@@ -123,14 +129,17 @@ class _Host:
             raise
 
     @contextmanager
-    def running(self, request: Request, deliver: Deliver, returns_ids: bool) -> Iterator[None]:
-        """Leaving early cancels the request; leaving after the last event raises its error."""
+    def running(self, request: Request, deliver: Deliver, with_ids: bool) -> Iterator[None]:
+        """Run a request, and pass its events to `deliver` on the engine's thread.
+
+        Leaving the block early cancels the request. Leaving after its end raises its error, if any.
+        """
         with self._lock:
             if self._serving is None or self._stopping.done():
                 raise UnavailableError("the LLM is closed")
             engine, loop = self._serving
-            pumping = _pump(engine, request, deliver, returns_ids)
-            work = asyncio.run_coroutine_threadsafe(pumping, loop)
+            delivering = _deliver_events(engine, request, deliver, with_ids)
+            work = asyncio.run_coroutine_threadsafe(delivering, loop)
         work.add_done_callback(lambda _: deliver(None))
         try:
             yield
@@ -162,16 +171,18 @@ class _Host:
         await engine.stop()
 
 
-async def _pump(engine: Engine, request: Request, deliver: Deliver, returns_ids: bool) -> None:
+async def _deliver_events(
+    engine: Engine, request: Request, deliver: Deliver, with_ids: bool
+) -> None:
     async with aclosing(engine.stream(request)) as stream:
         async for event in stream:
             if isinstance(event, events.Start):
-                deliver(_as_clients_see(event, with_ids=returns_ids))
+                deliver(_client_start_event(event, with_ids=with_ids))
             else:
                 deliver(event)
 
 
-def _as_clients_see(start: events.Start, *, with_ids: bool) -> Start:
+def _client_start_event(start: events.Start, *, with_ids: bool) -> Start:
     return Start(
         id=start.id,
         model=start.model,
@@ -185,13 +196,13 @@ def _as_clients_see(start: events.Start, *, with_ids: bool) -> Start:
 
 
 def without_queue_limits(settings: Settings) -> Settings:
-    """Lift those that are not set. Whoever hands over a data set would rather wait than fail."""
+    """Lift the queue's default limits, so that offline work waits and is never refused."""
     lifted = {k: v for k, v in _NO_QUEUE_LIMITS.items() if k not in settings.model_fields_set}
     return settings.model_copy(update=lifted)
 
 
-def _plain(setting: Any) -> Any:
-    """Models and adapters are named by text, which may be a path."""
+def _paths_as_text(setting: Any) -> Any:
+    """Turn `Path` objects into text, which is how settings name models and adapters."""
     if isinstance(setting, Mapping):
-        return {key: _plain(value) for key, value in setting.items()}
+        return {key: _paths_as_text(value) for key, value in setting.items()}
     return os.fspath(setting) if isinstance(setting, os.PathLike) else setting

@@ -13,7 +13,7 @@ from tests.support.models import SMOL, load_tokenizer
 from tests.support.server import free_port
 from tokenline import TokenlineError
 from tokenline.cli import app
-from tokenline.cli.common import harmless
+from tokenline.cli.common import escape_controls
 from tokenline.errors import BadRequestError
 from tokenline.settings import Settings, read_settings
 
@@ -137,7 +137,7 @@ def test_query_prints_the_text_as_it_is(fake):
 
 
 def test_a_terminal_gets_no_commands_from_the_model():
-    assert harmless("a\x1b[2J\tb\r\n東\x9b") == "a\\x1b[2J\tb\r\n東\\x9b"
+    assert escape_controls("a\x1b[2J\tb\r\n東\x9b") == "a\\x1b[2J\tb\r\n東\\x9b"
 
 
 def test_query_reads_a_pipe_as_editors_save_it(fake):

@@ -2,14 +2,14 @@ import pytest
 
 from tests.client.test_reader import START, delta, done, wire
 from tokenline import TokenlineError, TransportError
-from tokenline.client.call import Call
+from tokenline.client.call import StreamCall
 from tokenline.client.reader import http_error
 from tokenline.client.url import base_url
 from tokenline.errors import UnavailableError
 
 
 def started(retries=3):
-    call = Call("Hi", {"resumable": True}, retries)
+    call = StreamCall("Hi", {"resumable": True}, retries)
     list(call.reader.feed(wire(START)))
     return call
 

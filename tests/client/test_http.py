@@ -17,7 +17,7 @@ from tests.support.proxy import cutting_proxy
 from tests.support.server import free_port
 from tokenline import AsyncClient, Client, Delta, Done, Start, TokenlineError, TransportError
 from tokenline.api.native.fields import StreamBody
-from tokenline.client.shapes import Fields
+from tokenline.client.types import Fields
 from tokenline.errors import (
     BadRequestError,
     ForbiddenError,

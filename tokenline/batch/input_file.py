@@ -1,4 +1,4 @@
-"""Reads a batch's input, one line at a time. Each line becomes a request or a named fault."""
+"""Reads a batch's input, one line at a time. Each line becomes a request or an error."""
 
 import codecs
 import hashlib
@@ -36,7 +36,7 @@ _LEADING_CUSTOM_ID = re.compile(rb'\{\s*"custom_id"\s*:\s*("(?:[^"\\]|\\.)*+")')
 
 
 @dataclass(frozen=True, slots=True)
-class Post:
+class LineRequest:
     """What a good line asks for: a JSON body, posted to a route."""
 
     route: str
@@ -50,7 +50,7 @@ class InputLine:
     number: int  # as an editor counts lines
     id: str  # a digest of the line's content, which its result carries
     custom_id: str | None  # None if it has none, or an earlier line has the same
-    request: Post | TokenlineError
+    request: LineRequest | TokenlineError
 
 
 def count_lines(path: Path) -> int:
@@ -64,14 +64,20 @@ def count_lines(path: Path) -> int:
 
 
 def read_lines(path: Path) -> Generator[InputLine, None, None]:
-    """The ids do not depend on line numbers, so lines may be added to a half-finished input."""
+    """Parse each line that is not blank.
+
+    The ids do not depend on line numbers, so lines may be added to a half-finished input.
+    """
     with closing(DiskMap()) as line_by_custom_id, closing(DiskMap()) as count_by_id:
         for number, content in _numbered_lines(path):
             custom_id, request = _parse(content)
             if custom_id is not None:
                 if first := line_by_custom_id.get(custom_id):
                     message = f"custom_id {shown(custom_id)} is already used by line {first}"
-                    custom_id, request = None, _fault("duplicate_custom_id", message, "custom_id")
+                    custom_id, request = (
+                        None,
+                        _line_error("duplicate_custom_id", message, "custom_id"),
+                    )
                 else:
                     line_by_custom_id.put(custom_id, number)
             line_id = ID_PREFIX + hashlib.sha256(content).hexdigest()[:32]
@@ -83,7 +89,7 @@ def read_lines(path: Path) -> Generator[InputLine, None, None]:
 
 
 def _numbered_lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Lines that are not blank, with no BOM or line end. Of one that is too long, only a part."""
+    """Lines that are not blank, with no BOM or line end. One that is too long is cut short."""
     read_limit = MAX_LINE_BYTES + len(codecs.BOM_UTF8 + b"\r\n")
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(read_limit), b""), 1):
@@ -97,18 +103,18 @@ def _numbered_lines(path: Path) -> Iterator[tuple[int, bytes]]:
                 yield number, content[: MAX_LINE_BYTES + 1]
 
 
-def _parse(content: bytes) -> tuple[str | None, Post | TokenlineError]:
+def _parse(content: bytes) -> tuple[str | None, LineRequest | TokenlineError]:
     try:
         fields = _json_object(content)
     except TokenlineError as error:
         return _leading_custom_id(content), error.with_traceback(None)
     custom_id = fields.get("custom_id")
     if custom_id is None:
-        return None, _fault("missing_field", "custom_id is needed", "custom_id")
+        return None, _line_error("missing_field", "custom_id is needed", "custom_id")
     if not _is_custom_id(custom_id):
         rule = f"a string of 1 to {MAX_CUSTOM_ID_CHARS} characters"
         message = f"custom_id should be {rule} (got {shown(custom_id)})"
-        return None, _fault("invalid_value", message, "custom_id")
+        return None, _line_error("invalid_value", message, "custom_id")
     return custom_id, _request(fields)
 
 
@@ -118,19 +124,21 @@ def _json_object(content: bytes) -> dict[str, Any]:
     try:
         fields = from_json(content.decode(), allow_inf_nan=False)
     except UnicodeDecodeError as error:
-        raise _fault("invalid_json", f"the line is not UTF-8: see byte {error.start}") from None
+        raise _line_error(
+            "invalid_json", f"the line is not UTF-8: see byte {error.start}"
+        ) from None
     except ValueError as error:
         if "recursion limit" in str(error):
-            raise _fault("limit_exceeded", "the line is nested too deep") from None
+            raise _line_error("limit_exceeded", "the line is nested too deep") from None
         reason = str(error).replace("at line 1 column", "at column")
-        raise _fault("invalid_json", f"the line is not valid JSON: {reason}") from None
+        raise _line_error("invalid_json", f"the line is not valid JSON: {reason}") from None
     if not isinstance(fields, dict):
-        raise _fault("invalid_json", "the line must be a JSON object")
+        raise _line_error("invalid_json", "the line must be a JSON object")
     return fields
 
 
 def _leading_custom_id(content: bytes) -> str | None:
-    """A line that cannot be parsed often still begins with its `custom_id`."""
+    """Find the `custom_id` at the start of a line that cannot be parsed."""
     if match := _LEADING_CUSTOM_ID.match(content):
         with suppress(ValueError):
             if _is_custom_id(custom_id := from_json(match[1])):
@@ -142,23 +150,23 @@ def _is_custom_id(value: object) -> bool:
     return isinstance(value, str) and 0 < len(value) <= MAX_CUSTOM_ID_CHARS
 
 
-def _request(fields: dict[str, Any]) -> Post | TokenlineError:
+def _request(fields: dict[str, Any]) -> LineRequest | TokenlineError:
     method, route, body = fields.get("method") or "POST", fields.get("url"), fields.get("body")
     if str(method).upper() != "POST":
-        return _fault("wrong_method", f"method should be POST (got {shown(method)})", "method")
+        return _line_error("wrong_method", f"method should be POST (got {shown(method)})", "method")
     if route not in ROUTES:
         message = f"url should be one of {', '.join(ROUTES)} (got {shown(route)})"
-        return _fault("no_route", message, "url")
+        return _line_error("no_route", message, "url")
     if not isinstance(body, dict):
-        return _fault("invalid_value", f"body should be an object (got {shown(body)})", "body")
+        return _line_error("invalid_value", f"body should be an object (got {shown(body)})", "body")
     for name in ("stream", "background"):
         if body.get(name) is True:
             message = f"{name} cannot be true in a batch, which writes whole replies"
-            return _fault("unsupported_value", message, name)
+            return _line_error("unsupported_value", message, name)
     if route == "/v1/responses" and body.get("store") is None:
         body["store"] = False  # or a long batch would fill the server's store of responses
-    return Post(route, to_json(body))
+    return LineRequest(route, to_json(body))
 
 
-def _fault(code: str, message: str, param: str | None = None) -> BadRequestError:
+def _line_error(code: str, message: str, param: str | None = None) -> BadRequestError:
     return BadRequestError(message, param=param, code=code)

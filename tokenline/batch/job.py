@@ -7,11 +7,11 @@ from contextlib import AbstractAsyncContextManager, closing
 from pathlib import Path
 
 from tokenline.batch import BatchError
-from tokenline.batch.input_file import InputLine, Post, count_lines, read_lines
+from tokenline.batch.input_file import InputLine, LineRequest, count_lines, read_lines
 from tokenline.batch.output_file import OutputFile
-from tokenline.batch.progress import Progress, counts
+from tokenline.batch.progress import ProgressReporter, describe_counts
 from tokenline.batch.results import Outcome, result_line
-from tokenline.batch.retries import Sender
+from tokenline.batch.retries import RetryingSender
 from tokenline.batch.service import Service
 from tokenline.errors import first_line
 
@@ -22,7 +22,7 @@ OpenService = Callable[[], AbstractAsyncContextManager[Service]]
 
 
 class BatchJob:
-    """The lines of an input that its output does not yet answer. Close it to free the output.
+    """Answers the input's lines that have no result yet. `close` unlocks the output.
 
     Making one checks both files, which for a long output takes a while. Any fault that stops the
     run is a `BatchError`, and leaves the output fit to resume.
@@ -39,7 +39,7 @@ class BatchJob:
     @property
     def counts(self) -> str:
         """How many lines are done, in words."""
-        return counts(self._output, self._num_lines)
+        return describe_counts(self._output, self._num_lines)
 
     async def run(
         self,
@@ -51,12 +51,12 @@ class BatchJob:
         if self._output.num_results == self._num_lines:
             return self.counts
         async with open_service() as service:
-            progress = Progress(self._output, self._num_lines)
-            sender = Sender(service, retry_seconds, progress.note_retry)
+            progress = ProgressReporter(self._output, self._num_lines)
+            sender = RetryingSender(service, retry_seconds, progress.note_retry)
             try:
                 async with asyncio.TaskGroup() as tasks:
                     showing = tasks.create_task(progress.show())
-                    await self._answer_lines(tasks, sender, _Window(concurrency))
+                    await self._answer_lines(tasks, sender, _RequestLimiter(concurrency))
                     showing.cancel()
                     self._output.sync()
             except ExceptionGroup as failures:
@@ -69,11 +69,11 @@ class BatchJob:
         self._output.close()
 
     async def _answer_lines(
-        self, tasks: asyncio.TaskGroup, sender: Sender, window: "_Window"
+        self, tasks: asyncio.TaskGroup, sender: RetryingSender, limiter: "_RequestLimiter"
     ) -> None:
-        async def answer(line: InputLine, request: Post) -> None:
+        async def answer(line: InputLine, request: LineRequest) -> None:
             self._output.append(result_line(line, await sender.send(request, line.number)))
-            window.leave(len(request.body))
+            limiter.release(len(request.body))
 
         with closing(read_lines(self._input_path)) as lines:
             for index, line in enumerate(lines):
@@ -81,44 +81,44 @@ class BatchJob:
                     await asyncio.sleep(0)
                 if self._output.was_answered(line):
                     continue
-                if isinstance(line.request, Post):
-                    await window.enter(len(line.request.body))
+                if isinstance(line.request, LineRequest):
+                    await limiter.acquire(len(line.request.body))
                     tasks.create_task(answer(line, line.request))
                 else:
                     self._output.append(result_line(line, Outcome(None, line.request)))
-        await window.wait_until_empty()
+        await limiter.wait_until_empty()
 
 
-class _Window:
-    """Limits the requests that wait for a reply, in number and in bytes. One task may enter."""
+class _RequestLimiter:
+    """Limits the number and bytes of requests that await a reply. Only one task acquires."""
 
     def __init__(self, max_requests: int) -> None:
         self._max_requests = max_requests
         self._num_requests = 0
         self._size_bytes = 0
-        self._one_left = asyncio.Event()
+        self._released = asyncio.Event()
 
-    async def enter(self, size_bytes: int) -> None:
+    async def acquire(self, size_bytes: int) -> None:
         while self._num_requests and (
             self._num_requests == self._max_requests
             or self._size_bytes + size_bytes > MAX_OPEN_BYTES
         ):
-            await self._wait_for_one_to_leave()
+            await self._wait_for_release()
         self._num_requests += 1
         self._size_bytes += size_bytes
 
-    def leave(self, size_bytes: int) -> None:
+    def release(self, size_bytes: int) -> None:
         self._num_requests -= 1
         self._size_bytes -= size_bytes
-        self._one_left.set()
+        self._released.set()
 
     async def wait_until_empty(self) -> None:
         while self._num_requests:
-            await self._wait_for_one_to_leave()
+            await self._wait_for_release()
 
-    async def _wait_for_one_to_leave(self) -> None:
-        self._one_left.clear()
-        await self._one_left.wait()
+    async def _wait_for_release(self) -> None:
+        self._released.clear()
+        await self._released.wait()
 
 
 def _storage_error(error: OSError | sqlite3.Error) -> BatchError:

@@ -10,7 +10,7 @@ import httpx
 from tokenline.api.app import create_app
 from tokenline.api.guards.gate import Guards
 from tokenline.batch import BatchError
-from tokenline.batch.input_file import Post
+from tokenline.batch.input_file import LineRequest
 from tokenline.batch.service import HttpReply
 from tokenline.engine import Engine
 from tokenline.errors import TokenlineError
@@ -23,14 +23,14 @@ logger = logging.getLogger("tokenline")
 
 
 class LocalService:
-    """The routes of a started engine, with no socket in front of them."""
+    """Sends a batch's requests to the routes of a started engine, with no socket between."""
 
     def __init__(self, engine: Engine) -> None:
         app = create_app()
         app.state.engine = self._engine = engine
         self._transport = httpx.ASGITransport(Guards(app, app))
 
-    async def post(self, request: Post) -> HttpReply:
+    async def post(self, request: LineRequest) -> HttpReply:
         if not self._engine.status().alive:
             raise BatchError("the model has stopped working; the log above has the cause")
         sent = httpx.Request("POST", f"http://localhost{request.route}", content=request.body)

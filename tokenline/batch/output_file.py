@@ -48,7 +48,7 @@ class OutputFile:
         return self._earlier_results.get(line.id) is not None
 
     def append(self, result: dict[str, Any]) -> None:
-        """There is no buffer, so a killed process loses no result but the one being written."""
+        """Write a result with no buffer, so that a kill can tear only the one being written."""
         self._write(f"{dump(result)}\n".encode())
         self._count(result)
 
@@ -66,7 +66,7 @@ class OutputFile:
             raise BatchError(f"another run is writing the output {self._path}") from None
 
     def _resume(self) -> None:
-        """Note the results that are there. Only if all belong to the input, mend the last line."""
+        """Index the earlier results, check them against the input, and drop a torn last line."""
         last_line = b"\n"
         is_torn = False
         for number, last_line in self._lines():

@@ -15,8 +15,8 @@ REDRAW_SECONDS = 0.5
 PLAIN_LINE_SECONDS = 30
 
 
-class Progress:
-    """Reads the counts of an output file. Speeds count from when this object is made."""
+class ProgressReporter:
+    """Shows how many lines an output has. The speed counts from when this object is made."""
 
     def __init__(self, output: OutputFile, num_lines: int) -> None:
         self._output = output
@@ -30,7 +30,7 @@ class Progress:
         self._retry_reason, self._num_at_retry = reason, self._output.num_results
 
     async def show(self) -> None:
-        """Runs until it is cancelled."""
+        """Keep showing the progress, until cancelled."""
         console = Console(stderr=True, markup=False, emoji=False, highlight=False)
         if console.is_interactive:
             with Live(console=console, auto_refresh=False, transient=True) as live:
@@ -44,9 +44,8 @@ class Progress:
     def summary(self) -> str:
         num_new = self._output.num_results - self._num_at_start
         seconds = time.monotonic() - self._began
-        return (
-            f"{counts(self._output, self._num_lines)}; this run did {num_new:,} in {seconds:.2f} s"
-        )
+        counts = describe_counts(self._output, self._num_lines)
+        return f"{counts}; this run did {num_new:,} in {seconds:.2f} s"
 
     def _bar(self) -> Table:
         row = Table.grid(padding=(0, 1))
@@ -56,7 +55,7 @@ class Progress:
 
     def _status(self) -> str:
         num_done = self._output.num_results
-        status = counts(self._output, self._num_lines)
+        status = describe_counts(self._output, self._num_lines)
         if num_new := num_done - self._num_at_start:
             lines_per_second = num_new / (time.monotonic() - self._began)
             left = timedelta(seconds=round(max(self._num_lines - num_done, 0) / lines_per_second))
@@ -66,5 +65,5 @@ class Progress:
         return status
 
 
-def counts(output: OutputFile, num_lines: int) -> str:
+def describe_counts(output: OutputFile, num_lines: int) -> str:
     return f"{output.num_results:,} of {num_lines:,} lines done, {output.num_errors:,} with errors"

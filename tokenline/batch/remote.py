@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from tokenline.batch import BatchError
-from tokenline.batch.input_file import Post
+from tokenline.batch.input_file import LineRequest
 from tokenline.batch.service import HttpReply
 from tokenline.client.call import GATEWAY_STATUSES
 from tokenline.client.reader import TransportError, http_error
@@ -18,14 +18,14 @@ CONNECT_SECONDS = 30
 
 
 class RemoteService:
-    """The routes of a server."""
+    """Sends a batch's requests to a server."""
 
     def __init__(self, session: aiohttp.ClientSession, endpoint: str) -> None:
         self._session = session
         self._endpoint = endpoint
         self._name = urlsplit(endpoint).netloc.rpartition("@")[2]  # with no password
 
-    async def post(self, request: Post) -> HttpReply:
+    async def post(self, request: LineRequest) -> HttpReply:
         headers = {"Content-Type": "application/json"}
         return await self._send("POST", request.route, data=request.body, headers=headers)
 
@@ -61,8 +61,8 @@ async def connect(
     """Check that the server is there and takes the key, or raise `BatchError`."""
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
-        # A gateway's name and password in the URL take the usual header for themselves.
-        headers=_key_header(api_key, is_usual_taken="@" in urlsplit(endpoint).netloc),
+        # A gateway's name and password in the URL take the Authorization header.
+        headers=_key_header(api_key, has_basic_auth="@" in urlsplit(endpoint).netloc),
         timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=timeout_seconds),
     ) as session:
         service = RemoteService(session, endpoint)
@@ -70,7 +70,7 @@ async def connect(
         yield service
 
 
-def _key_header(api_key: str | None, *, is_usual_taken: bool) -> dict[str, str]:
+def _key_header(api_key: str | None, *, has_basic_auth: bool) -> dict[str, str]:
     if not api_key:
         return {}
-    return {"X-API-Key": api_key} if is_usual_taken else {"Authorization": f"Bearer {api_key}"}
+    return {"X-API-Key": api_key} if has_basic_auth else {"Authorization": f"Bearer {api_key}"}

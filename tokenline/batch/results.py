@@ -12,7 +12,7 @@ from tokenline.api.native.wire import wire_completion
 from tokenline.batch.input_file import NATIVE_ROUTE, InputLine
 from tokenline.batch.service import HttpReply
 from tokenline.client.reader import BrokenStreamError, StreamReader, TransportError, http_error
-from tokenline.client.shapes import Reply
+from tokenline.client.types import Reply
 from tokenline.errors import TokenlineError
 
 _KEPT_HEADERS = (DIGEST_HEADER, ignored.HEADER)  # they say what no body does
@@ -27,7 +27,7 @@ class Outcome:
 
 
 def read_reply(route: str, reply: HttpReply) -> Outcome:
-    """A reply that is cut short, or that no model server wrote, gives no response."""
+    """Parse a route's reply. One that is cut short, or is not JSON, gives no response."""
     error, body = None, _json_object(reply.content)
     if reply.status != 200:
         error = http_error(reply.status, reply.content)
@@ -49,7 +49,7 @@ def read_reply(route: str, reply: HttpReply) -> Outcome:
 
 
 def result_line(line: InputLine, outcome: Outcome) -> dict[str, Any]:
-    """The id comes first: a line that a kill has torn is known by how it begins."""
+    """Build an output line. Its id comes first, because that is how a torn line is recognized."""
     if response := outcome.response:
         response = {"request_id": str(response["body"].get("id") or line.id)} | response
     result = {"id": line.id, "custom_id": line.custom_id, "response": response}

@@ -1,4 +1,4 @@
-"""Decides whose fault a failure is: the line's, the moment's, or the whole run's."""
+"""Decides whether a failure is retried, becomes an error line, or stops the whole run."""
 
 import asyncio
 import itertools
@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from tokenline.batch import BatchError
-from tokenline.batch.input_file import Post
+from tokenline.batch.input_file import LineRequest
 from tokenline.batch.results import Outcome, read_reply
 from tokenline.batch.service import Service
 from tokenline.client.call import GATEWAY_STATUSES
@@ -22,7 +22,7 @@ _BUSY = 429
 _KEY_REFUSED = (401, 403, 407)
 
 
-class Sender:
+class RetryingSender:
     """Posts a line until it has a result. Raises `BatchError` when no line could get one.
 
     A busy service is waited for without limit. One that is down gets `retry_seconds` to come back.
@@ -36,7 +36,7 @@ class Sender:
         self._on_retry = on_retry
         self._last_heard = time.monotonic()  # when the service last showed that it is up
 
-    async def send(self, request: Post, line_number: int) -> Outcome:
+    async def send(self, request: LineRequest, line_number: int) -> Outcome:
         failing_since: float | None = None
         num_server_errors = 0
         for num_retries in itertools.count():
@@ -58,10 +58,10 @@ class Sender:
                     if error.status < 500 or num_server_errors == MAX_SERVER_ERRORS:
                         break
             self._on_retry(error.message)
-            await asyncio.sleep(asked_seconds + _back_off_seconds(num_retries))
+            await asyncio.sleep(asked_seconds + _backoff_seconds(num_retries))
         return outcome
 
-    async def _try(self, request: Post) -> tuple[Outcome, int]:
+    async def _try(self, request: LineRequest) -> tuple[Outcome, int]:
         """The outcome, and the seconds that the reply's `Retry-After` asks to wait."""
         try:
             reply = await self._service.post(request)
@@ -77,12 +77,12 @@ def _is_down(error: TokenlineError) -> bool:
 
 
 def _would_fail_every_line(outcome: Outcome, error: TokenlineError) -> bool:
-    """A refused key does, and so does a page from something that is not the service."""
+    """Whether the key was refused, or something other than the service answered."""
     is_about_the_body = error.status in (400, 413)  # a gateway says that in a page of its own
     return error.status in _KEY_REFUSED or (outcome.response is None and not is_about_the_body)
 
 
-def _back_off_seconds(num_retries: int) -> float:
-    """Doubles each time. It is partly random, so that lines that failed together part ways."""
+def _backoff_seconds(num_retries: int) -> float:
+    """Exponential backoff with jitter, so that failed lines do not all retry at once."""
     longest = min(FIRST_PAUSE_SECONDS * 2 ** min(num_retries, 16), MAX_PAUSE_SECONDS)
     return random.uniform(longest / 2, longest)

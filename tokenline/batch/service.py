@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from tokenline.batch.input_file import Post
+from tokenline.batch.input_file import LineRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +17,7 @@ class HttpReply:
 
 
 class Service(Protocol):
-    """Answers posts: `LocalService` in this process, or `RemoteService` over HTTP."""
+    """Answers requests: `LocalService` in this process, or `RemoteService` over HTTP."""
 
-    async def post(self, request: Post) -> HttpReply:
-        """Raises `TransportError` if another try may help, and `BatchError` if none can."""
+    async def post(self, request: LineRequest) -> HttpReply:
+        """Send a request. Raises `TransportError` if a retry may help, or else `BatchError`."""

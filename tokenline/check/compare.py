@@ -26,17 +26,17 @@ BITS_4 = Tolerance("under 8 bits", 0.3, 8.0)
 
 
 def pick_tolerance(
-    path: str, dtype: str, quantization: str | None, reference_dtype: str
+    description: str, dtype: str, quantization: str | None, reference_dtype: str
 ) -> Tolerance:
-    """By the less precise side. `path` is the runner's description of what it ran."""
+    """The tolerance of the less precise side. `description` is the runner's own."""
     if quantization:
         return BITS_8 if "8" in quantization else BITS_4
-    is_compiled = path.startswith("compiled model")
-    if is_compiled and re.search(r"\b(Q\d_|affine)", path):
+    is_compiled = description.startswith("compiled model")
+    if is_compiled and re.search(r"\b(Q\d_|affine)", description):
         return BITS_8  # both sides have the same weights, but the kernels round the activations
     # Otherwise the CPU kernels compute in float32, whatever the weights are stored in.
     is_float32 = dtype == "float32" or (is_compiled and dtype != "bfloat16")
-    is_exact = is_float32 and reference_dtype == "float32" and "float16 KV" not in path
+    is_exact = is_float32 and reference_dtype == "float32" and "float16 KV" not in description
     return FLOAT32 if is_exact else BITS_16
 
 
@@ -47,15 +47,18 @@ class Agreement:
     num_tokens: int
     divergence: float  # the mean KL from the expected distribution, in nats
     gap: float  # the largest difference in one logprob
-    top_1: float  # the share of tokens for which both sides like the same one best
+    top_1: float  # the share of tokens at which both sides have the same top token
 
     def is_within(self, tolerance: Tolerance) -> bool:
-        """A near tie can go either way, so `top_1` does not count. A NaN is never within."""
+        """Whether this is a match. `top_1` does not count, as a near tie can go either way."""
         return self.divergence <= tolerance.divergence and self.gap <= tolerance.gap
 
 
 def compare(actual: Sequence[Logprobs], expected: Tensor) -> Agreement:
-    """`expected` is [len(actual), vocab]. All but the runner's top tokens count as one outcome."""
+    """Compare the runner's top logprobs with `expected`, which is [len(actual), vocab].
+
+    All tokens outside the runner's top ones count as one outcome.
+    """
     divergences, gaps, num_same = [], [], 0
     for entry, row in zip(actual, expected, strict=True):
         ids = [token for token, _ in entry.top]
@@ -70,7 +73,7 @@ def compare(actual: Sequence[Logprobs], expected: Tensor) -> Agreement:
 
 
 def _with_rest(logprobs: Tensor) -> Tensor:
-    """Their probabilities, and that of all other tokens. Float32 knows the latter to 1e-6."""
+    """These tokens' probabilities, then that of all others, which float32 knows to 1e-6."""
     top = logprobs.exp().clamp(min=1e-30)
     both = torch.cat([top, (1 - top.sum(0, keepdim=True)).clamp(min=1e-6)])
     return both / both.sum()

@@ -1,4 +1,4 @@
-"""The `tokenline` command. What is slow to import is imported by the command that needs it."""
+"""The `tokenline` command. Each subcommand imports its slow dependencies only when it runs."""
 
 import io
 import sys
@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tokenline.cli import adapters, batch, bench, build, check, keys, serve, talk
+from tokenline.cli import adapters, batch, bench, build, chat, check, keys, serve
 from tokenline.layout import PROJECT
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's help is slow to import, and cuts long flags short
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS = serve.serve, build.build, talk.query, talk.chat, batch.batch, bench.bench, check.check
+_COMMANDS = serve.serve, build.build, chat.query, chat.chat, batch.batch, bench.bench, check.check
 for command in _COMMANDS:
     app.command()(command)
 app.add_typer(adapters.app, name="adapters")

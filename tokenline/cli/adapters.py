@@ -15,13 +15,13 @@ from tokenline.cli.common import (
     ApiKey,
     Endpoint,
     Timeout,
-    complain,
     connect,
     console,
-    harmless,
+    escape_controls,
+    print_notice,
 )
 from tokenline.client.adapters import AdapterEntry, AdapterVersions
-from tokenline.client.upload import Progress
+from tokenline.client.upload import ProgressCallback
 from tokenline.client.url import DEFAULT_ENDPOINT
 
 app = typer.Typer(help="List or change a running server's adapters.", no_args_is_help=True)
@@ -60,8 +60,10 @@ def push(
             name, folder, activate=activate, if_match=if_match, progress=progress
         )
     share = entry.traffic.get(entry.version or 0, 0)
-    typer.echo(harmless(f"{name}@{entry.version} has {share:g}% of the traffic: {entry.digest}"))
-    _warn_unless(entry.persistent)
+    typer.echo(
+        escape_controls(f"{name}@{entry.version} has {share:g}% of the traffic: {entry.digest}")
+    )
+    _warn_unless_persistent(entry.persistent)
 
 
 @app.command()
@@ -82,7 +84,7 @@ def add(
     with connect(endpoint, admin_key, timeout) as client:
         entry = client.add_adapter(name, source, activate=activate, if_match=if_match)
     _print_entries([entry])
-    _warn_unless(entry.persistent)
+    _warn_unless_persistent(entry.persistent)
 
 
 @app.command()
@@ -112,9 +114,9 @@ def traffic(
     """Split a name's traffic between versions, or give all of it to one."""
     parsed = _parse_shares(shares)
     with connect(endpoint, admin_key, timeout) as client:
-        found = client.set_adapter_traffic(name, parsed, if_match=if_match)
-    _print_versions(found)
-    _warn_unless(found.persistent)
+        history = client.set_adapter_traffic(name, parsed, if_match=if_match)
+    _print_versions(history)
+    _warn_unless_persistent(history.persistent)
 
 
 @app.command()
@@ -129,9 +131,9 @@ def rollback(
 ) -> None:
     """Give all traffic back to an earlier version."""
     with connect(endpoint, admin_key, timeout) as client:
-        found = client.rollback_adapter(name, version)
-    _print_versions(found)
-    _warn_unless(found.persistent)
+        history = client.rollback_adapter(name, version)
+    _print_versions(history)
+    _warn_unless_persistent(history.persistent)
 
 
 @app.command()
@@ -158,8 +160,8 @@ def _parse_shares(texts: list[str]) -> dict[int, float]:
 
 
 @contextmanager
-def _progress_bar() -> Iterator[Progress]:
-    """On standard error. Off a terminal, only its last state is printed."""
+def _progress_bar() -> Iterator[ProgressCallback]:
+    """Show an upload's progress on standard error. A pipe gets only its last state."""
     from rich import progress
     from rich.console import Console
 
@@ -169,9 +171,9 @@ def _progress_bar() -> Iterator[Progress]:
         yield lambda sent, total: bar.update(task, completed=sent, total=total, visible=True)
 
 
-def _warn_unless(is_persistent: bool) -> None:
+def _warn_unless_persistent(is_persistent: bool) -> None:
     if not is_persistent:
-        complain("the server has no TOKENLINE_ADAPTER_STORE, so this lasts only until it stops")
+        print_notice("the server has no TOKENLINE_ADAPTER_STORE, so this lasts only until it stops")
 
 
 def _print_entries(entries: list[AdapterEntry]) -> None:
@@ -189,16 +191,16 @@ def _print_entries(entries: list[AdapterEntry]) -> None:
     console().print(table)
     for entry in entries:
         if entry.refusal:
-            complain(f"the newest files of {entry.name!r} were refused: {entry.refusal}")
+            print_notice(f"the newest files of {entry.name!r} were refused: {entry.refusal}")
 
 
-def _print_versions(found: AdapterVersions) -> None:
+def _print_versions(history: AdapterVersions) -> None:
     from rich.table import Table
 
     table = Table("version", "traffic", "rank", "digest", "created", box=None)
-    for one in found.data:
-        created = f"{one.created:%Y-%m-%d %H:%M:%S} UTC"
+    for entry in history.data:
+        created = f"{entry.created:%Y-%m-%d %H:%M:%S} UTC"
         table.add_row(
-            str(one.version), f"{one.traffic:g}%", str(one.rank), one.digest[:12], created
+            str(entry.version), f"{entry.traffic:g}%", str(entry.rank), entry.digest[:12], created
         )
     console().print(table)

@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from tokenline.batch import BatchError
-from tokenline.cli.common import ApiKey, checked_endpoint, complain, fail
+from tokenline.cli.common import ApiKey, checked_endpoint, fail, print_notice
 from tokenline.cli.flags import Adapters, add_setting_flags, given_settings
 from tokenline.errors import StartupError
 from tokenline.settings import read_settings, warn_of_unknown_variables
@@ -85,13 +85,15 @@ def batch(
 
     with closing(job):
         try:
-            complain(asyncio.run(_until_sigterm(job.run(open_service, concurrency, retry_seconds))))
+            print_notice(
+                asyncio.run(_until_sigterm(job.run(open_service, concurrency, retry_seconds)))
+            )
         except StartupError as error:
             fail(str(error))
         except BatchError as error:
             fail(f"{error} ({job.counts}; run it again to resume)")
         except (KeyboardInterrupt, asyncio.CancelledError):
-            complain(f"interrupted ({job.counts}; run it again to resume)")
+            print_notice(f"interrupted ({job.counts}; run it again to resume)")
             raise typer.Exit(INTERRUPTED) from None
 
 

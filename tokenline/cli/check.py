@@ -1,18 +1,22 @@
-"""`tokenline check`: takes the settings that concern a runner as `serve` does, and compares."""
+"""`tokenline check`: compare a runner's logprobs with those of transformers and peft."""
 
 import enum
-import inspect
 from typing import Annotated, Any
 
 from typer import Argument, Option, echo
 
-from tokenline.cli.common import fail, harmless
-from tokenline.cli.serve import serve
+from tokenline.cli.common import escape_controls, fail
+from tokenline.cli.flags import add_setting_flags, given_settings
 from tokenline.contract import RunnerConfig
 from tokenline.errors import StartupError, TokenlineError
-from tokenline.settings import read_settings
+from tokenline.settings import Settings, read_settings
 
-_SETTINGS = {"backend", "adapters", "adapter_cache_bytes", *RunnerConfig.__dataclass_fields__}
+_RUNNER_SETTINGS = {
+    "backend",
+    "adapters",
+    "adapter_cache_bytes",
+    *RunnerConfig.__dataclass_fields__,
+}
 
 
 class Dtype(enum.StrEnum):
@@ -33,19 +37,19 @@ def check(
     reference_dtype: Annotated[
         Dtype, Option(help="The dtype for transformers; 16 bits take half the memory.")
     ] = Dtype.float32,
-    **settings: Any,
+    **flags: Any,
 ) -> None:
     """Compare the runner's logprobs with those of transformers and peft."""
-    settings["model"] = model
-    if adapter:
-        named = (each if "=" in each else f"{i}={each}" for i, each in enumerate(adapter, 1))
-        settings["adapters"] = ",".join(filter(None, [settings["adapters"], *named]))
+    named_adapters = [
+        source if "=" in source else f"{number}={source}"
+        for number, source in enumerate(adapter or (), 1)
+    ]
     try:
-        chosen = read_settings(**{k: v for k, v in settings.items() if v not in (None, "")})
+        settings = read_settings(**given_settings(flags | {"model": model}, named_adapters))
         from tokenline.check.run import run_check
 
         mismatches = run_check(
-            chosen, reference_dtype.value, prompt_tokens, lambda line: echo(harmless(line))
+            settings, reference_dtype.value, prompt_tokens, lambda line: echo(escape_controls(line))
         )
     except (StartupError, TokenlineError) as error:
         fail(str(error))
@@ -53,11 +57,4 @@ def check(
         fail(f"the runner does not match transformers for {', '.join(mismatches)}")
 
 
-*_own, _ = inspect.signature(check).parameters.values()
-_flags = [
-    flag
-    for flag in inspect.signature(serve).parameters.values()
-    if flag.name in _SETTINGS - {"model"}
-]
-check.__signature__ = inspect.Signature([*_own, *_flags])  # type: ignore[attr-defined]
-check.__annotations__ |= {flag.name: flag.annotation for flag in _flags}
+add_setting_flags(check, without=Settings.model_fields.keys() - _RUNNER_SETTINGS)

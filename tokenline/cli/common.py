@@ -1,4 +1,4 @@
-"""What the commands that call a server share."""
+"""What the commands share: the flags for calling a server, and safe printing."""
 
 import re
 from collections.abc import Iterator
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from tokenline.client.http import Client
 
 DEFAULT_TIMEOUT = 300.0
-_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
 def checked_endpoint(endpoint: str) -> str:
-    """The server's base URL. One that is malformed is a usage error."""
+    """Return the server's base URL, or raise a usage error if it is malformed."""
     try:
         return base_url(endpoint)
     except ValueError as error:
@@ -58,7 +58,7 @@ AdminKey = Annotated[
 
 @contextmanager
 def connect(endpoint: str, key: str | None, timeout: float) -> Iterator["Client"]:
-    """A failed request ends the command with one line."""
+    """Open a client. A request that fails inside the block ends the command with one line."""
     from tokenline.client.http import Client
 
     try:
@@ -68,22 +68,24 @@ def connect(endpoint: str, key: str | None, timeout: float) -> Iterator["Client"
         fail(error.message)
 
 
-def complain(message: str) -> None:
-    typer.echo(f"tokenline: {harmless(' '.join(message.splitlines()))}", err=True)
+def print_notice(message: str) -> None:
+    """Print one line on standard error."""
+    typer.echo(f"tokenline: {escape_controls(' '.join(message.splitlines()))}", err=True)
 
 
 def fail(message: str) -> NoReturn:
-    complain(message)
+    """Print one line on standard error, and exit with code 1."""
+    print_notice(message)
     raise typer.Exit(1)
 
 
-def harmless(text: str) -> str:
-    """With the characters that would command a terminal spelled out."""
-    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+def escape_controls(text: str) -> str:
+    """Spell out control characters, so that a server's text cannot command the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def console() -> "Console":
-    """Names come from the server, so nothing printed is read as markup."""
+    """A console for tables. It reads no markup, because their names come from the server."""
     from rich.console import Console
 
     return Console(markup=False, emoji=False, highlight=False)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from tokenline.cli.common import complain, fail
+from tokenline.cli.common import fail, print_notice
 from tokenline.errors import shown
 
 app = typer.Typer(help="Make keys for tenants.", no_args_is_help=True)
@@ -48,25 +48,25 @@ def new(
         "max_sequences": max_sequences,
         "tokens_per_minute": tokens_per_minute,
     }
-    table = _table(name, fields)
+    table = _toml_table(name, fields)
     try:
         keys.parse_tenants(table)
     except keys.KeysFileError as error:
         fail(str(error))
     if keys_file is None:
         typer.echo(f"{key}\n\n{table}", nl=False)
-        complain("give the key to the tenant, and add the table to TOKENLINE_KEYS_FILE")
+        print_notice("give the key to the tenant, and add the table to TOKENLINE_KEYS_FILE")
         return
     try:
-        _add(keys_file, name, table)
+        _append_table(keys_file, name, table)
     except (keys.KeysFileError, OSError) as error:
         fail(f"{shown(str(keys_file), 200)} is unchanged: {error}")
     typer.echo(key)
-    complain(f"added {name}; the file holds only the key's digest, so keep the key now")
+    print_notice(f"added {name}; the file holds only the key's digest, so keep the key now")
 
 
-def _table(name: str, fields: dict[str, Any]) -> str:
-    """For these types, JSON's spelling is TOML's too."""
+def _toml_table(name: str, fields: dict[str, Any]) -> str:
+    """Write a tenant's table. Values of these types are spelled alike in JSON and in TOML."""
     header = f"[tenants.{json.dumps(name) if '.' in name else name}]\n"
     values = {field: value for field, value in fields.items() if value is not None}
     return header + "".join(
@@ -74,8 +74,8 @@ def _table(name: str, fields: dict[str, Any]) -> str:
     )
 
 
-def _add(path: Path, name: str, table: str) -> None:
-    """One write at the file's end, so its comments, owner and permissions stay as they are."""
+def _append_table(path: Path, name: str, table: str) -> None:
+    """Add a table at the file's end, which keeps its comments, owner and permissions."""
     from tokenline import keys
 
     content = path.read_bytes() if path.exists() else b""

@@ -1,4 +1,4 @@
-"""The requests that change adapters, as the arguments of httpx's `request`, and their replies."""
+"""The requests of the adapter routes and the types of their replies. No I/O happens here."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,12 +9,12 @@ from urllib.parse import quote
 from tokenline.client.upload import FolderTar
 from tokenline.errors import BadRequestError, shown
 
-Request = dict[str, Any]
+RequestArguments = dict[str, Any]  # for httpx's `request`
 
 
 @dataclass(frozen=True)
 class AdapterEntry:
-    """A name with the version that has the most traffic, or with the one that was just pushed."""
+    """An adapter's name and its main version. After a push, it describes the new version."""
 
     name: str
     digest: str | None  # this and the rank are unknown until a watched folder has been read
@@ -29,6 +29,8 @@ class AdapterEntry:
 
 @dataclass(frozen=True)
 class AdapterList:
+    """The reply of `GET /v1/adapters`."""
+
     data: list[AdapterEntry]
 
 
@@ -54,45 +56,48 @@ class AdapterVersions:
     persistent: bool
 
 
-def add(name: str, source: str, activate: bool, if_match: str | None) -> Request:
+def add(name: str, source: str, activate: bool, if_match: str | None) -> RequestArguments:
     return _push(name, activate, if_match) | {"json": {"source": source}}
 
 
-def upload(name: str, tar: FolderTar, activate: bool, if_match: str | None) -> Request:
-    """All but the content, which the two clients read in their own ways."""
+def upload(name: str, tar: FolderTar, activate: bool, if_match: str | None) -> RequestArguments:
+    """Push a tar. The caller adds the content, as a sync or an async iterator."""
     request = _push(name, activate, if_match)
     request["headers"]["Content-Type"] = "application/x-tar"
     request["headers"]["Content-Length"] = str(tar.size_bytes)
     return request
 
 
-def versions(name: str) -> Request:
+def versions(name: str) -> RequestArguments:
     return {"method": "GET", "url": f"{_url(name)}/versions"}
 
 
-def traffic(name: str, shares: Mapping[int, float], if_match: str | None) -> Request:
+def traffic(name: str, shares: Mapping[int, float], if_match: str | None) -> RequestArguments:
     body = {str(version): percent for version, percent in shares.items()}
     return _change("PUT", f"{_url(name)}/traffic", if_match) | {"json": body}
 
 
-def rollback(name: str, found: AdapterVersions, version: int | None) -> Request:
-    """It holds only if nothing has changed since `found`, so two people do not go back twice."""
-    if (target := found.rollback_version if version is None else version) is None:
+def rollback(name: str, history: AdapterVersions, version: int | None) -> RequestArguments:
+    """Give all traffic to an earlier version.
+
+    It fails if the name has changed since `history` was read, so two people cannot roll back twice.
+    """
+    if (target := history.rollback_version if version is None else version) is None:
         raise BadRequestError(f"adapter {shown(name)} has no earlier version that had its traffic")
-    return traffic(name, {target: 100}, found.etag)
+    return traffic(name, {target: 100}, history.etag)
 
 
-def remove(name: str) -> Request:
+def remove(name: str) -> RequestArguments:
     return _change("DELETE", _url(name), None)
 
 
-def _push(name: str, activate: bool, if_match: str | None) -> Request:
+def _push(name: str, activate: bool, if_match: str | None) -> RequestArguments:
     return _change("PUT", _url(name), if_match) | {
         "params": {} if activate else {"activate": False}
     }
 
 
-def _change(method: str, url: str, if_match: str | None) -> Request:
+def _change(method: str, url: str, if_match: str | None) -> RequestArguments:
     if if_match is not None and not (if_match.isascii() and if_match.isprintable()):
         raise BadRequestError(f"{shown(if_match)} is not an ETag, a version or a digest")
     headers = {} if if_match is None else {"If-Match": if_match.strip()}

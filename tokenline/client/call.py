@@ -4,15 +4,18 @@ from typing import Any
 from urllib.parse import quote
 
 from tokenline.client.reader import StreamReader, TransportError
-from tokenline.client.shapes import Fields, Prompt, encode_body
+from tokenline.client.types import Fields, Prompt, encode_body
 from tokenline.errors import TokenlineError
 
 GATEWAY_STATUSES = (502, 503, 504)
 CANCEL_SECONDS = 2
 
 
-class Call:
-    """Requests are given as the arguments of httpx's `request`."""
+class StreamCall:
+    """The state of one generation, across the connections that a resumable stream may need.
+
+    Its methods return requests as the arguments of httpx's `request`.
+    """
 
     def __init__(self, prompt: Prompt, fields: Fields, retries: int) -> None:
         self.reader = StreamReader()
@@ -23,6 +26,7 @@ class Call:
         self._lines_at_failure = 0
 
     def next_request(self) -> dict[str, Any]:
+        """The request that starts the stream, or that resumes it after its last event."""
         self.reader.drop_partial_line()
         if self.reader.stream_id is None:
             # Before the start event there is no id to resume by, but nothing has been handed out
@@ -32,7 +36,10 @@ class Call:
         return {"method": "GET", "url": self._url(), "params": {"after": self.reader.next_seq - 1}}
 
     def seconds_until_retry(self, error: TokenlineError | None) -> float | None:
-        """Call when a connection has ended. None if the stream is whole; raises to give up."""
+        """StreamHow long to wait before reconnecting, or None if the stream is whole.
+
+        `error` is what ended the connection, if it failed. Raises if a retry cannot help.
+        """
         is_cut = error is None or isinstance(error, TransportError)
         if self.reader.ended and is_cut:
             return None
@@ -40,13 +47,13 @@ class Call:
             self._failures, self._lines_at_failure = 0, self.reader.lines_read
         self._failures += 1
         error = error or TransportError(f"the stream was cut after {self.reader.next_seq} events")
-        is_passing = is_cut or (not self.reader.ended and error.status in GATEWAY_STATUSES)
-        if not (self._resumable and is_passing) or self._failures > self._retries:
+        is_transient = is_cut or (not self.reader.ended and error.status in GATEWAY_STATUSES)
+        if not (self._resumable and is_transient) or self._failures > self._retries:
             raise error
         return 0 if self._failures == 1 else min(0.025 * 2.0 ** min(self._failures, 8), 4)
 
     def cancel_request(self) -> dict[str, Any] | None:
-        """Hanging up does not stop a resumable stream; this does."""
+        """The request that stops an unfinished resumable stream, which outlives its connection."""
         if not self._resumable or self.reader.ended or self.reader.stream_id is None:
             return None
         return {"method": "DELETE", "url": self._url(), "timeout": CANCEL_SECONDS}

@@ -1,4 +1,7 @@
-"""The sync and the async client. They only move bytes; `Call` decides and `StreamReader` checks."""
+"""The sync and the async client.
+
+They only move bytes. `StreamCall` decides what to send, and `StreamReader` checks what arrives.
+"""
 
 import asyncio
 import time
@@ -13,10 +16,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from tokenline.client import adapters
 from tokenline.client.adapters import AdapterEntry, AdapterList, AdapterVersions
-from tokenline.client.call import Call
+from tokenline.client.call import StreamCall
 from tokenline.client.reader import BrokenStreamError, TransportError, http_error
-from tokenline.client.shapes import Event, Fields, Prompt, Reply
-from tokenline.client.upload import FolderTar, Progress
+from tokenline.client.types import Event, Fields, Prompt, Reply
+from tokenline.client.upload import FolderTar, ProgressCallback
 from tokenline.client.url import DEFAULT_ENDPOINT, base_url
 from tokenline.errors import TokenlineError, first_line, shown
 
@@ -24,7 +27,9 @@ T = TypeVar("T")
 
 
 class Client:
-    """Calls a tokenline server. Threads may share it.
+    """Generates text and manages adapters on a tokenline server.
+
+    Threads may share it. Use it in a `with` block, or call `close`.
 
     `timeout` is in seconds of silence. `retries` is how often in a row a resumable stream may fail
     to connect or to bring a whole line.
@@ -39,22 +44,26 @@ class Client:
         timeout: float | None = 300,
         retries: int = 8,
     ) -> None:
-        self._http = httpx.Client(**_options(endpoint, api_key, headers, timeout))
+        self._http = httpx.Client(**_httpx_options(endpoint, api_key, headers, timeout))
         self._retries = retries
 
     def generate(self, prompt: Prompt = None, **fields: Unpack[Fields]) -> Reply:
+        """Return the whole reply to a prompt, or to `messages`."""
         return Reply.from_events(self.stream(prompt, **fields))
 
     def stream(
         self, prompt: Prompt = None, **fields: Unpack[Fields]
     ) -> Generator[Event, None, None]:
-        """The request is sent when the first event is asked for. Closing cancels the work."""
-        call = Call(prompt, fields, self._retries)
+        """Yield the reply's events. The first `next` sends the request, and closing cancels it."""
+        call = StreamCall(prompt, fields, self._retries)
         try:
             while True:
                 failure = None
                 try:
-                    with _reaching(self._http), self._http.stream(**call.next_request()) as reply:
+                    with (
+                        _transport_errors(self._http),
+                        self._http.stream(**call.next_request()) as reply,
+                    ):
                         if not reply.is_success:
                             raise http_error(reply.status_code, reply.read())
                         for data in reply.iter_bytes():
@@ -70,7 +79,8 @@ class Client:
                     self._send(**request)
 
     def list_adapters(self) -> list[AdapterEntry]:
-        return _parsed(self._send("GET", "v1/adapters"), AdapterList).data
+        """The adapters that this key may use."""
+        return _parse_reply(self._send("GET", "v1/adapters"), AdapterList).data
 
     def push_adapter(
         self,
@@ -79,12 +89,12 @@ class Client:
         *,
         activate: bool = True,
         if_match: str | None = None,
-        progress: Progress | None = None,
+        progress: ProgressCallback | None = None,
     ) -> AdapterEntry:
         """Upload a folder as the next version. `progress` gets the bytes sent and their total."""
         tar = FolderTar(Path(folder), progress)
         request = adapters.upload(name, tar, activate, if_match)
-        return _parsed(self._send(**request, content=tar.chunks()), AdapterEntry)
+        return _parse_reply(self._send(**request, content=tar.chunks()), AdapterEntry)
 
     def add_adapter(
         self,
@@ -94,26 +104,31 @@ class Client:
         activate: bool = True,
         if_match: str | None = None,
     ) -> AdapterEntry:
-        """`source` is a hub id, a URL or a folder on the server. This needs the admin key."""
+        """Have the server fetch the next version from a hub id, a URL or a folder of its own.
+
+        This needs the admin key.
+        """
         request = adapters.add(name, fspath(source), activate, if_match)
-        return _parsed(self._send(**request), AdapterEntry)
+        return _parse_reply(self._send(**request), AdapterEntry)
 
     def adapter_versions(self, name: str) -> AdapterVersions:
-        return _parsed(self._send(**adapters.versions(name)), AdapterVersions)
+        """A name's versions and their traffic."""
+        return _parse_reply(self._send(**adapters.versions(name)), AdapterVersions)
 
     def set_adapter_traffic(
         self, name: str, shares: Mapping[int, float], *, if_match: str | None = None
     ) -> AdapterVersions:
-        """`shares` is percent by version, and adds up to 100."""
+        """Split a name's traffic. `shares` is percent by version, and adds up to 100."""
         request = adapters.traffic(name, shares, if_match)
-        return _parsed(self._send(**request), AdapterVersions)
+        return _parse_reply(self._send(**request), AdapterVersions)
 
     def rollback_adapter(self, name: str, version: int | None = None) -> AdapterVersions:
         """Give all traffic to `version`, or else to the one that had all of it before."""
         request = adapters.rollback(name, self.adapter_versions(name), version)
-        return _parsed(self._send(**request), AdapterVersions)
+        return _parse_reply(self._send(**request), AdapterVersions)
 
     def remove_adapter(self, name: str) -> None:
+        """Remove a name and all its versions."""
         self._send(**adapters.remove(name))
 
     def close(self) -> None:
@@ -126,12 +141,12 @@ class Client:
         self.close()
 
     def _send(self, method: str, url: str, **options: Any) -> bytes:
-        with _reaching(self._http):
-            return _content(self._http.request(method, url, **options))
+        with _transport_errors(self._http):
+            return _checked_content(self._http.request(method, url, **options))
 
 
 class AsyncClient:
-    """`Client` for asyncio."""
+    """`Client` for asyncio. Use it in an `async with` block, or call `aclose`."""
 
     def __init__(
         self,
@@ -142,22 +157,23 @@ class AsyncClient:
         timeout: float | None = 300,
         retries: int = 8,
     ) -> None:
-        self._http = httpx.AsyncClient(**_options(endpoint, api_key, headers, timeout))
+        self._http = httpx.AsyncClient(**_httpx_options(endpoint, api_key, headers, timeout))
         self._retries = retries
 
     async def generate(self, prompt: Prompt = None, **fields: Unpack[Fields]) -> Reply:
+        """Return the whole reply to a prompt, or to `messages`."""
         return Reply.from_events([event async for event in self.stream(prompt, **fields)])
 
     async def stream(
         self, prompt: Prompt = None, **fields: Unpack[Fields]
     ) -> AsyncGenerator[Event, None]:
-        """The request is sent when the first event is asked for. Closing cancels the work."""
-        call = Call(prompt, fields, self._retries)
+        """Yield the reply's events. The first `next` sends the request, and closing cancels it."""
+        call = StreamCall(prompt, fields, self._retries)
         try:
             while True:
                 failure = None
                 try:
-                    with _reaching(self._http):
+                    with _transport_errors(self._http):
                         async with self._http.stream(**call.next_request()) as reply:
                             if not reply.is_success:
                                 raise http_error(reply.status_code, await reply.aread())
@@ -175,7 +191,8 @@ class AsyncClient:
                     await self._send(**request)
 
     async def list_adapters(self) -> list[AdapterEntry]:
-        return _parsed(await self._send("GET", "v1/adapters"), AdapterList).data
+        """The adapters that this key may use."""
+        return _parse_reply(await self._send("GET", "v1/adapters"), AdapterList).data
 
     async def push_adapter(
         self,
@@ -184,12 +201,12 @@ class AsyncClient:
         *,
         activate: bool = True,
         if_match: str | None = None,
-        progress: Progress | None = None,
+        progress: ProgressCallback | None = None,
     ) -> AdapterEntry:
         """Upload a folder as the next version. `progress` gets the bytes sent and their total."""
         tar = await asyncio.to_thread(FolderTar, Path(folder), progress)
         request = adapters.upload(name, tar, activate, if_match)
-        return _parsed(await self._send(**request, content=tar.async_chunks()), AdapterEntry)
+        return _parse_reply(await self._send(**request, content=tar.async_chunks()), AdapterEntry)
 
     async def add_adapter(
         self,
@@ -199,26 +216,31 @@ class AsyncClient:
         activate: bool = True,
         if_match: str | None = None,
     ) -> AdapterEntry:
-        """`source` is a hub id, a URL or a folder on the server. This needs the admin key."""
+        """Have the server fetch the next version from a hub id, a URL or a folder of its own.
+
+        This needs the admin key.
+        """
         request = adapters.add(name, fspath(source), activate, if_match)
-        return _parsed(await self._send(**request), AdapterEntry)
+        return _parse_reply(await self._send(**request), AdapterEntry)
 
     async def adapter_versions(self, name: str) -> AdapterVersions:
-        return _parsed(await self._send(**adapters.versions(name)), AdapterVersions)
+        """A name's versions and their traffic."""
+        return _parse_reply(await self._send(**adapters.versions(name)), AdapterVersions)
 
     async def set_adapter_traffic(
         self, name: str, shares: Mapping[int, float], *, if_match: str | None = None
     ) -> AdapterVersions:
-        """`shares` is percent by version, and adds up to 100."""
+        """Split a name's traffic. `shares` is percent by version, and adds up to 100."""
         request = adapters.traffic(name, shares, if_match)
-        return _parsed(await self._send(**request), AdapterVersions)
+        return _parse_reply(await self._send(**request), AdapterVersions)
 
     async def rollback_adapter(self, name: str, version: int | None = None) -> AdapterVersions:
         """Give all traffic to `version`, or else to the one that had all of it before."""
         request = adapters.rollback(name, await self.adapter_versions(name), version)
-        return _parsed(await self._send(**request), AdapterVersions)
+        return _parse_reply(await self._send(**request), AdapterVersions)
 
     async def remove_adapter(self, name: str) -> None:
+        """Remove a name and all its versions."""
         await self._send(**adapters.remove(name))
 
     async def aclose(self) -> None:
@@ -231,16 +253,16 @@ class AsyncClient:
         await self.aclose()
 
     async def _send(self, method: str, url: str, **options: Any) -> bytes:
-        with _reaching(self._http):
-            return _content(await self._http.request(method, url, **options))
+        with _transport_errors(self._http):
+            return _checked_content(await self._http.request(method, url, **options))
 
 
-def _options(
+def _httpx_options(
     endpoint: str, api_key: str | None, headers: Mapping[str, str] | None, timeout: float | None
 ) -> dict[str, Any]:
     sent = httpx.Headers(headers)
     if key := (api_key or "").strip():
-        # A gateway may need the first header for a key of its own.
+        # A gateway may need Authorization for a key of its own.
         name, value = (
             ("X-API-Key", key) if "Authorization" in sent else ("Authorization", f"Bearer {key}")
         )
@@ -250,7 +272,8 @@ def _options(
 
 
 @contextmanager
-def _reaching(http: httpx.Client | httpx.AsyncClient) -> Iterator[None]:
+def _transport_errors(http: httpx.Client | httpx.AsyncClient) -> Iterator[None]:
+    """Raise httpx's network errors as `TransportError`."""
     try:
         yield
     except httpx.RequestError as error:
@@ -261,15 +284,15 @@ def _reaching(http: httpx.Client | httpx.AsyncClient) -> Iterator[None]:
         raise TransportError(f"{what} {server}: {first_line(error)}") from error
 
 
-def _content(reply: httpx.Response) -> bytes:
+def _checked_content(reply: httpx.Response) -> bytes:
     if not reply.is_success:
         raise http_error(reply.status_code, reply.content)
     return reply.content
 
 
-def _parsed(content: bytes, shape: type[T]) -> T:
+def _parse_reply(content: bytes, reply_type: type[T]) -> T:
     try:
-        return TypeAdapter(shape).validate_json(content)
+        return TypeAdapter(reply_type).validate_json(content)
     except ValidationError:
         text = content[:100].decode(errors="replace")
         raise BrokenStreamError(f"the reply is not tokenline's: {shown(text)}") from None

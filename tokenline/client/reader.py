@@ -1,4 +1,4 @@
-"""Bytes in, checked events out. No I/O happens here.
+"""Parses and checks the bytes of the native stream. No I/O happens here.
 
 Every event that comes out follows the one before it: `seq` has no gap, and each delta's `offset`
 is the length of its choice's text so far. Whatever the bytes, only a `TokenlineError` is raised.
@@ -12,18 +12,18 @@ from pydantic import TypeAdapter
 from pydantic_core import from_json
 
 from tokenline import errors
-from tokenline.client.shapes import Event, Start
+from tokenline.client.types import Event, Start
 from tokenline.errors import TokenlineError, shown
 from tokenline.events import Delta, Done
 
 MAX_LINE_BYTES = 16 << 20
-_SHAPES: dict[str, TypeAdapter[Any]] = {
+_EVENT_PARSERS: dict[str, TypeAdapter[Any]] = {
     "start": TypeAdapter(Start),
     "delta": TypeAdapter(Delta),
     "done": TypeAdapter(Done),
 }
-# A class comes before its subclasses. One that needs more than the reply holds is left out.
-_ERRORS = [
+# The errors that can be rebuilt from a reply's fields. A class comes before its subclasses.
+_ERROR_CLASSES = [
     kind
     for kind in vars(errors).values()
     if isinstance(kind, type)
@@ -56,20 +56,22 @@ class StreamReader:
         self._partial_line = bytearray()
 
     def feed(self, data: bytes) -> Iterator[Event]:
+        """Yield the events that these bytes complete. An error event is raised."""
         *line_ends, rest = data.split(b"\n")
         for line_end in line_ends:
-            self._keep(line_end)
+            self._buffer(line_end)
             line = bytes(self._partial_line)
             self.drop_partial_line()
             self.lines_read += 1
             if line.strip() and (event := self._read(line)):
                 yield event
-        self._keep(rest)
+        self._buffer(rest)
 
     def drop_partial_line(self) -> None:
+        """Forget an unfinished line, which a new connection will send again."""
         self._partial_line.clear()
 
-    def _keep(self, part: bytes) -> None:
+    def _buffer(self, part: bytes) -> None:
         if len(self._partial_line) + len(part) > MAX_LINE_BYTES:
             raise BrokenStreamError(f"a line of the stream is over {MAX_LINE_BYTES} bytes")
         self._partial_line += part
@@ -80,19 +82,21 @@ class StreamReader:
             kind = fields["type"]
             if kind == "error":
                 self.ended = True
-                raise _described_error(fields["error"])
+                raise _rebuild_error(fields["error"])
             if kind == "delta" and fields.get("logprobs"):
                 fields["logprobs"] = [_with_pieces(entry) for entry in fields["logprobs"]]
-            event: Event | None = _SHAPES[kind].validate_python(fields) if kind in _SHAPES else None
+            event: Event | None = (
+                _EVENT_PARSERS[kind].validate_python(fields) if kind in _EVENT_PARSERS else None
+            )
         except (ValueError, LookupError, TypeError):
             text = line[:100].decode(errors="replace")
             raise BrokenStreamError(f"a line of the stream is no event: {shown(text)}") from None
         # A ping has no `seq`. A kind that a newer server adds may have one, and is only counted.
         if event or "seq" in fields:
-            self._follow(fields.get("seq"), event)
+            self._check_order(fields.get("seq"), event)
         return event
 
-    def _follow(self, seq: object, event: Event | None) -> None:
+    def _check_order(self, seq: object, event: Event | None) -> None:
         if seq != self.next_seq:
             raise BrokenStreamError(f"event {shown(seq)} came where {self.next_seq} was due")
         if self.ended or isinstance(event, Start) != (seq == 0):
@@ -113,7 +117,7 @@ class StreamReader:
 def http_error(status: int, body: bytes) -> TokenlineError:
     """The error that the server raised, or one that quotes what a gateway answered."""
     try:
-        error = _described_error(from_json(body)["error"], status)
+        error = _rebuild_error(from_json(body)["error"], status)
     except (ValueError, LookupError, TypeError):
         text = " ".join(body[:400].decode(errors="replace").split())
         error = TokenlineError(f"the server answered {status}: {shown(text)}", code="http_error")
@@ -121,11 +125,15 @@ def http_error(status: int, body: bytes) -> TokenlineError:
     return error
 
 
-def _described_error(detail: Any, status: int | None = None) -> TokenlineError:
+def _rebuild_error(detail: Any, status: int | None = None) -> TokenlineError:
     message, code = str(detail["message"]), str(detail["code"])
-    # An error event has no status.
-    alike = [k for k in _ERRORS if (k.status == status if status else k.type == detail["type"])]
-    kind = next((k for k in alike if k.code == code), alike[0] if alike else TokenlineError)
+    # An error event has no status, so its class is found by its type.
+    candidates = [
+        k for k in _ERROR_CLASSES if (k.status == status if status else k.type == detail["type"])
+    ]
+    kind = next(
+        (k for k in candidates if k.code == code), candidates[0] if candidates else TokenlineError
+    )
     param = detail.get("param")
     return kind(message, param=None if param is None else str(param), code=code)
 

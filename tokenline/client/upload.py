@@ -8,10 +8,10 @@ from pathlib import Path
 
 from tokenline.errors import AdapterError, shown
 
-Progress = Callable[[int, int], object]  # bytes sent, and bytes in all
+ProgressCallback = Callable[[int, int], object]  # bytes sent, and bytes in all
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # the first that exists is sent
-# With those, all that the server reads. A trainer's checkpoints and optimizer state stay here.
+# The other files that the server reads. A trainer's checkpoints and optimizer state are not sent.
 TOKENIZER_PATTERNS = (
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
@@ -25,23 +25,26 @@ TOKENIZER_PATTERNS = (
     "vocab.*",
 )
 _CHUNK_BYTES = 1 << 20
-_END = bytes(2 * tarfile.BLOCKSIZE)
+_END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 
 
 class FolderTar:
-    """Knows its size before it reads a file. Links are followed, as the hub's cache has them."""
+    """Streams an adapter's files as a tar, whose size is known before any file is read.
 
-    def __init__(self, folder: Path, progress: Progress | None) -> None:
+    Links are followed, because the hub's cache is made of them.
+    """
+
+    def __init__(self, folder: Path, progress: ProgressCallback | None) -> None:
         self._progress = progress
         self._files: list[tuple[Path, os.stat_result, bytes]] = []
-        self.size_bytes = len(_END)
+        self.size_bytes = len(_END_OF_ARCHIVE)
         try:
             for path in _adapter_files(folder):
-                facts = path.stat()
+                stat = path.stat()
                 member = tarfile.TarInfo(path.relative_to(folder).as_posix())
-                member.size = facts.st_size
+                member.size = stat.st_size
                 header = member.tobuf()
-                self._files.append((path, facts, header))
+                self._files.append((path, stat, header))
                 self.size_bytes += len(header) + member.size + len(_padding(member.size))
         except OSError as error:
             raise _unreadable(error) from None
@@ -65,21 +68,21 @@ class FolderTar:
             self._progress(sent_bytes, self.size_bytes)
 
     def _read(self) -> Iterator[bytes]:
-        """An error ends the body early, so the server takes none of it."""
+        """Yield the tar's bytes. An error ends the body early, so the server keeps none of it."""
         try:
-            for path, facts, header in self._files:
+            for path, stat, header in self._files:
                 yield header
                 with path.open("rb") as file:
-                    for start in range(0, facts.st_size, _CHUNK_BYTES):
-                        yield file.read(min(_CHUNK_BYTES, facts.st_size - start))
-                yield _padding(facts.st_size)
+                    for start in range(0, stat.st_size, _CHUNK_BYTES):
+                        yield file.read(min(_CHUNK_BYTES, stat.st_size - start))
+                yield _padding(stat.st_size)
             for path, before, _ in self._files:
                 now = path.stat()
                 if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
                     raise AdapterError(f"{shown(path.name)} changed while it was being sent")
         except OSError as error:
             raise _unreadable(error) from None
-        yield _END
+        yield _END_OF_ARCHIVE
 
 
 def _adapter_files(folder: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""An endpoint as people write it."""
+"""Turns an endpoint, as people write it, into the server's base URL."""
 
 from urllib.parse import urlsplit
 
@@ -8,7 +8,7 @@ DEFAULT_ENDPOINT = "http://127.0.0.1:3000"
 
 
 def base_url(endpoint: str) -> str:
-    """With a scheme, and without the `/v1` that OpenAI's clients want at the end."""
+    """Add a missing scheme, and drop the `/v1` that OpenAI's clients want at the end."""
     url = endpoint.strip() if "://" in endpoint else f"http://{endpoint.strip()}"
     try:
         parts = urlsplit(url)

@@ -11,21 +11,24 @@ import torch
 import transformers
 from torch import Tensor
 
-from tokenline.check.served import Sample, Subject
+from tokenline.check.generate import Sample, Variant
 from tokenline.layout import import_part
 from tokenline.settings import Settings
 
 # The spellings of the language model in adapters of image-and-text models.
-_NESTED = r"(model\.)?(language_model|text_model)\.(model\.)?"
+_LANGUAGE_MODEL_PREFIX = r"(model\.)?(language_model|text_model)\.(model\.)?"
 
 
 def expected_logprobs(
-    settings: Settings, folder: Path, subject: Subject, dtype: str
+    settings: Settings, folder: Path, variant: Variant, dtype: str
 ) -> Iterator[Tensor]:
-    """[len(output_ids), vocab] for each sample. The model is loaded anew, as peft changes it."""
-    network, config = _load(settings, folder, subject, dtype)
+    """Yield each sample's logprobs, as [len(output_ids), vocab].
+
+    The model is loaded again for each variant, because peft changes it in place.
+    """
+    network, config = _load(settings, folder, variant, dtype)
     known: dict[tuple[tuple[int, ...], ...], Tensor] = {}
-    for sample in subject.samples:
+    for sample in variant.samples:
         key = sample.prompt_ids, sample.output_ids
         if key not in known:
             with torch.inference_mode():
@@ -41,15 +44,17 @@ def is_widened(settings: Settings, folder: Path) -> bool:
     return widened.quantized_checkpoint(folder, config) is not None
 
 
-def _load(settings: Settings, folder: Path, subject: Subject, dtype: str) -> tuple[Any, Any]:
+def _load(settings: Settings, folder: Path, variant: Variant, dtype: str) -> tuple[Any, Any]:
     networks = import_part("runners.networks")
     trust = {"trust_remote_code": settings.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(folder, **trust)
     adapter, is_nested = None, False
-    if subject.adapter:
-        adapter = str(import_part("adapters.sources").fetch(settings.adapters[subject.adapter]))
+    if variant.adapter:
+        adapter = str(import_part("adapters.sources").fetch(settings.adapters[variant.adapter]))
         names = peft.load_peft_weights(adapter, device="cpu")
-        is_nested = any(re.match(rf"base_model\.model\.{_NESTED}", name) for name in names)
+        is_nested = any(
+            re.match(rf"base_model\.model\.{_LANGUAGE_MODEL_PREFIX}", name) for name in names
+        )
     auto_class = networks.auto_class(config, whole=is_nested)
     widened = import_part("runners.pytorch.checkpoints.network")
     if checkpoint := widened.quantized_checkpoint(folder, config):
@@ -59,10 +64,10 @@ def _load(settings: Settings, folder: Path, subject: Subject, dtype: str) -> tup
             folder, dtype=dtype, device_map=_device_map(settings), weights_only=True, **trust
         )
     if adapter:
-        if subject.vocab_size > network.get_input_embeddings().num_embeddings:
-            network.resize_token_embeddings(subject.vocab_size, mean_resizing=False)
+        if variant.vocab_size > network.get_input_embeddings().num_embeddings:
+            network.resize_token_embeddings(variant.vocab_size, mean_resizing=False)
         is_multimodal = is_nested or networks.is_multimodal(config)
-        _add_adapter(network, adapter, networks.decoder_name(network) if is_multimodal else None)
+        _load_adapter(network, adapter, networks.decoder_name(network) if is_multimodal else None)
     return network.eval(), config
 
 
@@ -74,13 +79,13 @@ def _device_map(settings: Settings) -> Any:
     return {"": "cpu" if settings.device == "auto" else settings.device}
 
 
-def _add_adapter(network: Any, folder: str, decoder: str | None) -> None:
-    """peft puts its layers into `network`. `decoder` is where a multimodal model's text is."""
+def _load_adapter(network: Any, folder: str, decoder: str | None) -> None:
+    """Put peft's layers into `network`. `decoder` names a multimodal model's language model."""
     renames = {}
     if decoder:
         renames = {
             r"^language_model\.lm_head\.": "lm_head.",
-            rf"^{_NESTED}": f"{decoder}.",
+            rf"^{_LANGUAGE_MODEL_PREFIX}": f"{decoder}.",
             r"^model\.(?=layers\.|embed_tokens\.|norm\.)": f"{decoder}.",
         }
     model = peft.PeftModel(network, peft.PeftConfig.from_pretrained(folder))
@@ -103,18 +108,18 @@ def _logits(network: Any, config: Any, sample: Sample) -> Tensor:
             generation.forced_bos_token_id,
         ]
         decoder_ids = [token for token in first if token is not None] + output[:-1]
-        return _last_rows(network, len(output), input_ids=prompt, decoder_input_ids=decoder_ids)
+        return _last_logits(network, len(output), input_ids=prompt, decoder_input_ids=decoder_ids)
     ids = prompt + output[:-1]
-    logits = _last_rows(network, len(output), input_ids=ids)
+    logits = _last_logits(network, len(output), input_ids=ids)
     # LongRoPE rotates by the length of the pass, so tokens from before its switch need their own.
     switch = import_part("runners.pytorch.architecture").rope_switch(config)
     if switch and len(prompt) <= switch < len(ids):
         count = switch - len(prompt) + 1
-        logits[:count] = _last_rows(network, count, input_ids=ids[:switch])
+        logits[:count] = _last_logits(network, count, input_ids=ids[:switch])
     return logits
 
 
-def _last_rows(network: Any, count: int, **ids: list[int]) -> Tensor:
+def _last_logits(network: Any, count: int, **ids: list[int]) -> Tensor:
     inputs: dict[str, Any] = {
         name: torch.tensor([values], device=network.device) for name, values in ids.items()
     }

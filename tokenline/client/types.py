@@ -1,4 +1,4 @@
-"""What a program gives to `Client` and `LLM`, and what it gets back from both."""
+"""The request fields that `Client` and `LLM` take, and the events and replies that they return."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -53,11 +53,11 @@ class Fields(TypedDict, total=False):
 
 
 def encode_body(prompt: Prompt, fields: Fields) -> bytes:
-    """ASCII, so that even text with a lone surrogate reaches the check that names it."""
-    return json.dumps({"prompt": prompt, **fields}, default=_plain).encode()
+    """The request as JSON. It is ASCII, so that a lone surrogate reaches the server's check."""
+    return json.dumps({"prompt": prompt, **fields}, default=_as_json_type).encode()
 
 
-def _plain(value: object) -> object:
+def _as_json_type(value: object) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
@@ -96,7 +96,7 @@ class Reply:
 
     @property
     def text(self) -> str:
-        """Of the first choice."""
+        """The text of the first choice."""
         return self.choices[0].text
 
     @classmethod

@@ -15,12 +15,12 @@ from tokenline.cli.common import (
     ApiKey,
     Endpoint,
     Timeout,
-    complain,
     connect,
+    escape_controls,
     fail,
-    harmless,
+    print_notice,
 )
-from tokenline.client.shapes import Event, Fields
+from tokenline.client.types import Event, Fields
 from tokenline.client.url import DEFAULT_ENDPOINT
 from tokenline.errors import BadRequestError, shown
 from tokenline.events import Delta
@@ -52,20 +52,20 @@ def query(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Ask once, and print the answer as it streams."""
-    text = _paragraphs(None if prompt == "-" else prompt, _piped_text())
+    text = _join_paragraphs(None if prompt == "-" else prompt, _read_piped_text())
     if not text:
         fail("give a prompt, as an argument or through a pipe")
     fields = Fields(adapter=adapter, max_tokens=max_tokens, temperature=temperature, seed=seed)
     with connect(endpoint, api_key, timeout) as client:
         if not raw:
             try:
-                messages = [*_opening(system), {"role": "user", "content": text}]
-                _show(client.stream(**(fields | Fields(messages=messages))), [])
+                messages = [*_system_messages(system), {"role": "user", "content": text}]
+                _print_stream(client.stream(**(fields | Fields(messages=messages))), [])
                 return
             except BadRequestError as error:
                 if error.code != "no_chat_template":
                     raise
-        _show(client.stream(_paragraphs(system, text), **fields), [])
+        _print_stream(client.stream(_join_paragraphs(system, text), **fields), [])
 
 
 def chat(
@@ -80,62 +80,66 @@ def chat(
 ) -> None:
     """Hold a conversation. Ctrl-C stops an answer, and /help lists the commands."""
     fields = Fields(adapter=adapter, max_tokens=max_tokens, temperature=temperature, seed=seed)
-    history = _opening(system)
+    history = _system_messages(system)
     with connect(endpoint, api_key, timeout) as client:
         client.list_adapters()  # find a wrong address or key before anything is typed
-        while (line := _next_line()) != "/exit":
+        while (line := _read_line()) != "/exit":
             command, _, name = line.partition(" ")
             if line == "/clear":
-                history = _opening(system)
+                history = _system_messages(system)
             elif command in ("/help", "/?"):
                 typer.echo(CHAT_HELP, err=True)
             elif command == "/adapter":
                 names = [entry.name for entry in client.list_adapters()]
                 if (name := name.strip()) and name not in names:
                     served = ", ".join(names) or "none"
-                    complain(f"there is no adapter named {shown(name)}; the server has {served}")
+                    print_notice(
+                        f"there is no adapter named {shown(name)}; the server has {served}"
+                    )
                 else:
                     fields["adapter"] = name or None
             elif re.fullmatch(r"/[A-Za-z]+", line):  # "/etc/hosts" and "/think Why?" are text
-                complain(f"{line} is not a command; /help lists them")
+                print_notice(f"{line} is not a command; /help lists them")
             elif line:
                 messages = [*history, {"role": "user", "content": line}]
                 pieces: list[str] = []
                 try:
                     with contextlib.suppress(KeyboardInterrupt):
-                        _show(client.stream(**(fields | Fields(messages=messages))), pieces)
+                        _print_stream(client.stream(**(fields | Fields(messages=messages))), pieces)
                     history = [*messages, {"role": "assistant", "content": "".join(pieces)}]
                 except BadRequestError as error:
                     if error.code != "context_length_exceeded":
                         raise
-                    complain(f"{error.message}; /clear starts anew")
+                    print_notice(f"{error.message}; /clear starts anew")
 
 
-def _show(events: Generator[Event, None, None], pieces: list[str]) -> None:
-    """Print the text as it comes, and keep it in `pieces`, which outlives an interruption."""
+def _print_stream(events: Generator[Event, None, None], pieces: list[str]) -> None:
+    """Print the text as it comes. It is also added to `pieces`, so Ctrl-C does not lose it."""
     try:
         with contextlib.closing(events):
             for delta in (event for event in events if isinstance(event, Delta)):
                 if delta.reasoning:
-                    typer.secho(harmless(delta.reasoning), dim=True, nl=False, err=True)
+                    typer.secho(escape_controls(delta.reasoning), dim=True, nl=False, err=True)
                 if delta.text:
                     pieces.append(delta.text)
-                    sys.stdout.write(harmless(delta.text) if sys.stdout.isatty() else delta.text)
+                    sys.stdout.write(
+                        escape_controls(delta.text) if sys.stdout.isatty() else delta.text
+                    )
                     sys.stdout.flush()
     finally:
         if pieces and not pieces[-1].endswith("\n"):
             print(flush=True)
 
 
-def _opening(system: str | None) -> list[dict[str, str]]:
+def _system_messages(system: str | None) -> list[dict[str, str]]:
     return [{"role": "system", "content": system}] if system else []
 
 
-def _paragraphs(*texts: str | None) -> str:
+def _join_paragraphs(*texts: str | None) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _piped_text() -> str:
+def _read_piped_text() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
     try:
@@ -144,7 +148,8 @@ def _piped_text() -> str:
         fail(f"the piped text is not UTF-8 at byte {error.start}")
 
 
-def _next_line() -> str:
+def _read_line() -> str:
+    """The user's next line, or `/exit` at the end of the input."""
     is_typed = sys.stdin.isatty()
     if is_typed:
         with contextlib.suppress(ImportError):

@@ -27,7 +27,7 @@ _THINGS = ("lamps", "maps", "barrels", "violins", "ladders", "letters", "clocks"
 
 @dataclass(frozen=True)
 class Sample:
-    """One greedy reply, with the likeliest tokens at each of its places."""
+    """One greedy reply, with the likeliest tokens at each position."""
 
     prompt_ids: tuple[int, ...]
     output_ids: tuple[int, ...]
@@ -37,7 +37,7 @@ class Sample:
 
 
 @dataclass
-class Subject:
+class Variant:
     """The base model or one adapter. Its last sample ran alone, and the others in the batch."""
 
     adapter: str | None
@@ -46,41 +46,41 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Served:
-    """All that is kept of a runner once it has stopped."""
+class RunnerOutput:
+    """What the runner generated. It is kept after the runner has stopped."""
 
-    path: str
-    subjects: list[Subject]
+    description: str  # of the back end and precision that ran
+    variants: list[Variant]
     batch_seconds: float
 
 
-async def run_prompts(settings: Settings, folder: Path, long_prompt_tokens: int) -> Served:
-    """Run every subject's prompts in one batch, then its longest again, from the prefix cache."""
+async def run_prompts(settings: Settings, folder: Path, long_prompt_tokens: int) -> RunnerOutput:
+    """Run every variant's prompts in one batch, then its longest again, from the prefix cache."""
     runner = layout.make_runner(settings, settings.runner_config(folder))
     engine = Engine(settings.model_copy(update={"model": str(folder)}))
     await engine.start(runner)
     try:
-        subjects = [Subject(None, engine.info.vocab_size)]
+        variants = [Variant(None, engine.info.vocab_size)]
         for name in settings.adapters:
             async with engine.adapters.use(name) as held:
-                subjects.append(Subject(name, held.vocab_size))
+                variants.append(Variant(name, held.vocab_size))
         prompts = _prompts(engine, long_prompt_tokens)
-        batch = [(subject, ids) for subject in subjects for ids in prompts]
+        batch = [(variant, ids) for variant in variants for ids in prompts]
         # Only an adapter that adds tokens has an embedding for its last id.
         batch += [
-            (subject, (*prompts[0][:-1], subject.vocab_size - 1))
-            for subject in subjects
-            if subject.vocab_size > engine.info.vocab_size
+            (variant, (*prompts[0][:-1], variant.vocab_size - 1))
+            for variant in variants
+            if variant.vocab_size > engine.info.vocab_size
         ]
         began = time.perf_counter()
-        samples = await asyncio.gather(*(_sample(engine, runner, *each) for each in batch))
+        samples = await asyncio.gather(*(_generate(engine, runner, *each) for each in batch))
         seconds = time.perf_counter() - began
-        for (subject, _), sample in zip(batch, samples, strict=True):
-            subject.samples.append(sample)
-        for subject in subjects:
-            subject.samples.append(await _sample(engine, runner, subject, prompts[-1]))
-        # Only our own runner has more than one path.
-        return Served(getattr(runner, "description", "vLLM"), subjects, seconds)
+        for (variant, _), sample in zip(batch, samples, strict=True):
+            variant.samples.append(sample)
+        for variant in variants:
+            variant.samples.append(await _generate(engine, runner, variant, prompts[-1]))
+        # Only the PyTorch runner describes itself.
+        return RunnerOutput(getattr(runner, "description", "vLLM"), variants, seconds)
     finally:
         await engine.stop()
 
@@ -105,17 +105,17 @@ def _prompts(engine: Engine, long_prompt_tokens: int) -> list[tuple[int, ...]]:
     return [*(ids[:room] for ids in short), long[:length]]
 
 
-async def _sample(
-    engine: Engine, runner: Runner, subject: Subject, prompt_ids: tuple[int, ...]
+async def _generate(
+    engine: Engine, runner: Runner, variant: Variant, prompt_ids: tuple[int, ...]
 ) -> Sample:
     async with contextlib.AsyncExitStack() as stack:
         digest = None
-        if subject.adapter:
-            digest = (await stack.enter_async_context(engine.adapters.use(subject.adapter))).digest
+        if variant.adapter:
+            digest = (await stack.enter_async_context(engine.adapters.use(variant.adapter))).digest
         job = Job(
             prompt_ids=prompt_ids,
             max_tokens=_output_tokens(engine),
-            sampling=Sampling(temperature=0, logprobs=min(TOP_TOKENS, subject.vocab_size)),
+            sampling=Sampling(temperature=0, logprobs=min(TOP_TOKENS, variant.vocab_size)),
             adapter=digest,
         )
         await runner.check(job)
