@@ -1,4 +1,4 @@
-"""Reads what a GGUF file says of itself, and trusts none of its counts.
+"""Parses the header of a GGUF file, and checks every count and offset in it.
 
 The `gguf` package's reader makes an array for each token, which takes it many seconds.
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
 # Each is many times what any real model needs.
 _MAX_HEADER_BYTES = 256 << 20
@@ -18,8 +18,19 @@ _MAX_ENTRIES = 1 << 16
 _MAX_ITEMS = 1 << 22
 _MAX_DIMENSIONS = 4
 
-_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # by type
-_FLOAT32, _STRING, _ARRAY = 6, 8, 9
+_STRUCT_FORMATS: dict[int, str] = {
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.BOOL: "?",
+}
 _LENGTH = struct.Struct("<Q")
 
 
@@ -28,7 +39,7 @@ class GgufError(Exception):
 
 
 class StoredTensor(NamedTuple):
-    """Where a tensor is, and in which form."""
+    """Where a tensor lies in a file, with its GGML type and its shape."""
 
     path: Path
     start: int  # in bytes
@@ -37,11 +48,11 @@ class StoredTensor(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        numbers, size = GGML_QUANT_SIZES[self.kind]
-        return math.prod(self.shape) // numbers * size
+        block_weights, block_bytes = GGML_QUANT_SIZES[self.kind]
+        return math.prod(self.shape) // block_weights * block_bytes
 
     def floats(self) -> list[float]:
-        """The values of a small tensor in float32."""
+        """Read a small float32 tensor, such as the factors of a RoPE."""
         if self.kind != GGMLQuantizationType.F32 or self.size_bytes > _MAX_ITEMS:
             raise GgufError("its rope factors are not a short list in float32")
         values = np.fromfile(self.path, "<f4", math.prod(self.shape), offset=self.start)
@@ -56,14 +67,14 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path) -> Header:
-    """Raises `GgufError` unless the file holds all that its header promises."""
+    """Parse a header. Raise `GgufError` unless the file holds all that the header promises."""
     with path.open("rb") as file:
-        _check_start(path, file.read(24))
+        _check_magic(path, file.read(24))
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _Reader(path, data).read()
+            return _HeaderParser(path, data).read()
 
 
-def _check_start(path: Path, start: bytes) -> None:
+def _check_magic(path: Path, start: bytes) -> None:
     if not start:
         raise GgufError(f"{path.name} is empty")
     if start.startswith(b"version https://git-lfs"):
@@ -74,14 +85,16 @@ def _check_start(path: Path, start: bytes) -> None:
         raise GgufError(f"{path.name} is not a GGUF file; for another format, name its folder")
 
 
-class _Reader:
+class _HeaderParser:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._at = path, data, len(b"GGUF")
+        self._path = path
+        self._data = data
+        self._position = len(b"GGUF")
         self._end = min(len(data), _MAX_HEADER_BYTES)
 
     def read(self) -> Header:
         version = self._number("I")
-        if version and not version & 0xFFFF:
+        if version and not version & 0xFFFF:  # a small number with its bytes swapped
             raise GgufError(f"{self._path.name} is for big-endian machines")
         if version not in (2, 3):
             raise GgufError(f"{self._path.name} is of GGUF version {version}, not 2 or 3")
@@ -93,15 +106,15 @@ class _Reader:
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
             raise self._damaged("its alignment is not a positive number")
-        base = self._at + -self._at % alignment
-        tensors = {name: each._replace(start=base + each.start) for name, each in listed}
+        data_start = math.ceil(self._position / alignment) * alignment
+        tensors = {name: info._replace(start=data_start + info.start) for name, info in listed}
         if len(tensors) < len(listed):
             raise self._damaged("two of its tensors have one name")
         end = 0
-        for each in sorted(tensors.values(), key=lambda each: each.start):
-            if each.start < end:
+        for tensor in sorted(tensors.values(), key=lambda tensor: tensor.start):
+            if tensor.start < end:
                 raise self._damaged("its tensors overlap")
-            end = each.start + each.size_bytes
+            end = tensor.start + tensor.size_bytes
         if end > len(self._data):
             raise GgufError(
                 f"{self._path.name} is cut short: it has {len(self._data):,} of {end:,} bytes"
@@ -122,22 +135,22 @@ class _Reader:
         return name, StoredTensor(self._path, start, kind, shape)
 
     def _value(self, kind: int) -> Any:
-        if kind == _STRING:
+        if kind == GGUFValueType.STRING:
             return self._string()
-        if kind != _ARRAY:
+        if kind != GGUFValueType.ARRAY:
             number = self._number(self._format(kind))
             # The shortest decimal that rounds to it, which is what the model's config had.
-            return float(str(np.float32(number))) if kind == _FLOAT32 else number
+            return float(str(np.float32(number))) if kind == GGUFValueType.FLOAT32 else number
         kind, count = self._number("I"), self._count("items in a list", _MAX_ITEMS)
-        if kind == _STRING:
+        if kind == GGUFValueType.STRING:
             return [self._string() for _ in range(count)]
         layout = struct.Struct(f"<{count}{self._format(kind)}")
         return list(layout.unpack(self._take(layout.size)))
 
     def _format(self, kind: int) -> str:
-        if kind not in _NUMBERS:
+        if kind not in _STRUCT_FORMATS:
             raise self._damaged(f"a value has the type {kind}")
-        return _NUMBERS[kind]
+        return _STRUCT_FORMATS[kind]
 
     def _count(self, what: str, limit: int) -> int:
         count: int = self._number("Q")
@@ -152,12 +165,12 @@ class _Reader:
         return self._take(_LENGTH.unpack(self._take(8))[0]).decode(errors="replace")
 
     def _take(self, size: int) -> bytes:
-        start, self._at = self._at, self._at + size
-        if self._at > self._end:
-            if self._at > _MAX_HEADER_BYTES:
-                raise self._damaged(f"it claims a header of {self._at:,} bytes or more")
+        start, self._position = self._position, self._position + size
+        if self._position > self._end:
+            if self._position > _MAX_HEADER_BYTES:
+                raise self._damaged(f"it claims a header of {self._position:,} bytes or more")
             raise GgufError(f"{self._path.name} is cut short: it ends inside its header")
-        return self._data[start : self._at]
+        return self._data[start : self._position]
 
     def _damaged(self, how: str) -> GgufError:
         return GgufError(f"{self._path.name} is damaged: {how}")

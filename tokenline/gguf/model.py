@@ -1,4 +1,4 @@
-"""The parts of one GGUF as a whole, with its metadata checked as it is read."""
+"""Reads the files of one GGUF as a whole, and checks each metadata value as it is read."""
 
 import math
 from collections.abc import Sequence
@@ -13,13 +13,16 @@ T = TypeVar("T")
 _MAX_SIZE = 1 << 25  # of a width, a count or a context
 
 
-class Model:
-    """A language model's metadata and tensors. In a key, `{}` stands for the architecture."""
+class GgufModel:
+    """A language model's metadata and its table of tensors, from all the parts of its GGUF.
+
+    In a metadata key, `{}` stands for the architecture. A missing or absurd value is a `GgufError`.
+    """
 
     def __init__(self, parts: Sequence[Path]) -> None:
         headers = [read_header(path) for path in parts]
         self._metadata = headers[0].metadata
-        self.tensors = {name: each for header in headers for name, each in header.tensors.items()}
+        self.tensors = {name: info for header in headers for name, info in header.tensors.items()}
         self.architecture = ""
         for index, (path, header) in enumerate(zip(parts, headers, strict=True)):
             number, count = (header.metadata.get(f"split.{key}", 0) for key in ("no", "count"))
@@ -30,13 +33,13 @@ class Model:
                 )
         if self.get("split.tensors.count", len(self.tensors)) != len(self.tensors):
             raise GgufError("its parts do not belong together")
-        self.architecture = self.need("general.architecture", str)
+        self.architecture = self.require("general.architecture", str)
         self._refuse_other_kinds()
 
     def __contains__(self, key: str) -> bool:
         return key.format(self.architecture) in self._metadata
 
-    def need(self, key: str, kind: type[T]) -> T:
+    def require(self, key: str, kind: type[T]) -> T:
         key = key.format(self.architecture)
         if key not in self._metadata:
             raise GgufError(f"its metadata has no {key}")
@@ -44,43 +47,44 @@ class Model:
         return value
 
     def get(self, key: str, default: T) -> T:
-        return self.need(key, type(default)) if key in self else default
+        return self.require(key, type(default)) if key in self else default
 
-    def items(self, key: str, kind: type[T]) -> list[T]:
-        """A list, or an empty one if the key is missing."""
+    def get_list(self, key: str, kind: type[T]) -> list[T]:
+        """Return a list, or an empty one if the key is missing."""
         values: list[Any] = self.get(key, [])
         if values and not isinstance(values[0], kind):  # a list has items of one type
             raise GgufError(f"its {key.format(self.architecture)} is not a list of {kind.__name__}")
         return values
 
     def size(self, key: str) -> int:
-        """A positive number. Of a list that has one for each layer, the largest."""
+        """Return a positive number. If each layer has its own, return the largest."""
         if (size := max(self.by_layer(key), default=0)) < 1:
             raise GgufError(f"its {key.format(self.architecture)} is {size}")
         return size
 
     def size_or(self, key: str, default: int) -> int:
+        """Like `size`, but return `default` if the key is missing or its value is 0."""
         return (max(self.by_layer(key)) if key in self else 0) or default
 
     def by_layer(self, key: str) -> list[int]:
-        """A number for each layer, whether the file has one or a list."""
+        """Return a number for each layer, whether the file has one number or a list."""
         name = key.format(self.architecture)
         if not isinstance(values := self._metadata.get(name), list):
-            return [self.need(key, int)] * self.num_layers
+            return [self.require(key, int)] * self.num_layers
         if len(values) < self.num_layers:
             raise GgufError(f"its {name} has fewer items than it has layers")
         return [_checked(name, value, int) for value in values[: self.num_layers]]
 
     @property
     def num_layers(self) -> int:
-        """Without those that only predict further tokens."""
-        count = self.need("{}.block_count", int) - self.get("{}.nextn_predict_layers", 0)
+        """The number of decoder layers, without those for multi-token prediction."""
+        count = self.require("{}.block_count", int) - self.get("{}.nextn_predict_layers", 0)
         if not 0 < count <= len(self.tensors):
             raise GgufError(f"it claims {count:,} layers, and has {len(self.tensors)} tensors")
         return count
 
-    def has(self, layer_tensor: str) -> list[bool]:
-        """For each layer, whether it has this tensor."""
+    def layers_have(self, layer_tensor: str) -> list[bool]:
+        """Return, for each layer, whether it has this tensor."""
         return [f"blk.{index}.{layer_tensor}" in self.tensors for index in range(self.num_layers)]
 
     def _refuse_other_kinds(self) -> None:
@@ -101,6 +105,7 @@ class Model:
 
 
 def _checked(key: str, value: Any, kind: type) -> Any:
+    """Return a metadata value as `kind`, if it has that type and a plausible size."""
     if kind in (float, bool) and isinstance(value, int):
         value = kind(value)
     if not isinstance(value, kind):

@@ -1,16 +1,16 @@
-"""transformers' rope parameters for a GGUF."""
+"""Builds transformers' `rope_parameters` from a GGUF's metadata."""
 
 import math
 from typing import Any
 
 from tokenline.errors import shown
 from tokenline.gguf.header import GgufError
-from tokenline.gguf.model import Model
+from tokenline.gguf.model import GgufModel
 
 Rope = dict[str, Any]
 
 
-def read_rope(model: Model) -> Rope:
+def read_rope(model: GgufModel) -> Rope:
     rope: Rope = {"rope_type": "default", "rope_theta": model.get("{}.rope.freq_base", 1e4)}
     kind = model.get("{}.rope.scaling.type", "linear")
     factor = model.get("{}.rope.scaling.factor", model.get("{}.rope.scale_linear", 0.0))
@@ -58,12 +58,13 @@ def read_rope(model: Model) -> Rope:
     }
 
 
-def _optional(model: Model, **keys: str) -> Rope:
-    return {name: model.need(key, float) for name, key in keys.items() if key in model}
+def _optional(model: GgufModel, **keys: str) -> Rope:
+    return {name: model.require(key, float) for name, key in keys.items() if key in model}
 
 
-def partial_rope(rope: Rope, turned: int, head_dim: int) -> Rope:
-    """transformers rounds the product down, so the share must not be the least bit short."""
-    share = turned / head_dim
-    is_short = int(head_dim * share) < turned
+def partial_rope(rope: Rope, rotary_dim: int, head_dim: int) -> Rope:
+    """Return `rope` for heads of which only the first `rotary_dim` features are rotated."""
+    share = rotary_dim / head_dim
+    # transformers rounds `head_dim * share` down, so a rounding error could lose a feature.
+    is_short = int(head_dim * share) < rotary_dim
     return rope | {"partial_rotary_factor": math.nextafter(share, 2) if is_short else share}

@@ -1,6 +1,7 @@
-"""A GGUF's tensors under transformers' names, each with what undoes the converter's changes.
+"""Builds the index of a GGUF's tensors, under transformers' names.
 
-The result is the index that `runners/pytorch/checkpoints/gguf.py` reads, which explains its fields.
+llama.cpp's converter fuses, reorders or shifts some tensors, and the index says how to undo that.
+`runners/pytorch/checkpoints/gguf.py` reads it, and explains its fields.
 """
 
 import re
@@ -10,11 +11,11 @@ from typing import Any
 from tokenline.errors import shown
 from tokenline.gguf.config import Config
 from tokenline.gguf.header import GgufError, StoredTensor
-from tokenline.gguf.model import Model
+from tokenline.gguf.model import GgufModel
 
 _IN_CONFIG = {"rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"}
 _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.+)")
-_OUTER = {
+_OUTSIDE_LAYERS = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
     "output": "lm_head",
@@ -23,7 +24,7 @@ _OUTER = {
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
 }
-# A key is a module, or a single tensor.
+# A key names a module, or a single tensor.
 _LAYER = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
@@ -74,7 +75,7 @@ _QWEN3_5 = {
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
 }
 # What an architecture adds to `_LAYER`, or names otherwise.
-_OWN = {
+_LAYER_BY_ARCHITECTURE = {
     "gemma3": _GEMMA3,
     "gemma4": _GEMMA4,
     "gpt-oss": {"attn_sinks.weight": "self_attn.sinks", "ffn_gate_inp": "mlp.router"},
@@ -95,33 +96,33 @@ _OWN = {
     "qwen35": _QWEN3_5,
     "qwen35moe": _QWEN3_5,
 }
-# In these, the two rows that rope turns together are stored side by side.
-_PAIRED = {"granite", "llama", "mistral3", "smollm3"}
+# In these, the two rows that RoPE rotates together are stored side by side.
+_INTERLEAVED_ROPE = {"granite", "llama", "mistral3", "smollm3"}
 
 
-def index_tensors(model: Model, config: Config) -> dict[str, dict[str, Any]]:
+def index_tensors(model: GgufModel, config: Config) -> dict[str, dict[str, Any]]:
     return {
         name: {
             "file": stored.path.name,
             "start": stored.start,
             "type": stored.kind.name,
             "shape": _shape(name, stored.shape),
-            **_changes(name, model.architecture, config),
+            **_converter_changes(name, model.architecture, config),
         }
         for name, stored in _renamed(model, config)
     }
 
 
-def _renamed(model: Model, config: Config) -> Iterator[tuple[str, StoredTensor]]:
-    in_layer = _LAYER | _OWN.get(model.architecture, {})
+def _renamed(model: GgufModel, config: Config) -> Iterator[tuple[str, StoredTensor]]:
+    in_layer = _LAYER | _LAYER_BY_ARCHITECTURE.get(model.architecture, {})
     for name, stored in model.tensors.items():
         if not (match := _IN_LAYER.fullmatch(name)):
             if name not in _IN_CONFIG:
-                yield _translate(name, _OUTER), stored
+                yield _translate(name, _OUTSIDE_LAYERS), stored
         elif (index := int(match[1])) < model.num_layers:
             for part, rows in _unfused(match[2], stored, index, config).items():
                 yield f"model.layers.{index}.{_translate(part, in_layer)}", rows
-        elif index >= model.need("{}.block_count", int):
+        elif index >= model.require("{}.block_count", int):
             raise GgufError(f"it has {shown(name)}, and only {model.num_layers} layers")
 
 
@@ -137,20 +138,21 @@ def _translate(name: str, names: dict[str, str]) -> str:
 def _unfused(
     name: str, stored: StoredTensor, layer: int, config: Config
 ) -> dict[str, StoredTensor]:
-    """The converter may put projections of one input below each other."""
-    (module, _, leaf), start, parts = name.partition("."), stored.start, {}
+    """Split a tensor in which the converter stacked several projections. Others stay whole."""
+    module, _, leaf = name.partition(".")
+    start = stored.start
+    parts = {}
     for part, rows in _fused_rows(module, stored.shape[0], layer, config).items():
         if rows < 1:
             raise GgufError(f"its {module} has the shape {stored.shape}")
-        parts[f"{part}.{leaf}"] = piece = stored._replace(
-            start=start, shape=(rows, *stored.shape[1:])
-        )
+        piece = stored._replace(start=start, shape=(rows, *stored.shape[1:]))
+        parts[f"{part}.{leaf}"] = piece
         start += piece.size_bytes
     return parts or {name: stored}
 
 
 def _fused_rows(module: str, rows: int, layer: int, config: Config) -> dict[str, int]:
-    """The rows of each module that is in this one. Empty if transformers has it in one piece."""
+    """Return the rows of each module that is fused into this one, or nothing if none is."""
     layer_type = config["layer_types"][layer] if "layer_types" in config else "full_attention"
     if layer_type == "linear_attention":
         gates = config["linear_num_value_heads"] * config["linear_value_head_dim"]
@@ -167,15 +169,16 @@ def _fused_rows(module: str, rows: int, layer: int, config: Config) -> dict[str,
 
 
 def _shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """With the dimensions of size 1 that the file leaves out."""
+    """Restore the dimensions of size 1 that the file leaves out."""
     if name.endswith((".conv1d.weight", ".conv.conv.weight")):
         return shape[0], 1, shape[-1]
     return (1, shape[-1]) if name.endswith(".shared_expert_gate.weight") else shape
 
 
-def _changes(name: str, architecture: str, config: Config) -> dict[str, Any]:
+def _converter_changes(name: str, architecture: str, config: Config) -> dict[str, Any]:
+    """Return the fields of the index that say what the converter did to a tensor."""
     module = name.removesuffix(".weight").removesuffix(".bias")
-    if architecture in _PAIRED and module.endswith((".q_proj", ".k_proj")):
+    if architecture in _INTERLEAVED_ROPE and module.endswith((".q_proj", ".k_proj")):
         return {"rows": (0, config["head_dim"] // 2, 2, 1)}
     if ".linear_attn." in name:
         return _delta_net_changes(module.rpartition(".")[2], config)
@@ -185,7 +188,10 @@ def _changes(name: str, architecture: str, config: Config) -> dict[str, Any]:
 
 
 def _delta_net_changes(module: str, config: Config) -> dict[str, Any]:
-    """The file has the first value head of each key head, then the second of each, and so on."""
+    """Describe the order of a gated delta layer's value heads.
+
+    The file has the first value head of each key head, then the second of each, and so on.
+    """
     key_heads, size = config["linear_num_key_heads"], config["linear_value_head_dim"]
     group = config["linear_num_value_heads"] // key_heads
     changes: dict[str, Any] = {"values": "negative_exp"} if module == "A_log" else {}
@@ -193,6 +199,8 @@ def _delta_net_changes(module: str, config: Config) -> dict[str, Any]:
         return changes
     if module in ("in_proj_qkv", "conv1d"):
         return {"rows": (2 * key_heads * config["linear_key_head_dim"], group, key_heads, size)}
-    if module in ("in_proj_z", "out_proj"):
-        return {"rows" if module == "in_proj_z" else "columns": (0, group, key_heads, size)}
+    if module == "in_proj_z":
+        return {"rows": (0, group, key_heads, size)}
+    if module == "out_proj":
+        return {"columns": (0, group, key_heads, size)}
     return changes | {"rows": (0, group, key_heads, 1)}

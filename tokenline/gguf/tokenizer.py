@@ -1,4 +1,4 @@
-"""The `tokenizers` library's form of a GGUF's vocabulary, with its special tokens and end ids."""
+"""Rebuilds a GGUF's tokenizer for the `tokenizers` library, with its special tokens and end ids."""
 
 from typing import Any
 
@@ -8,27 +8,32 @@ from tokenizers import Tokenizer as Backend
 
 from tokenline.errors import first_line, shown
 from tokenline.gguf.header import GgufError
-from tokenline.gguf.model import Model
-from tokenline.gguf.splits import SPLITS
+from tokenline.gguf.model import GgufModel
+from tokenline.gguf.pre_tokenizers import PRE_TOKENIZERS
 
 _SPACE = "▁"  # as SentencePiece writes it
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}  # to transformers' names
 # A GGUF has room for one end id, and models have several. So these are known by their spelling.
-_ENDS = {
+_END_TOKENS = {
     *("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>"),
     *("<|eot_id|>", "<|eom_id|>", "<|return|>", "<|call|>"),
     *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>"),
 }
-_MAX_PIECE = 512  # characters of a token that merges can make
+_MAX_PIECE_CHARS = 512  # of a token that merges can make
 
 
-class Tokenizer:
-    """A GGUF's tokenizer. Making one raises `GgufError` if it could not give the model's ids."""
+class GgufTokenizer:
+    """Turns a GGUF's vocabulary into the content of transformers' tokenizer files.
 
-    def __init__(self, model: Model) -> None:
-        self._model, self._kind = model, model.need("tokenizer.ggml.model", str)
-        self._tokens = model.items("tokenizer.ggml.tokens", str)
-        types = model.items("tokenizer.ggml.token_type", int) or [1] * len(self._tokens)
+    It raises `GgufError` for a vocabulary whose ids it could not reproduce.
+    """
+
+    def __init__(self, model: GgufModel) -> None:
+        self._model = model
+        self._kind = model.require("tokenizer.ggml.model", str)
+        self._tokens = model.get_list("tokenizer.ggml.tokens", str)
+        types = model.get_list("tokenizer.ggml.token_type", int)
+        types = types or [TokenType.NORMAL] * len(self._tokens)
         if not self._tokens or len(types) != len(self._tokens):
             raise GgufError(f"it has {len(self._tokens)} tokens, and types for {len(types)}")
         self._ids: dict[str, int] = {}
@@ -40,27 +45,28 @@ class Tokenizer:
                     self._added[token] = True
                 elif kind == TokenType.USER_DEFINED:
                     # The converter unmarks some of Gemma 4's special tokens, for its own parser.
-                    self._added[token] = token in _ENDS or "|" in token[1:2] + token[-2:-1]
+                    has_bar = "|" in (token[1:2], token[-2:-1])  # as in <|turn> and <turn|>
+                    self._added[token] = token in _END_TOKENS or has_bar
         by_role = {name: self._token_id(role) for role, name in _ROLES.items()}
-        self.special_ids = {name: each for name, each in by_role.items() if each is not None}
+        self.special_ids = {name: found for name, found in by_role.items() if found is not None}
 
     def __len__(self) -> int:
         return len(self._tokens)
 
     @property
     def end_ids(self) -> list[int]:
-        spelled = _ENDS & self._added.keys()
+        spelled = _END_TOKENS & self._added.keys()
         if "<|return|>" in spelled:  # in gpt-oss, <|end|> closes one message of a reply
             spelled.discard("<|end|>")
         stated = [self._token_id(role) for role in ("eos", "eot", "eom")]
         ids = [*stated, *sorted(self._ids[token] for token in spelled)]
-        return list(dict.fromkeys(each for each in ids if each is not None))
+        return list(dict.fromkeys(token_id for token_id in ids if token_id is not None))
 
     def config(self) -> dict[str, Any]:
-        """For `tokenizer_config.json`."""
+        """Return the content of `tokenizer_config.json`."""
         config: dict[str, Any] = {"tokenizer_class": "TokenizersBackend"}
         config |= {f"{name}_token": self._tokens[i] for name, i in self.special_ids.items()}
-        names = self._model.items("tokenizer.chat_templates", str)
+        names = self._model.get_list("tokenizer.chat_templates", str)
         keys = {"default": "tokenizer.chat_template"}
         keys |= {name: f"tokenizer.chat_template.{name}" for name in names if name.isidentifier()}
         templates = {name: text for name, key in keys.items() if (text := self._model.get(key, ""))}
@@ -70,8 +76,8 @@ class Tokenizer:
             config["chat_template"] = [{"name": k, "template": v} for k, v in templates.items()]
         return config
 
-    def backend(self) -> Backend:
-        """For `tokenizer.json`."""
+    def build(self) -> Backend:
+        """Return the tokenizer to save as `tokenizer.json`."""
         if self._kind == "gpt2":
             backend, adds_bos = self._byte_level()
         elif self._kind in ("llama", "gemma4"):
@@ -92,24 +98,25 @@ class Tokenizer:
                 for token, is_special in self._added.items()
             ]
         )
-        self._frame(backend, adds_bos)
+        self._set_post_processor(backend, adds_bos)
         return backend
 
     def _byte_level(self) -> tuple[Backend, bool]:
+        """Return a byte-level BPE, and whether its kind adds a BOS token by default."""
         name = self._model.get("tokenizer.ggml.pre", "default")
         if name == "default":
             raise GgufError("it does not name its pre-tokenizer; convert the model again")
-        if name not in SPLITS:
+        if name not in PRE_TOKENIZERS:
             raise GgufError(f"its pre-tokenizer, {shown(name)}, is not one that tokenline knows")
-        split = SPLITS[name]
-        backend = self._bpe(self._listed_merges(), ignore_merges=split.takes_whole_words)
-        if split.composes:
+        spec = PRE_TOKENIZERS[name]
+        backend = self._bpe(self._listed_merges(), ignore_merges=spec.ignore_merges)
+        if spec.normalizes_nfc:
             backend.normalizer = normalizers.NFC()
-        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
+        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in spec.patterns]
         spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spelling])
         backend.decoder = decoders.ByteLevel()
-        return backend, split.adds_bos
+        return backend, spec.adds_bos
 
     def _sentencepiece(self) -> Backend:
         merges = self._listed_merges() if self._kind == "gemma4" else self._merges_by_score()
@@ -137,7 +144,9 @@ class Tokenizer:
     def _listed_merges(self) -> list[tuple[str, str]]:
         if "tokenizer.ggml.merges" not in self._model:
             raise GgufError("its tokenizer has no merges")
-        pairs = (merge.partition(" ") for merge in self._model.items("tokenizer.ggml.merges", str))
+        pairs = (
+            merge.partition(" ") for merge in self._model.get_list("tokenizer.ggml.merges", str)
+        )
         merges = [(left, right) for left, _, right in pairs]
         for left, right in merges:
             if left + right not in self._ids:
@@ -145,11 +154,11 @@ class Tokenizer:
         return merges
 
     def _merges_by_score(self) -> list[tuple[str, str]]:
-        """SentencePiece joins the two neighbours that make the token with the best score."""
-        scores = self._model.items("tokenizer.ggml.scores", float) or [0.0] * len(self)
+        """Derive merges from scores: SentencePiece first joins the pair that scores best."""
+        scores = self._model.get_list("tokenizer.ggml.scores", float) or [0.0] * len(self)
         if len(scores) != len(self):
             raise GgufError(f"it has {len(self)} tokens, and scores for {len(scores)}")
-        pieces = {t for t in self._ids if t not in self._added and len(t) <= _MAX_PIECE}
+        pieces = {t for t in self._ids if t not in self._added and len(t) <= _MAX_PIECE_CHARS}
         return [
             (token[:cut], token[cut:])
             for token in sorted(pieces, key=lambda t: (-scores[self._ids[t]], self._ids[t]))
@@ -157,17 +166,20 @@ class Tokenizer:
             if token[:cut] in pieces and token[cut:] in pieces
         ]
 
-    def _frame(self, backend: Backend, adds_bos: bool) -> None:
-        """Set the tokens that go around a raw prompt."""
-        frame = {
+    def _set_post_processor(self, backend: Backend, adds_bos: bool) -> None:
+        """Set the special tokens that go around a raw prompt, which is `$A` in the template."""
+        added = {
             role: self.special_ids[role]
             for role, default in (("bos", adds_bos), ("eos", False))
             if role in self.special_ids
             and self._model.get(f"tokenizer.ggml.add_{role}_token", default)
         }
-        if frame:
-            tokens = [{"id": k, "ids": [i], "tokens": [self._tokens[i]]} for k, i in frame.items()]
-            order = [each for each in ("bos", "$A", "eos") if each == "$A" or each in frame]
+        if added:
+            tokens = [
+                {"id": role, "ids": [token_id], "tokens": [self._tokens[token_id]]}
+                for role, token_id in added.items()
+            ]
+            order = [part for part in ("bos", "$A", "eos") if part == "$A" or part in added]
             backend.post_processor = processors.TemplateProcessing(order, special_tokens=tokens)
 
     def _token_id(self, role: str) -> int | None:

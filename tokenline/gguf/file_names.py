@@ -7,7 +7,7 @@ from tokenline.errors import shown
 
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I)
 _NOT_A_MODEL = re.compile(r"mmproj|(^|[-_./])imatrix\.gguf$", re.I)
-_TYPE = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d|B?F16|F32|MXFP4)\w*(?=[-.]|$)", re.I)
+_QUANTIZATION_TAG = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d|B?F16|F32|MXFP4)\w*(?=[-.]|$)", re.I)
 _MAX_LISTED = 30
 
 
@@ -16,7 +16,7 @@ def is_gguf(name: str) -> bool:
 
 
 def parts_of(name: str, names: Collection[str]) -> list[str]:
-    """All parts of the GGUF that `name` is one of. Raises `LookupError` if `names` lacks one."""
+    """Return all parts of the GGUF that `name` belongs to, or raise `LookupError` for a gap."""
     if not (part := _PART.fullmatch(name)) or not int(part["count"]):
         return [name]
     count = int(part["count"])
@@ -27,7 +27,7 @@ def parts_of(name: str, names: Collection[str]) -> list[str]:
 
 
 def pick(names: Collection[str], tag: str | None) -> list[str]:
-    """The parts of the one model that `tag` names, or of the only one. Raises `LookupError`."""
+    """Return the parts of the model that `tag` names, or of the only one. Else `LookupError`."""
     files = sorted(filter(is_gguf, names))
     files = [name for name in files if not _NOT_A_MODEL.search(name)] or files
     models = {_stem(name): name for name in files}
@@ -42,12 +42,16 @@ def pick(names: Collection[str], tag: str | None) -> list[str]:
 
 
 def _stem(name: str) -> str:
+    """Return a file's name without its suffix and its part number."""
     part = _PART.fullmatch(name)
     return part["stem"] if part else name[: -len(".gguf")]
 
 
 def _matches(stems: Collection[str], tag: str) -> list[str]:
-    """Q4_K is not Q4_K_M, and F16 is not BF16. Q4_K_M is UD-Q4_K_M only if there is no other."""
+    """Return the stems that match `tag` most closely.
+
+    Q4_K does not match Q4_K_M, nor F16 BF16. Q4_K_M matches UD-Q4_K_M only if nothing else does.
+    """
     wanted = re.escape(_stem(tag) if is_gguf(tag) else tag)
     for start in ("^", "/", "(?<!UD)[-_.]", "-"):
         if found := [stem for stem in stems if re.search(f"{start}{wanted}$", stem, re.I)]:
@@ -56,9 +60,10 @@ def _matches(stems: Collection[str], tag: str) -> list[str]:
 
 
 def _choices(stems: Collection[str]) -> str:
-    """The shortest tag that picks each."""
+    """List, for an error message, the shortest tag that picks each model."""
     tags = []
     for stem in list(stems)[:_MAX_LISTED]:
-        kind = _TYPE.search(stem.rpartition("/")[2])
+        kind = _QUANTIZATION_TAG.search(stem.rpartition("/")[2])
         tags.append(kind[0] if kind and _matches(stems, kind[0]) == [stem] else stem)
-    return ", ".join(f":{tag}" for tag in tags) + ", ..." * (len(stems) > _MAX_LISTED)
+    listed = ", ".join(f":{tag}" for tag in tags)
+    return f"{listed}, ..." if len(stems) > _MAX_LISTED else listed
