@@ -48,7 +48,8 @@ def check_update(module: str, a: Array, b: Array) -> None:
 
 
 def _row_norms(matrix: Array) -> NDArray[np.float64]:
-    return np.sqrt(np.einsum("...i,...i->...", matrix, matrix, dtype=np.float64))
+    squares: NDArray[np.float64] = np.einsum("...i,...i->...", matrix, matrix, dtype=np.float64)
+    return np.sqrt(squares)
 
 
 def _parse_safetensors(name: str, data: bytes) -> dict[str, Array]:

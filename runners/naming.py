@@ -25,9 +25,10 @@ _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Naming:
-    """The module names of the model that is served."""
+    """Translates an adapter's module names into those of the model that is served."""
 
     has_module: Callable[[str], bool]  # among those that text passes through
+    has_tower_module: Callable[[str], bool] = frozenset[str]().__contains__
     decoder: str
     head: str | None
     is_multimodal: bool  # an adapter may have been trained under a class with towers
@@ -36,7 +37,7 @@ class Naming:
 
     @classmethod
     def of(cls, network: Any) -> Self:
-        """For a transformers network, to which it keeps no reference."""
+        """Read the names of a transformers network. The result keeps no reference to it."""
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightRenaming, rename_source_key
 
@@ -44,8 +45,8 @@ class Naming:
         is_text_class = type(network.config).__name__.endswith("TextConfig")
         outside = towers(network)
         names = {module: name for name, module in network.named_modules()}
-        modules = (name for name, _ in network.named_modules(remove_duplicate=False))
-        for_text = {name for name in modules if not any(is_in(name, x) for x in outside)}
+        modules = {name for name, _ in network.named_modules(remove_duplicate=False)}
+        for_text = {name for name in modules if not any(is_in(name, tower) for tower in outside)}
         conversions = get_model_conversion_mapping(network)
         renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
 
@@ -55,6 +56,7 @@ class Naming:
 
         return cls(
             has_module=for_text.__contains__,
+            has_tower_module=(modules - for_text).__contains__,
             decoder=decoder_name(network),
             head=names.get(network.get_output_embeddings()),
             is_multimodal=is_text_class or is_multimodal(network.config),
@@ -66,20 +68,25 @@ class Naming:
         return not any(is_in(module, tower) for tower in self.towers)
 
     def translate(self, adapter: Adapter) -> Adapter:
-        """Tensors for towers are left out. A name that fits nothing stays, to be refused."""
+        """Return the adapter with the served model's names, and without its tensors for towers.
+
+        A name that fits no module stays as it is, so that a later check can refuse it.
+        """
         owners = (name.rpartition(".")[0] for name in adapter.parameters)
         saved = {*adapter.loras, *adapter.token_rows, *owners}
         is_nested = any(map(_NESTED.match, saved))
-        served = {
-            name: found or name
-            for name in sorted(saved)
-            if (found := self._find(name)) or not self._is_in_tower(name, is_nested)
-        }
+        served: dict[str, str] = {}  # the served model's name for each of the adapter's
+        for name in sorted(saved):
+            if found := self._find(name):
+                served[name] = found
+            elif not self._is_in_tower(name, is_nested):
+                served[name] = name
+        # The way back, with `{}` in place of each layer's number.
         spellings = {_NUMBER.sub("{}", new): _NUMBER.sub("{}", old) for old, new in served.items()}
         is_renamed = any(old != new for old, new in served.items())
 
         def is_target(module: str) -> bool:
-            """The config is in the adapter's spelling, known only for the layers it has."""
+            """Ask the adapter's config about a served module, in the adapter's own spelling."""
             if not self.is_for_text(module):
                 return False
             if not is_renamed:
@@ -107,7 +114,34 @@ class Naming:
             is_target=is_target,
         )
 
+    def tower_part(self, adapter: Adapter) -> Adapter | None:
+        """The tensors that `translate` leaves out, or None if they cannot change an image."""
+        is_nested = any(map(_NESTED.match, [*adapter.loras, *adapter.parameters]))
+
+        def served(module: str) -> str | None:
+            if self._find(module) or not self._is_in_tower(module, is_nested) or "audio" in module:
+                return None
+            spellings = (module, self.renamed(module), f"model.{module}")
+            return next(filter(self.has_tower_module, spellings), module)
+
+        # Training on text alone leaves a tower's LoRA as it began, with B at zero.
+        loras = {
+            name: lora
+            for module, lora in adapter.loras.items()
+            if (name := served(module))
+            and (lora.b.any() or lora.magnitude is not None or lora.bias is not None)
+        }
+        parameters = {}
+        for full_name, tensor in adapter.parameters.items():
+            module, _, leaf = full_name.rpartition(".")
+            if name := served(module):
+                parameters[f"{name}.{leaf}"] = tensor
+        if not (loras or parameters):
+            return None
+        return Adapter(digest=adapter.digest, loras=loras, parameters=parameters)
+
     def _find(self, name: str) -> str | None:
+        """Return the served text module that an adapter means by `name`, if there is one."""
         if self.has_module(name):
             return name
         candidates = [self.renamed(name)]
@@ -120,14 +154,17 @@ class Naming:
         return next(filter(self.has_module, candidates), None)
 
     def _is_in_tower(self, name: str, is_nested: bool) -> bool:
-        """For a name that fits no text module. `is_nested`: the adapter is a multimodal class's."""
+        """Return whether a name that fits no text module belongs to a tower.
+
+        `is_nested` says that the adapter was trained under a multimodal class.
+        """
         if is_nested and not _NESTED.match(name):
             return True
         return not (self.is_for_text(name) and self.is_for_text(f"model.{name}"))
 
 
 def _add(module: str, first: Lora, second: Lora) -> Lora:
-    """A blend's parts may spell one module differently."""
+    """Add two LoRAs of one module, which the parts of a blend have spelled differently."""
     pair = (first, second)
     is_plain = all(lora.bias is None and lora.magnitude is None for lora in pair)
     if not is_plain or len({(*lora.b.shape[:-1], lora.a.shape[-1]) for lora in pair}) > 1:

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 
 def auto_class(architecture: PreTrainedConfig, *, whole: bool = False) -> Any:
-    """A class for text alone where transformers has one, unless `whole` asks for the towers too."""
+    """Return the class to load with: one for text alone, unless `whole` asks for the towers too."""
     if architecture.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     has_towers = type(architecture) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
@@ -18,19 +18,19 @@ def auto_class(architecture: PreTrainedConfig, *, whole: bool = False) -> Any:
 
 
 def is_multimodal(architecture: PreTrainedConfig) -> bool:
-    """It is a decoder with towers for images or sound, and keeps the decoder's config inside."""
+    """Return whether the config is that of a decoder with towers for images or sound."""
     text = architecture.get_text_config(decoder=True)
     return text is not architecture and not architecture.is_encoder_decoder
 
 
 def is_bare(architecture: PreTrainedConfig) -> bool:
-    """It was saved from a class with no head, such as `BertModel`."""
+    """Return whether the model was saved from a class with no head, such as `BertModel`."""
     names = architecture.architectures or ()
     return any(name.endswith("Model") and "Head" not in name for name in names)
 
 
 def why_no_text(architecture: PreTrainedConfig) -> str:
-    """For a checkpoint that has no head to predict tokens with."""
+    """Explain why a checkpoint with no head to predict tokens cannot be served."""
     name = (architecture.architectures or [architecture.model_type])[0]
     if is_bare(architecture):
         return f"it is an embedding model ({name}, with no head), not a text-generation model"
@@ -38,14 +38,14 @@ def why_no_text(architecture: PreTrainedConfig) -> str:
 
 
 def decoder_name(network: Any) -> str:
-    """The module that holds the language model's layers, such as `model.language_model`."""
+    """Return the module that holds the decoder's layers, such as `model.language_model`."""
     embedding = network.get_input_embeddings()  # `get_decoder` gives some networks themselves
     name: str = next((name for name, module in network.named_modules() if module is embedding), "")
     return name.rpartition(".")[0]
 
 
 def towers(network: Any) -> list[str]:
-    """The modules that only images or sound pass through: those beside the decoder and the head."""
+    """Return the outermost modules that only images or sound pass through."""
     if not is_multimodal(network.config):
         return []
     names, head = dict(network.named_modules()), network.get_output_embeddings()
@@ -58,5 +58,5 @@ def towers(network: Any) -> list[str]:
 
 
 def is_in(name: str, module: str) -> bool:
-    """`name` is `module` or lies inside it. The empty name is the whole network's."""
+    """Return whether `name` is `module` or lies inside it. "" names the whole network."""
     return not module or f"{name}.".startswith(f"{module}.")

@@ -8,7 +8,7 @@ import psutil
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    """The cores that this process may run on, cut to the tightest CPU quota above it."""
+    """Count the cores that this process may run on, cut to the tightest CPU quota above it."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = _limits(root, "cpu", v2=["cpu.max"], v1=["cpu.cfs_quota_us", "cpu.cfs_period_us"])
     # Rounded down: threads that overrun a quota are all frozen until its period ends.
@@ -16,23 +16,27 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 
 def spare_ram(root: Path = Path("/")) -> int:
-    """The bytes that this process can still take, within the tightest limit above it."""
+    """Return the bytes that this process can still take, within the tightest limit above it."""
     resident = psutil.Process().memory_info().rss
     spare = (limit - resident for limit in _memory_limits(root))
     return max(0, min([psutil.virtual_memory().available, *spare]))
 
 
 def total_ram(root: Path = Path("/")) -> int:
-    """The bytes that this process could have if nothing else ran."""
+    """Return the bytes that this process could have if nothing else ran."""
     return min([psutil.virtual_memory().total, *_memory_limits(root)])
 
 
 def _memory_limits(root: Path) -> list[int]:
-    return [n for [n] in _limits(root, "memory", v2=["memory.max"], v1=["memory.limit_in_bytes"])]
+    limits = _limits(root, "memory", v2=["memory.max"], v1=["memory.limit_in_bytes"])
+    return [limit for [limit] in limits]
 
 
 def _limits(root: Path, controller: str, v2: list[str], v1: list[str]) -> Iterator[list[int]]:
-    """The numbers in those files, for the process's control group and each one above it."""
+    """Yield the limits of the process's control group, and of each one above it.
+
+    `v2` and `v1` name the files that hold the numbers, in each version of cgroups.
+    """
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and controller not in controllers.split(","):

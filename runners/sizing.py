@@ -22,7 +22,7 @@ class Need(NamedTuple):
 
 
 def shortfall(needs: Sequence[Need], room_bytes: int, place: str) -> str | None:
-    """One line on the first of `needs` that finds no room, or None if all fit."""
+    """Explain in one line which of `needs` is the first to find no room, or return None."""
     needs = [need for need in needs if need.size_bytes]
     taken = 0
     for need in needs:
@@ -37,13 +37,16 @@ def shortfall(needs: Sequence[Need], room_bytes: int, place: str) -> str | None:
 
 
 def gib(size_bytes: float) -> str:
-    return f"{size_bytes / (1 << 30):.{1 if size_bytes >= 1 << 30 else 2}f} GiB"
+    size = size_bytes / (1 << 30)
+    return f"{size:.1f} GiB" if size >= 1 else f"{size:.2f} GiB"
 
 
 def stored_bytes(folder: Path) -> int:
-    """The size of the weight files. Of several copies in one folder, only one is counted."""
-    found = (list(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
-    return sum(file.stat().st_size for file in next(filter(None, found), []))
+    """Return the size of the weight files. If they come in several formats, count only one."""
+    for pattern in _WEIGHT_FILES:
+        if files := list(folder.glob(pattern)):
+            return sum(file.stat().st_size for file in files)
+    return 0
 
 
 def stored_itemsize(architecture: Any) -> int:
@@ -52,14 +55,14 @@ def stored_itemsize(architecture: Any) -> int:
 
 
 def loaded_bytes(folder: Path, architecture: Any, itemsize: float) -> int:
-    """The files' floats at `itemsize` bytes each. Quantized files are taken to stay as they are."""
+    """Estimate the weights in memory, at `itemsize` bytes each. Quantized ones stay as stored."""
     if getattr(architecture, "quantization_config", None):
         return stored_bytes(folder)
     return int(stored_bytes(folder) * itemsize / stored_itemsize(architecture))
 
 
 def kv_bytes(architecture: Any, num_tokens: int, itemsize: int) -> int:
-    """One sequence's keys and values; 0 if the config does not say. States are not counted."""
+    """Estimate one sequence's KV cache, without states. Return 0 if the config does not say."""
     text = architecture.get_text_config(decoder=True)
     # transformers raises RuntimeError for a size that differs from layer to layer.
     with contextlib.suppress(AttributeError, RuntimeError, TypeError, ZeroDivisionError):
@@ -77,7 +80,7 @@ def kv_bytes(architecture: Any, num_tokens: int, itemsize: int) -> int:
 
 
 def kv_need(config: RunnerConfig, architecture: Any, itemsize: int, num_shards: int = 1) -> Need:
-    """The budget that was set, or else one sequence's share of a device."""
+    """Return the KV budget that was set, or else what one sequence takes on each device."""
     if config.kv_cache_bytes:
         return Need("the KV cache", int(config.kv_cache_bytes), "lower TOKENLINE_KV_CACHE_BYTES")
     num_tokens = config.max_model_len or LEAST_CONTEXT

@@ -13,7 +13,7 @@ from .blocks import GROUP, Quantized
 from .files import FLOATS, Weight
 from .safetensors import Safetensors
 
-_WORDS = ("I32",)
+_PACKED_DTYPES = ("I32",)
 _COMPRESSED = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 
 
@@ -27,7 +27,8 @@ class _AffineFiles(Safetensors, abc.ABC):
         names = (name for name in self.headers if name.endswith(f".{self.marker}"))
         modules = [name.removesuffix(f".{self.marker}") for name in names]
         self._shapes = {f"{module}.weight": self._check(module) for module in modules}
-        self.headers = {**self.headers, **{k: ("F32", shape) for k, shape in self._shapes.items()}}
+        assembled = {name: ("F32", shape) for name, shape in self._shapes.items()}
+        self.headers = {**self.headers, **assembled}
 
     def __getitem__(self, name: str) -> Weight:
         if name in self._shapes:
@@ -36,7 +37,7 @@ class _AffineFiles(Safetensors, abc.ABC):
 
     @abc.abstractmethod
     def _check(self, module: str) -> tuple[int, int]:
-        """The weight's shape, if the module's tensors fit together."""
+        """Check that the module's tensors fit together, and return its weight's shape."""
 
     @abc.abstractmethod
     def _assemble(self, module: str, outputs: int, inputs: int) -> Weight: ...
@@ -48,7 +49,7 @@ class _AffineFiles(Safetensors, abc.ABC):
         return shape[0], shape[1]
 
     def _groups(self, name: str, inputs: int, count: int) -> Tensor:
-        """Each column's group: as the tensor `name` lists them, or in even runs."""
+        """Return each column's group: as the tensor `name` lists them, or in even runs."""
         if name in self:
             self.require(name, (inputs,), ("I32", "I64"))
             groups = self.raw(name).long()
@@ -62,15 +63,15 @@ class _AffineFiles(Safetensors, abc.ABC):
 
 
 class _Awq(_AffineFiles):
-    """A word holds the 4-bit codes of eight outputs: the even ones, then the odd ones."""
+    """AWQ. An int32 word holds the 4-bit codes of eight outputs: the even ones, then the odd."""
 
     marker = "qweight"
 
     def _check(self, module: str) -> tuple[int, int]:
-        inputs, words = self._matrix_shape(f"{module}.qweight", _WORDS)
+        inputs, words = self._matrix_shape(f"{module}.qweight", _PACKED_DTYPES)
         groups, _ = self._matrix_shape(f"{module}.scales", FLOATS)
         self.require(f"{module}.scales", (groups, 8 * words))
-        self.require(f"{module}.qzeros", (groups, words), _WORDS)
+        self.require(f"{module}.qzeros", (groups, words), _PACKED_DTYPES)
         self._groups(f"{module}.g_idx", inputs, groups)
         return 8 * words, inputs
 
@@ -82,17 +83,17 @@ class _Awq(_AffineFiles):
         )
         scales = self.raw(f"{module}.scales").T
         groups = self._groups(f"{module}.g_idx", inputs, scales.shape[1])
-        return _weight(codes, 4, scales, zeros, groups)
+        return _to_weight(codes, 4, scales, zeros, groups)
 
 
 class _Gptq(_AffineFiles):
-    """Codes are packed along the inputs, and zeros along the outputs. Layers may differ in bits."""
+    """GPTQ. Codes are packed along the inputs, and zeros along the outputs. Bits may vary."""
 
     marker = "qweight"
 
     def _check(self, module: str) -> tuple[int, int]:
-        words, outputs = self._matrix_shape(f"{module}.qweight", _WORDS)
-        groups, zero_words = self._matrix_shape(f"{module}.qzeros", _WORDS)
+        words, outputs = self._matrix_shape(f"{module}.qweight", _PACKED_DTYPES)
+        groups, zero_words = self._matrix_shape(f"{module}.qzeros", _PACKED_DTYPES)
         if (bits := 32 * zero_words // outputs) not in (2, 3, 4, 8):
             raise self.refusal(f"its {module} has {bits} bits")
         self.require(f"{module}.scales", (groups, outputs))
@@ -104,14 +105,14 @@ class _Gptq(_AffineFiles):
         bits = 32 * len(words) // inputs
         zeros = self._zeros(self.raw(f"{module}.qzeros"), bits, outputs).T
         groups = self._groups(f"{module}.g_idx", inputs, scales.shape[1])
-        return _weight(_unpack(words.T, bits, inputs), bits, scales, zeros, groups)
+        return _to_weight(_unpack(words.T, bits, inputs), bits, scales, zeros, groups)
 
     def _zeros(self, words: Tensor, bits: int, outputs: int) -> Tensor:
         return _unpack(words, bits, outputs)
 
 
 class _GptqV1(_Gptq):
-    """The first format stores each zero less one."""
+    """GPTQ's first format, which stores each zero point less one."""
 
     def _zeros(self, words: Tensor, bits: int, outputs: int) -> Tensor:
         if bits == 3:
@@ -122,13 +123,13 @@ class _GptqV1(_Gptq):
 
 
 class _CompressedTensors(_AffineFiles):
-    """Signed codes, packed along the inputs or one to a byte. 8-bit floats are widened."""
+    """compressed-tensors: signed codes, packed or one to a byte. 8-bit floats are dequantized."""
 
     marker = "weight_scale"
 
     def _check(self, module: str) -> tuple[int, int]:
         if f"{module}.weight_packed" in self:
-            outputs, words = self._matrix_shape(f"{module}.weight_packed", _WORDS)
+            outputs, words = self._matrix_shape(f"{module}.weight_packed", _PACKED_DTYPES)
             self.require(f"{module}.weight_shape", (2,), ("I32", "I64"))
             inputs = int(self.raw(f"{module}.weight_shape")[1])
             if inputs < 1 or not 1 <= 32 * words // inputs <= 8:
@@ -142,8 +143,10 @@ class _CompressedTensors(_AffineFiles):
             raise self.refusal(f"its {module} has a scale for each block of rows")
         self._groups(f"{module}.weight_g_idx", inputs, groups)
         if (zeros := self.headers.get(name := f"{module}.weight_zero_point")) is not None:
-            if zeros[0] in _WORDS:
-                self.require(name, (-(-rows * self._bits(module, inputs) // 32), groups), _WORDS)
+            if zeros[0] in _PACKED_DTYPES:
+                self.require(
+                    name, (-(-rows * self._bits(module, inputs) // 32), groups), _PACKED_DTYPES
+                )
             else:
                 self.require(name, self.headers[f"{module}.weight_scale"][1], ("I8", "F8_E4M3"))
         return outputs, inputs
@@ -167,11 +170,13 @@ class _CompressedTensors(_AffineFiles):
             stored = self.raw(f"{module}.weight_zero_point")
             is_packed = stored.dtype == torch.int32
             zeros = _unpack(stored.T, bits, len(scales)).T if is_packed else zeros + stored
-        return _weight(codes, bits, scales.expand(outputs, -1), zeros.expand(outputs, -1), groups)
+        return _to_weight(
+            codes, bits, scales.expand(outputs, -1), zeros.expand(outputs, -1), groups
+        )
 
 
 def affine_reader(quantization: Mapping[str, Any]) -> type[Safetensors] | None:
-    """What reads a checkpoint with this `quantization_config`, if anything here does."""
+    """Return the class that reads a checkpoint with this `quantization_config`, if any does."""
     method = str(quantization.get("quant_method")).lower()
     layout = str(quantization.get("checkpoint_format") or quantization.get("format") or "").lower()
     if method == "awq":
@@ -188,7 +193,7 @@ def affine_reader(quantization: Mapping[str, Any]) -> type[Safetensors] | None:
 
 
 def _unpack(words: Tensor, bits: int, count: int) -> Tensor:
-    """uint8 [rows, count], from rows of words that hold them from the lowest bit up."""
+    """Unpack codes as uint8 [rows, count], from words that hold them from the lowest bit up."""
     data = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
     if 8 % bits == 0:
         codes = [data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
@@ -198,8 +203,11 @@ def _unpack(words: Tensor, bits: int, count: int) -> Tensor:
     return (pairs >> (starts % 8).int() & (1 << bits) - 1).to(torch.uint8)
 
 
-def _weight(codes: Tensor, bits: int, scales: Tensor, zeros: Tensor, groups: Tensor) -> Weight:
-    """codes: [out, in]. scales and zeros: [out, groups]. Groups that fill no block are widened."""
+def _to_weight(codes: Tensor, bits: int, scales: Tensor, zeros: Tensor, groups: Tensor) -> Weight:
+    """Pack codes into blocks, or dequantize them if their groups do not fill whole blocks.
+
+    codes: [out, in]. scales and zeros: [out, groups]. groups: [in], each column's group.
+    """
     ranked, order = groups.sort(stable=True)
     for run in (4 * GROUP, GROUP):
         if len(ranked) % run == 0 and torch.equal(firsts := ranked[::run], ranked[run - 1 :: run]):

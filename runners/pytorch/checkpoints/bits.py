@@ -9,10 +9,12 @@ _SENSITIVE = ("v_proj", "down_proj")
 
 
 def bits_by_tensor(graph: Graph, quantization: str) -> dict[str, int]:
-    """A tensor that is not named keeps its values."""
+    """Return the bits of each tensor that is to be quantized. Any other keeps its values."""
 
     def bits(module: str) -> int:
-        return 8 if quantization == "int8" else 5 if module.endswith(_SENSITIVE) else 4
+        if quantization == "int8":
+            return 8
+        return 5 if module.endswith(_SENSITIVE) else 4
 
     linears = (op for op in graph.all(ops.Linear) if op not in graph.routers)
     chosen = {f"{op.name}.weight": bits(op.name) for op in linears}
@@ -23,6 +25,6 @@ def bits_by_tensor(graph: Graph, quantization: str) -> dict[str, int]:
 
 
 def block_type_for(bits: int, inputs: int) -> BlockType | None:
-    """None for rows that cannot be cut into blocks."""
+    """Return the block type for rows of `inputs` weights, or None if no block divides them."""
     names = {4: ("Q4_K", "Q4_1"), 5: ("Q5_K", "Q5_1"), 8: ("Q8_0",)}[bits]
     return next((GGUF_TYPES[name] for name in names if inputs % GGUF_TYPES[name].inputs == 0), None)

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .widen import WIDEN_GGUF, widen_affine
+from .dequantize import DEQUANTIZE_GGUF, dequantize_affine
 
 GROUP = 32  # every block holds a multiple of this many weights
 
 
 class BlockType(NamedTuple):
-    """A way to store `inputs` neighbouring weights of one row."""
+    """A quantization format: it stores `inputs` neighbouring weights of a row in `size_bytes`."""
 
     name: str
     inputs: int
@@ -47,7 +47,7 @@ AFFINE_TYPES = {
 
 @dataclass(frozen=True)
 class Quantized:
-    """A weight of [outputs, inputs]. Like a tensor, it can be cut into rows and made `float`."""
+    """A quantized matrix of [outputs, inputs]. Like a tensor, it has row slices and `float`."""
 
     kind: BlockType
     blocks: Tensor  # uint8 [outputs, bytes of a row]
@@ -58,19 +58,20 @@ class Quantized:
     def from_codes(
         cls, codes: Tensor, bits: int, scales: Tensor, zeros: Tensor, order: Tensor | None = None
     ) -> "Quantized":
-        """The weight `scales * (codes - zeros)`, for unsigned codes of at most 8 bits.
+        """Pack the weight `scales * (codes - zeros)`, for unsigned codes of at most 8 bits.
 
         codes: uint8 [outputs, inputs]; scales and zeros: [outputs, groups]. Each group is a run
         of neighbouring columns, and a multiple of GROUP long.
         """
-        (outputs, inputs), bits = codes.shape, 4 if bits <= 4 else 8
+        outputs, inputs = codes.shape
+        bits = 4 if bits <= 4 else 8
         group = inputs // scales.shape[1]
         kind = AFFINE_TYPES[bits, 128 if group % 128 == 0 else GROUP]
         if bits == 4:
             halves = codes.reshape(outputs, -1, 2, GROUP // 2)
             codes, zeros = halves[:, :, 0] | halves[:, :, 1] << 4, zeros.float()
         else:
-            codes, zeros = codes ^ 0x80, zeros.float() - 128
+            codes, zeros = codes ^ 0x80, zeros.float() - 128  # from unsigned to signed
         header = torch.stack([scales.float(), -scales.float() * zeros], -1)
         header = header.repeat_interleave(group // kind.inputs, 1).view(torch.uint8)
         blocks = torch.cat([header, codes.reshape(outputs, inputs // kind.inputs, -1)], -1)
@@ -91,12 +92,11 @@ class Quantized:
         return [self[start : start + rows] for start in range(0, len(self), rows)]
 
     def float(self) -> Tensor:
-        """The exact values, in float32."""
+        """Dequantize to float32."""
         kind, blocks = self.kind, self.blocks.reshape(-1, self.kind.size_bytes)
         if kind.name in GGUF_TYPES:
-            values = WIDEN_GGUF[kind.name](blocks).view(self.shape)
+            values = DEQUANTIZE_GGUF[kind.name](blocks).view(self.shape)
         else:
-            values = widen_affine(blocks, 4 if kind.size_bytes < kind.inputs else 8).view(
-                self.shape
-            )
+            bits = 4 if kind.size_bytes < kind.inputs else 8
+            values = dequantize_affine(blocks, bits).view(self.shape)
         return values if self.input_order is None else values[:, self.input_order.argsort()]

@@ -1,4 +1,4 @@
-"""A graph's tensors. Back ends trust the graph's sizes, so each tensor must have its shape."""
+"""Finds a graph's tensors in a model's files, and checks their shapes, which back ends trust."""
 
 import json
 from pathlib import Path
@@ -10,8 +10,8 @@ from torch import Tensor
 from ..graph import Graph
 from ..ops import Experts
 from .affine import affine_reader
-from .experts import Reader, expert_readers
-from .files import GGUF_INDEX, Files, Weight, as_tensor, is_same
+from .experts import ExpertReader, expert_readers
+from .files import GGUF_INDEX, TensorFiles, Weight, as_tensor, is_same
 from .safetensors import Safetensors
 
 
@@ -24,17 +24,18 @@ class Checkpoint:
     """
 
     def __init__(self, folder: Path, graph: Graph) -> None:
-        files = self._files = _open(folder)
+        files = self._files = _open_files(folder)
         self.stored_names = frozenset(files)  # also those that the graph does not read
         self.is_quantized = type(files) is not Safetensors  # or a GGUF, of whatever type
         self._shapes = graph.tensors
-        self._experts: dict[str, Reader] = {}
+        self._experts: dict[str, ExpertReader] = {}
         for op in graph.all(Experts):
             self._experts |= expert_readers(files, op)
         head, embedding = f"{graph.head.name}.weight", f"{graph.head.tied_to}.weight"
         may_tie = graph.head.tied_to is not None
         for name, shape in graph.tensors.items():
-            if name not in self._experts and not (name == head and may_tie and head not in files):
+            is_left_out = name == head and may_tie and head not in files  # a tied head may be
+            if name not in self._experts and not is_left_out:
                 files.require(name, shape)
         if files.is_gguf:  # whose config is a guess from its tensors
             for name in files:
@@ -53,7 +54,7 @@ class Checkpoint:
         return as_tensor(self.stored(name))
 
     def expert(self, name: str, index: int) -> Tensor:
-        """`self[name][index]` of a tensor of `Experts`, without reading the other experts."""
+        """Return `self[name][index]` of a stack of experts, without reading the other experts."""
         return as_tensor(self.stored_expert(name, index))
 
     def stored(self, name: str) -> Weight:
@@ -69,7 +70,7 @@ def is_gguf(folder: Path) -> bool:
     return (folder / GGUF_INDEX).is_file()
 
 
-def _open(folder: Path) -> Files:
+def _open_files(folder: Path) -> TensorFiles:
     if is_gguf(folder):
         from .gguf import GgufFiles  # other models run without the gguf package
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..ops import ClampedSwiglu, Experts
-from .files import Files, Weight, as_tensor, join_rows
+from .files import TensorFiles, Weight, as_tensor, join_rows
 
-Reader = Callable[[int], Weight]  # one expert's part of a tensor, by the expert's index
+ExpertReader = Callable[[int], Weight]  # one expert's part of a tensor, by the expert's index
 
 # Where each expert has modules of its own: those that make up a stacked tensor, in each spelling.
 _MODULES: dict[str, list[tuple[str, ...]]] = {
@@ -19,8 +19,8 @@ _MXFP4_BLOCK = 32  # numbers that share an exponent
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by the low three bits; the fourth is the sign
 
 
-def expert_readers(files: Files, op: Experts) -> dict[str, Reader]:
-    """A reader for each of the stacked tensors of `op`. Raises `NotCoveredError`."""
+def expert_readers(files: TensorFiles, op: Experts) -> dict[str, ExpertReader]:
+    """Return a reader for each of the stacked tensors of `op`, or raise `NotCoveredError`."""
     is_gpt_oss = isinstance(op.function, ClampedSwiglu)
     readers = {}
     for name, shape in op.tensors.items():
@@ -29,33 +29,35 @@ def expert_readers(files: Files, op: Experts) -> dict[str, Reader]:
         if files.is_gguf:
             readers[name] = _gguf_reader(files, name, shape)
         else:
-            read = _reader(files, name, shape, is_gpt_oss)
+            read = _safetensors_reader(files, name, shape, is_gpt_oss)
             is_interleaved = is_gpt_oss and name.startswith(f"{op.name}.gate_up_proj")
             readers[name] = _gate_first(read) if is_interleaved else read
     return readers
 
 
-def _gguf_reader(files: Files, name: str, shape: tuple[int, ...]) -> Reader:
+def _gguf_reader(files: TensorFiles, name: str, shape: tuple[int, ...]) -> ExpertReader:
     """A GGUF has the graph's layout, but may keep the gate and up in a stack each."""
     stacks = [name]
     if "gate_up" in name and name not in files:
         stacks = [name.replace("gate_up", half) for half in ("gate", "up")]
     for stack in stacks:
         files.require(stack, (shape[0], shape[1] // len(stacks), *shape[2:]))
-    return lambda index: join_rows([files.part(stack, index) for stack in stacks])
+    return lambda index: join_rows([files.expert(stack, index) for stack in stacks])
 
 
-def _reader(files: Files, name: str, shape: tuple[int, ...], is_gpt_oss: bool) -> Reader:
+def _safetensors_reader(
+    files: TensorFiles, name: str, shape: tuple[int, ...], is_gpt_oss: bool
+) -> ExpertReader:
     if len(shape) == 2:  # biases
         files.require(name, shape)
-        return lambda index: files.part(name, index)
+        return lambda index: files.expert(name, index)
     count, outputs, inputs = shape
     if f"{name}_blocks" in files and inputs % _MXFP4_BLOCK == 0:
         blocks = count, outputs, inputs // _MXFP4_BLOCK
         files.require(f"{name}_blocks", (*blocks, _MXFP4_BLOCK // 2), ("U8",))
         files.require(f"{name}_scales", blocks, ("U8",))
         pair = f"{name}_blocks", f"{name}_scales"
-        return lambda index: _widen(*(files.tensor(each)[index] for each in pair))
+        return lambda index: _dequantize_mxfp4(*(files.tensor(each)[index] for each in pair))
 
     experts, _, leaf = name.rpartition(".")
     for modules in _MODULES[leaf]:
@@ -72,16 +74,16 @@ def _reader(files: Files, name: str, shape: tuple[int, ...], is_gpt_oss: bool) -
         files.require(name, transposed)
         return lambda index: files.tensor(name)[index].T.contiguous()
     files.require(name, shape)
-    return lambda index: files.part(name, index)
+    return lambda index: files.expert(name, index)
 
 
-def _gate_first(read: Reader) -> Reader:
-    """For outputs that alternate between the gate and up."""
+def _gate_first(read: ExpertReader) -> ExpertReader:
+    """Reorder outputs that alternate between gate and up, so that all of the gate's come first."""
     return lambda index: as_tensor(read(index)).unflatten(0, (-1, 2)).transpose(0, 1).flatten(0, 1)
 
 
-def _widen(codes: Tensor, exponents: Tensor) -> Tensor:
-    """MXFP4 as bfloat16, which holds it exactly. codes: [out, blocks, 16], the low half first."""
+def _dequantize_mxfp4(codes: Tensor, exponents: Tensor) -> Tensor:
+    """Return bfloat16, which holds MXFP4 exactly. codes: [out, blocks, 16], low 4 bits first."""
     values = torch.tensor([*_FP4, *(-value for value in _FP4)])
     pairs = torch.cartesian_prod(values, values).flip(1)  # [256, 2], by byte
     numbers = pairs.index_select(0, codes.flatten().int()).view(*exponents.shape, _MXFP4_BLOCK)

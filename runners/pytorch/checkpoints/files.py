@@ -1,4 +1,4 @@
-"""What the readers of every format share."""
+"""The interface of a reader of weight files, and helpers for weights that may be quantized."""
 
 import abc
 import mmap
@@ -25,11 +25,11 @@ DTYPES = {
     "I64": torch.int64,
     "U8": torch.uint8,
 }
-_PIECE_NUMBERS = 1 << 20  # widened at a time, which bounds the temporary copies
+_CHUNK_WEIGHTS = 1 << 20  # converted at a time, which bounds the temporary copies
 
 
-class Files(abc.ABC):
-    """The stored tensors by name. Each is mapped only while it is in use, to spare memory."""
+class TensorFiles(abc.ABC):
+    """Reads the tensors of one file format by name. Each is memory-mapped only while in use."""
 
     headers: Mapping[str, tuple[str, tuple[int, ...]]]  # dtype and shape; quantized is "F32"
     is_gguf = False
@@ -53,17 +53,17 @@ class Files(abc.ABC):
     def tensor(self, name: str) -> Tensor:
         return as_tensor(self[name])
 
-    def part(self, name: str, index: int) -> Weight:
-        """One expert's part of a stack."""
+    def expert(self, name: str, index: int) -> Weight:
+        """Return one expert's part of a stack."""
         return self.tensor(name)[index]
 
     def refusal(self, reason: str) -> Exception:
-        """The error for files that do not fit a graph."""
+        """Return the error for files that do not fit a graph."""
         return NotCoveredError(reason)
 
 
 def map_bytes(path: Path, start: int, size: int) -> Tensor:
-    """uint8 [size]. The mapping goes with the tensor."""
+    """Map part of a file as uint8 [size]. The mapping ends when the tensor is freed."""
     skipped = start % mmap.ALLOCATIONGRANULARITY
     with path.open("rb") as file:
         mapped = mmap.mmap(
@@ -73,8 +73,8 @@ def map_bytes(path: Path, start: int, size: int) -> Tensor:
 
 
 def row_slices(rows: int, width: int) -> list[slice]:
-    """Cuts a matrix into pieces that are small enough to widen."""
-    step = max(1, _PIECE_NUMBERS // width)
+    """Cut a matrix into chunks that are small enough to convert to float32 at once."""
+    step = max(1, _CHUNK_WEIGHTS // width)
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
@@ -88,16 +88,20 @@ def copy_rows(target: Tensor, weight: Weight) -> Tensor:
 
 
 def as_tensor(weight: Weight) -> Tensor:
-    """A tensor as it is, and a quantized weight in float32."""
+    """Return a tensor as it is, and a quantized weight in float32."""
     return weight if isinstance(weight, Tensor) else copy_rows(torch.empty(weight.shape), weight)
 
 
 def join_rows(parts: Sequence[Weight]) -> Weight:
-    """One below the other. They stay quantized if all are stored in one way."""
+    """Concatenate matrices by rows. They stay quantized if all have the same format."""
     first = parts[0]
     if len(parts) == 1:
         return first
-    alike = [part.blocks for part in parts if isinstance(part, Quantized) and _alike(part, first)]
+    alike = [
+        part.blocks
+        for part in parts
+        if isinstance(part, Quantized) and _has_same_format(part, first)
+    ]
     if isinstance(first, Quantized) and len(alike) == len(parts):
         return Quantized(first.kind, torch.cat(alike), first.input_order)
     return torch.cat([as_tensor(part) for part in parts])
@@ -105,11 +109,11 @@ def join_rows(parts: Sequence[Weight]) -> Weight:
 
 def is_same(first: Weight, second: Weight) -> bool:
     if isinstance(first, Quantized) and isinstance(second, Quantized):
-        return _alike(first, second) and torch.equal(first.blocks, second.blocks)
+        return _has_same_format(first, second) and torch.equal(first.blocks, second.blocks)
     return isinstance(first, Tensor) and isinstance(second, Tensor) and torch.equal(first, second)
 
 
-def _alike(first: Quantized, second: Weight) -> bool:
+def _has_same_format(first: Quantized, second: Weight) -> bool:
     if not isinstance(second, Quantized) or first.kind != second.kind:
         return False
     if first.input_order is None or second.input_order is None:

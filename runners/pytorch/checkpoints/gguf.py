@@ -15,10 +15,10 @@ from torch import Tensor
 from tokenline.errors import StartupError, first_line
 
 from .blocks import GGUF_TYPES, Quantized
-from .files import DTYPES, FLOATS, GGUF_INDEX, Files, Weight, map_bytes, row_slices
+from .files import DTYPES, FLOATS, GGUF_INDEX, TensorFiles, Weight, map_bytes, row_slices
 
 _VERSION = 1
-_TABLED: dict[str, Any] = {"IQ4_NL": gguf.quants.IQ4_NL, "MXFP4": gguf.quants.MXFP4}
+_LOOKUP_TYPES: dict[str, Any] = {"IQ4_NL": gguf.quants.IQ4_NL, "MXFP4": gguf.quants.MXFP4}
 
 logger = logging.getLogger("tokenline")
 
@@ -28,6 +28,8 @@ Transposition = tuple[int, int, int, int]
 
 
 class _Entry(NamedTuple):
+    """One tensor in the index."""
+
     file: str
     start: int  # in bytes
     type: str
@@ -37,11 +39,11 @@ class _Entry(NamedTuple):
     values: str | None = None  # what the converter made of each: "plus_one" or "negative_exp"
 
     def size_bytes(self, shape: list[int]) -> int:
-        numbers, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.type]]
-        return math.prod(shape) // numbers * size
+        block_weights, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.type]]
+        return math.prod(shape) // block_weights * block_bytes
 
 
-class GgufFiles(Files):
+class GgufFiles(TensorFiles):
     """Gives each tensor as transformers has it. The types that have kernels stay in blocks."""
 
     is_gguf = True
@@ -52,12 +54,14 @@ class GgufFiles(Files):
             self._entries = _read_index(folder)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise self.refusal(first_line(error)) from None
-        self.headers = {name: ("F32", tuple(x.shape)) for name, x in self._entries.items()}
+        self.headers = {name: ("F32", tuple(entry.shape)) for name, entry in self._entries.items()}
         kinds = collections.Counter(entry.type for entry in self._entries.values())
         if others := sorted(kinds.keys() - {*FLOATS, *GGUF_TYPES}):
             if unread := [kind for kind in others if not _is_readable(kind)]:
                 raise self.refusal(f"it has tensors in {unread[0]}, which cannot be widened")
-            counts = (f"{kinds[x]} from {x} to {'Q8_0' if x in _TABLED else 'F16'}" for x in others)
+            counts = (
+                f"{kinds[x]} from {x} to {'Q8_0' if x in _LOOKUP_TYPES else 'F16'}" for x in others
+            )
             logger.info("Tensors with no kernel are widened: %s.", ", ".join(counts))
 
     def __getitem__(self, name: str) -> Weight:
@@ -70,17 +74,19 @@ class GgufFiles(Files):
             if isinstance(weight, Quantized):
                 return Quantized(weight.kind, weight.blocks, order.argsort())
             weight = weight[:, order]
-        if entry.values:
-            return weight.float() - 1 if entry.values == "plus_one" else (-weight.float()).log()
+        if entry.values == "plus_one":
+            return weight.float() - 1
+        if entry.values == "negative_exp":
+            return (-weight.float()).log()
         return weight
 
-    def part(self, name: str, index: int) -> Weight:
+    def expert(self, name: str, index: int) -> Weight:
         entry = self._entries[name]
         shape = entry.shape[1:]
         return self._read(entry, entry.start + index * entry.size_bytes(shape), shape)
 
     def refusal(self, reason: str) -> Exception:
-        """transformers' modules cannot take over, so the start fails."""
+        """Return an error that fails the start, since the fallback cannot load a GGUF."""
         return StartupError(f"The GGUF cannot be loaded: {reason}")
 
     def _read(self, entry: _Entry, start: int, shape: list[int]) -> Weight:
@@ -91,9 +97,9 @@ class GgufFiles(Files):
         rows = data.view(math.prod(shape[:-1]), -1)
         if entry.type in GGUF_TYPES and len(shape) == 2:
             return Quantized(GGUF_TYPES[entry.type], rows)
-        if entry.type in _TABLED and len(shape) == 2:
+        if entry.type in _LOOKUP_TYPES and len(shape) == 2:
             return _as_q8_0(rows, entry.type)
-        return _widen(rows, entry.type, shape[-1]).view(shape)
+        return _to_float16(rows, entry.type, shape[-1]).view(shape)
 
 
 def _read_index(folder: Path) -> dict[str, _Entry]:
@@ -112,7 +118,7 @@ def _read_index(folder: Path) -> dict[str, _Entry]:
 
 
 def _order(transposition: Transposition, size: int) -> Tensor:
-    """For each place in transformers' order, the place in the file."""
+    """Return, for each index in transformers' order, the index in the file."""
     start, *grid = transposition
     moved = torch.arange(start, size).view(-1, *grid).transpose(1, 2)
     return torch.cat([torch.arange(start), moved.flatten()])
@@ -127,7 +133,7 @@ def _is_readable(name: str) -> bool:
     return True
 
 
-def _widen(rows: Tensor, name: str, width: int) -> Tensor:
+def _to_float16(rows: Tensor, name: str, width: int) -> Tensor:
     kind, wide = gguf.GGMLQuantizationType[name], torch.empty(len(rows), width, dtype=torch.float16)
     for piece in row_slices(len(rows), width):
         wide[piece] = torch.from_numpy(gguf.dequantize(rows[piece].numpy(), kind))
@@ -135,14 +141,14 @@ def _widen(rows: Tensor, name: str, width: int) -> Tensor:
 
 
 def _as_q8_0(rows: Tensor, name: str) -> Quantized:
-    """A block is a scale and 32 places in a table of integers, so Q8_0 holds it exactly."""
-    table = np.array(_TABLED[name].kvalues, np.int8).view(np.uint8)
-    kind, count = GGUF_TYPES["Q8_0"], rows.shape[1] // _TABLED[name].type_size
+    """Convert without loss: a block is a scale and 32 indexes into a table of 8-bit integers."""
+    table = np.array(_LOOKUP_TYPES[name].kvalues, np.int8).view(np.uint8)
+    kind, count = GGUF_TYPES["Q8_0"], rows.shape[1] // _LOOKUP_TYPES[name].type_size
     wide = np.empty((len(rows), count, kind.size_bytes), np.uint8)
     for piece in row_slices(*rows.shape):
         blocks = rows[piece].numpy().reshape(len(wide[piece]), count, -1)
-        scales, places = blocks[..., :-16], blocks[..., -16:]
+        scales, indexes = blocks[..., :-16], blocks[..., -16:]
         if name == "MXFP4":  # its scale is an exponent
             scales = np.exp2(scales.astype(np.float32) - 128).astype(np.float16).view(np.uint8)
-        wide[piece] = np.concatenate([scales, table[places & 15], table[places >> 4]], -1)
+        wide[piece] = np.concatenate([scales, table[indexes & 15], table[indexes >> 4]], -1)
     return Quantized(kind, torch.from_numpy(wide).flatten(1))

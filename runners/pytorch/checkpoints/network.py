@@ -17,7 +17,7 @@ from .safetensors import text_name
 
 
 def quantized_checkpoint(folder: Path, architecture: PreTrainedConfig) -> Checkpoint | None:
-    """The checkpoint of a GGUF, AWQ, GPTQ or compressed-tensors model that a family covers."""
+    """Open a GGUF, AWQ, GPTQ or compressed-tensors model that a family covers, or return None."""
     try:
         checkpoint = Checkpoint(folder, build_graph(architecture))
     except NotCoveredError:
@@ -29,7 +29,7 @@ def quantized_checkpoint(folder: Path, architecture: PreTrainedConfig) -> Checkp
 def widened_network(
     auto_class: Any, architecture: PreTrainedConfig, checkpoint: Checkpoint, dtype: torch.dtype
 ) -> Any:
-    """On the CPU. What text does not pass through is left without values."""
+    """Build the network on the CPU, with dequantized weights. Its towers are left uninitialised."""
     config = copy.deepcopy(architecture)
     for each in (config, config.get_text_config(decoder=True)):
         vars(each).pop("quantization_config", None)
@@ -50,7 +50,7 @@ def widened_network(
 
 
 def _as_gpt_oss(name: str, part: Tensor) -> Tensor:
-    """Its inputs come first, and its outputs alternate between the gate and up."""
+    """Put an expert in gpt-oss's layout: inputs first, with gate and up alternating."""
     if "gate_up_proj" in name:
         part = torch.stack(part.chunk(2), 1).flatten(0, 1)
     return part.t()

@@ -26,9 +26,9 @@ class QuantizingCheckpoint(Checkpoint):
     """Gives the weights of linear layers and experts as int4 or int8 blocks."""
 
     def __init__(self, folder: Path, graph: Graph, quantization: str) -> None:
-        self._bits: dict[str, int] = {}
         super().__init__(folder, graph)
-        self._bits, self._head = bits_by_tensor(graph, quantization), f"{graph.head.name}.weight"
+        self._bits = bits_by_tensor(graph, quantization)
+        self._head = f"{graph.head.name}.weight"
         self._tied_table = f"{graph.head.tied_to}.weight" if self.is_tied else None
         name = f"v{FORMAT_VERSION}-{quantization}-{weights_identity(folder)}"
         self._cache = cache_folder("tokenline-weights") / name
@@ -47,24 +47,24 @@ class QuantizingCheckpoint(Checkpoint):
         if (kind := block_type_for(self._bits[name], weight.shape[1])) is None:
             return weight
         with contextlib.suppress(OSError, ValueError, EOFError):
-            kept = Quantized(kind, torch.from_numpy(np.load(self._cache / file, mmap_mode="c")))
-            if kept.shape == weight.shape:
-                return kept
-        made = quantize(weight, kind)
-        self._keep(made, self._cache / file)
-        return made
+            cached = Quantized(kind, torch.from_numpy(np.load(self._cache / file, mmap_mode="c")))
+            if cached.shape == weight.shape:
+                return cached
+        quantized = quantize(weight, kind)
+        self._save(quantized, self._cache / file)
+        return quantized
 
-    def _keep(self, weight: Quantized, path: Path) -> None:
-        """A file has its name only once it is whole."""
-        draft = path.with_name(f"{uuid.uuid4().hex}.draft.npy")
+    def _save(self, weight: Quantized, path: Path) -> None:
+        """Write to the cache. The file gets its name only once it is whole."""
+        partial = path.with_name(f"{uuid.uuid4().hex}.partial.npy")
         try:
             self._cache.mkdir(parents=True, exist_ok=True)
-            np.save(draft, weight.blocks.numpy())
-            draft.replace(path)
+            np.save(partial, weight.blocks.numpy())
+            partial.replace(path)
         except OSError as error:
             _warn_once(self._cache, error.strerror)
             with contextlib.suppress(OSError):
-                draft.unlink()
+                partial.unlink()
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..ops import NotCoveredError
-from .files import DTYPES, Files, Weight, map_bytes
+from .files import DTYPES, TensorFiles, Weight, map_bytes
 
 # Where a checkpoint may keep what the text-only model has under `model.`.
 _DECODERS = ("model.language_model.", "language_model.model.", "model.text_model.")
@@ -23,7 +23,7 @@ class _Entry(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Safetensors(Files):
+class Safetensors(TensorFiles):
     """The tensors of `model.safetensors`, or of the files in its index."""
 
     def __init__(self, folder: Path) -> None:
@@ -33,23 +33,26 @@ class Safetensors(Files):
                 self._entries |= _read_header(file)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError):
             raise NotCoveredError("it has no readable safetensors weights") from None
-        self.headers = {name: (x.dtype, x.shape) for name, x in self._entries.items()}
+        self.headers = {name: (entry.dtype, entry.shape) for name, entry in self._entries.items()}
 
     def __getitem__(self, name: str) -> Weight:
         return self.raw(name)
 
     def raw(self, name: str) -> Tensor:
-        """A tensor just as its file has it."""
+        """Return a tensor just as its file has it."""
         entry = self._entries[name]
         data = map_bytes(entry.file, entry.start, entry.end - entry.start)
         dtype = DTYPES[entry.dtype]
-        return (
-            (data.clone() if entry.start % dtype.itemsize else data).view(dtype).view(entry.shape)
-        )
+        if entry.start % dtype.itemsize:  # a view must be aligned to its items
+            data = data.clone()
+        return data.view(dtype).view(entry.shape)
 
 
 def _read_header(file: Path) -> dict[str, _Entry]:
-    """safetensors checks the file, but would parse all of this again for each tensor's mapping."""
+    """Return where each tensor lies.
+
+    `safe_open` only validates the file. To read through it would parse the header for each mapping.
+    """
     with safe_open(file, "pt"), file.open("rb") as stream:
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         base = stream.tell()
@@ -69,7 +72,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def text_name(key: str) -> str:
-    """A tensor's name in the text-only model."""
+    """Return a tensor's name in the text-only model."""
     while prefix := next(filter(key.startswith, _DECODERS), None):
         key = "model." + key.removeprefix(prefix)
     for old, new in _RENAMED.items():
