@@ -8,8 +8,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from tokenline.contract import Runner, RunnerConfig
+from tokenline.contract import AdapterHost, Runner, RunnerConfig
 from tokenline.errors import StartupError
+from tokenline.pooling_contract import PoolingConfig, PoolingRunner
 from tokenline.repository import GGUF_INDEX
 from tokenline.settings import Settings
 
@@ -53,6 +54,12 @@ def make_runner(settings: Settings, config: RunnerConfig) -> Runner:
     return runner
 
 
+def make_pooling_runner(config: PoolingConfig) -> PoolingRunner:
+    """Embedding and rerank models run on PyTorch in this process, beside either back end."""
+    runner: PoolingRunner = import_part("runners.pooling.runner").TorchPoolingRunner(config)
+    return runner
+
+
 def follow_if_not_head(settings: Settings, folder: Path) -> None:
     """On any node but the first of a model that spans machines, this never returns."""
     names = {name.lstrip("-").replace("-", "_"): v for name, v in settings.vllm_args.items()}
@@ -63,11 +70,11 @@ def follow_if_not_head(settings: Settings, folder: Path) -> None:
 
 def make_registry(
     settings: Settings,
-    runner: Runner,
+    host: AdapterHost,
     check_tokenizer: Callable[[str, Mapping[str, bytes]], Awaitable[object]],
 ) -> "AdapterRegistry":
     registry: AdapterRegistry = import_part("adapters.registry").AdapterRegistry(
-        runner,
+        host,
         settings.adapters,
         settings.adapter_dir,
         settings.adapter_cache_bytes,

@@ -57,8 +57,11 @@ class Metrics:
         self.finish_reasons: Counter[str] = Counter(dict.fromkeys(get_args(FinishReason), 0))
         self.errors: Counter[str] = Counter()
         self.num_stopped = 0
+        self.num_images = 0
         self.time_to_first_token = Histogram()
         self.time_between_tokens = Histogram()
+        self.pooled_inputs = Counter(embed=0, rerank=0)
+        self.pooling_seconds = Histogram()
 
     def render(
         self,
@@ -100,6 +103,7 @@ class Metrics:
             ("prompt_tokens", "Prompt tokens read.", self.tokens["prompt"]),
             ("cached_tokens", "Prompt tokens found in the prefix cache.", self.tokens["cached"]),
             ("completion_tokens", "Tokens written.", self.tokens["completion"]),
+            ("prompt_images", "Images read in prompts.", self.num_images),
             ("sequences_stopped", "Places given up to other callers.", self.num_stopped),
             ("adapter_loads", "Adapters loaded.", cache.loads),
             ("adapter_hits", "Requests whose adapter was loaded already.", cache.hits),
@@ -109,6 +113,7 @@ class Metrics:
         labelled: tuple[tuple[str, str, str, Mapping[str, int]], ...] = (
             ("finishes", "Choices that ended.", "reason", self.finish_reasons),
             ("errors", "Requests that were refused or failed.", "code", self.errors),
+            ("pooled_inputs", "Texts embedded, and documents scored.", "task", self.pooled_inputs),
         )
         for name, meaning, label, counts in labelled:
             family = core.CounterMetricFamily(f"tokenline_{name}", meaning, labels=[label])
@@ -118,6 +123,7 @@ class Metrics:
         for name, meaning, histogram in (
             ("time_to_first_token", "From arrival to the first token.", self.time_to_first_token),
             ("time_between_tokens", "From one step to the next.", self.time_between_tokens),
+            ("pooling_request", "A whole embeddings or rerank request.", self.pooling_seconds),
         ):
             yield core.HistogramMetricFamily(
                 f"tokenline_{name}_seconds", meaning, histogram.buckets(), histogram.total

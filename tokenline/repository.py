@@ -8,10 +8,11 @@ import json
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Literal
 
 GGUF_INDEX = "gguf.index.json"  # marks a folder that `tokenline.gguf` wrote
 NO_WEIGHTS = "it has no *.safetensors or pytorch_model*.bin of its own"
+NO_POOLING_GGUF = "it is a GGUF, and embeddings and rerank read only transformers' format"
 
 _SMALL_FILE = re.compile(
     r"[^/]*\.(json|txt|model|model\.v\w+|tiktoken|spm|jinja|py)"
@@ -19,6 +20,7 @@ _SMALL_FILE = re.compile(
 )
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of choice
 _OTHER_WEIGHTS = re.compile(r"(?!adapter)[^/]*\.safetensors")
+_MODULE_FILES = ("config.json", *_WEIGHTS)  # in the subfolder of a sentence-transformers module
 # By how the name of the architecture ends.
 _OTHER_TASKS = {
     "ForSequenceClassification": "a classifier, reranker or reward model",
@@ -35,6 +37,9 @@ def list_files(folder: Path) -> list[str]:
     """As deep as the functions below look."""
     paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
     paths += [path for init in folder.glob("*/__init__.py") for path in init.parent.rglob("*.py")]
+    paths += [
+        folder / module / name for module in _module_folders(folder) for name in _MODULE_FILES
+    ]
     return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 
@@ -46,6 +51,16 @@ def small_files(names: Collection[str]) -> list[str]:
         for name in names
         if _SMALL_FILE.fullmatch(name) or (name.endswith(".py") and name.split("/")[0] in packages)
     ]
+
+
+def module_files(folder: Path, names: Collection[str]) -> list[str]:
+    """The configs and weights of the modules that follow an embedding model, as in `1_Pooling`."""
+    files = []
+    for module in _module_folders(folder):
+        config, *weights = (f"{module}/{name}" for name in _MODULE_FILES)
+        files += [config] if config in names else []
+        files += [name for name in weights if name in names][:1]
+    return files
 
 
 def weight_files(folder: Path, names: Collection[str]) -> list[str]:
@@ -70,8 +85,62 @@ def weight_files(folder: Path, names: Collection[str]) -> list[str]:
     return [name for name in others if not name.startswith("consolidated")] or others
 
 
+def pooling_task(folder: Path) -> Literal["embed", "rerank"] | None:
+    """The task of a model whose files say that it embeds texts, or that it scores pairs."""
+    if (
+        _read_object(folder / "config_sentence_transformers.json").get("model_type")
+        == "CrossEncoder"
+    ):
+        return "rerank"
+    if any(str(module.get("type")).endswith(".Pooling") for module in _modules(folder)):
+        return "embed"
+    config = _read_object(folder / "config.json")
+    has_one_label = len(config.get("id2label") or ()) == 1 or config.get("num_labels") == 1
+    is_classifier = _architecture(config).endswith("ForSequenceClassification")
+    return "rerank" if is_classifier and has_one_label else None
+
+
+def why_not_servable(folder: Path, names: Collection[str]) -> str | None:
+    """For `MODEL`, which may have any task. A runner judges whatever passes."""
+    if pooling_task(folder):
+        return _why_not_a_pooling_model(folder, names)
+    return why_not_a_language_model(folder, names)
+
+
+def why_not_an_embedder(folder: Path, names: Collection[str]) -> str | None:
+    """A model with no sentence-transformers files passes, and is pooled in the default way."""
+    if pooling_task(folder) == "rerank":
+        return "it is a reranker; name it in TOKENLINE_RERANK_MODEL"
+    return _why_not_a_pooling_model(folder, names)
+
+
+def why_not_a_reranker(folder: Path, names: Collection[str]) -> str | None:
+    if pooling_task(folder) == "embed":
+        return "it is an embedding model; name it in TOKENLINE_EMBEDDING_MODEL"
+    return _why_not_a_pooling_model(folder, names)
+
+
 def why_not_a_language_model(folder: Path, names: Collection[str]) -> str | None:
     """Names what the repository holds instead. A runner judges whatever passes."""
+    if reason := _why_not_a_model(folder, names):
+        return reason
+    if pooling_task(folder) == "embed":
+        return "it is an embedding model, for sentence-transformers, and does not generate text"
+    config = _read_object(folder / "config.json")
+    architecture = _architecture(config)
+    for ending, kind in _OTHER_TASKS.items():
+        if architecture.endswith(ending) and not config.get("is_decoder"):
+            return f"it is {kind} ({architecture}), and does not continue text"
+    return None
+
+
+def _why_not_a_pooling_model(folder: Path, names: Collection[str]) -> str | None:
+    if GGUF_INDEX in names:
+        return NO_POOLING_GGUF
+    return _why_not_a_model(folder, names)
+
+
+def _why_not_a_model(folder: Path, names: Collection[str]) -> str | None:
     has_weights = bool(weight_files(folder, names))
     if "adapter_config.json" in names and not (has_weights and "config.json" in names):
         base = _read_object(folder / "adapter_config.json").get("base_model_name_or_path")
@@ -83,29 +152,42 @@ def why_not_a_language_model(folder: Path, names: Collection[str]) -> str | None
         return "it is a diffusers pipeline"
     if "config.json" not in names:
         return "it has no config.json"
-    if "modules.json" in names and b"Pooling" in (folder / "modules.json").read_bytes():
-        return "it is an embedding model, for sentence-transformers, and does not generate text"
-    config = _read_object(folder / "config.json")
-    quantization = config.get("quantization")
+    quantization = _read_object(folder / "config.json").get("quantization")
     if isinstance(quantization, dict) and {"bits", "group_size"} <= quantization.keys():
         return "it is quantized for MLX; serve the model that it was converted from"
-    for architecture in map(str, (config.get("architectures") or [])[:1]):
-        for ending, kind in _OTHER_TASKS.items():
-            if architecture.endswith(ending) and not config.get("is_decoder"):
-                return f"it is {kind} ({architecture}), and does not continue text"
     return None
 
 
+def _architecture(config: dict[str, Any]) -> str:
+    return str((config.get("architectures") or [""])[0])
+
+
+def _modules(folder: Path) -> list[dict[str, Any]]:
+    listed = _read_json(folder / "modules.json")
+    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+
+
+def _module_folders(folder: Path) -> list[str]:
+    paths = (PurePosixPath(str(module.get("path") or "")) for module in _modules(folder))
+    return [str(path) for path in paths if path.parts and _is_inside(path)]
+
+
+def _is_inside(path: PurePosixPath) -> bool:
+    return not path.is_absolute() and ".." not in path.parts
+
+
 def _is_there(name: str, folder: Path, names: Collection[str]) -> bool:
-    path = PurePosixPath(name)
-    is_inside = not path.is_absolute() and ".." not in path.parts
-    return name in names or (is_inside and (folder / name).is_file())
+    return name in names or (_is_inside(PurePosixPath(name)) and (folder / name).is_file())
 
 
 def _read_object(path: Path) -> dict[str, Any]:
-    """Empty if it cannot be read: the loader's own message says more."""
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
+    value = _read_json(path)
     return value if isinstance(value, dict) else {}
+
+
+def _read_json(path: Path) -> Any:
+    """None if it cannot be read: the loader's own message says more."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None

@@ -23,6 +23,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tokenline.contract import RunnerConfig
 from tokenline.errors import BadRequestError, StartupError, shown
+from tokenline.pooling_contract import PoolingConfig, Task
 
 PREFIX = "TOKENLINE_"
 logger = logging.getLogger("tokenline")
@@ -61,6 +62,10 @@ class Settings(BaseSettings):
     served_model_aliases: Annotated[list[str], NoDecode, BeforeValidator(_items)] = Field(
         [], description="More names for the model, split by commas."
     )
+    embedding_model: str | None = Field(None, description="A model for /v1/embeddings.")
+    embedding_model_name: str | None = Field(None, description="The name that clients use for it.")
+    rerank_model: str | None = Field(None, description="A model for /v1/rerank.")
+    rerank_model_name: str | None = Field(None, description="The name that clients use for it.")
     backend: Literal["auto", "pytorch", "vllm"] = Field(
         "auto", description="auto, pytorch (or pt) or vllm."
     )
@@ -117,6 +122,17 @@ class Settings(BaseSettings):
     max_adapter_upload_bytes: Bytes = Field(
         ByteSize(2 << 30), description="The largest adapter that may be uploaded."
     )
+    max_images: int = Field(32, ge=0, description="Images in one request; 0 serves only text.")
+    image_cache_bytes: Bytes = Field(
+        ByteSize(512 << 20), description="Memory for images that were processed or encoded."
+    )
+    max_image_bytes: Bytes = Field(
+        ByteSize(24 << 20), description="The image files of one request together."
+    )
+    max_image_pixels: Count = Field(1 << 26, le=1 << 27, description="Pixels in one image.")
+    image_hosts: Annotated[list[str], NoDecode, BeforeValidator(_items)] = Field(
+        [], description="Hosts that images may be fetched from, split by commas."
+    )
     max_json_depth: int = Field(
         64, ge=8, le=128, description="The deepest nesting in a body, its schemas included."
     )
@@ -125,6 +141,8 @@ class Settings(BaseSettings):
     max_stop_strings: Count = Field(64, description="Stop strings in one request.")
     max_stop_length: Count = Field(4096, description="Characters in all of them together.")
     max_n: Count = Field(128, description="Choices in one request.")
+    max_inputs: Count = Field(2048, description="Texts to embed or to rerank in one request.")
+    max_input_tokens: Count = Field(1 << 20, description="Tokens in all of them together.")
     max_logprobs: int = Field(20, ge=0, description="Alternatives for one token.")
     max_reply_logprobs: Count = Field(1 << 20, description="Logprobs that one reply may hold.")
     resume_seconds: Seconds = Field(30, description="How long a resumable stream waits for you.")
@@ -185,6 +203,16 @@ class Settings(BaseSettings):
                 raise ValueError(f"{shown(origin)} is not like https://example.com, or *")
         return origins
 
+    @field_validator("image_hosts")
+    @classmethod
+    def _read_hosts(cls, value: list[str]) -> list[str]:
+        hosts = [host.lower() for host in value]
+        for host in hosts:
+            if not re.fullmatch(r"(\*\.)?[a-z0-9_][a-z0-9_.-]*(:\d{1,5})?", host):
+                examples = "example.com, *.example.com or example.com:8080"
+                raise ValueError(f"{shown(host)} is not like {examples}")
+        return hosts
+
     # Declared last, so it runs first.
     @field_validator("*", mode="before")
     @classmethod
@@ -216,6 +244,10 @@ class Settings(BaseSettings):
         has_adapters = self.adapters or self.adapter_dir or self.adapter_store
         may_get_adapters = self.admin_key or self.keys_file
         return RunnerConfig(**shared, uses_adapters=bool(has_adapters or may_get_adapters))
+
+    def pooling_config(self, model_folder: Path, task: Task) -> PoolingConfig:
+        shared = self.model_dump(include={"dtype", "device", "trust_remote_code"})
+        return PoolingConfig(model=str(model_folder), task=task, **shared)
 
 
 def read_settings(**overrides: Any) -> Settings:

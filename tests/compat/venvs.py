@@ -11,11 +11,17 @@ FOLDER = Path(__file__).parents[2] / ".venv-clients"
 TORCH = "torch==2.13.0"
 PACKAGES = {
     "langchain": ["langchain-openai"],
+    "langchain-retrieval": ["langchain-openai", "langchain-cohere", "numpy"],
     "litellm": ["litellm"],
     "openai-agents": ["openai-agents"],
     "pydantic-ai": ["pydantic-ai-slim[openai,anthropic]"],
     "llamaindex": ["llama-index-llms-vllm"],
     "llamaindex-old": ["llama-index-llms-vllm==0.1.7"],
+    "llamaindex-retrieval": [
+        "llama-index-embeddings-openai-like",
+        "llama-index-llms-openai-like",
+        "llama-index-postprocessor-cohere-rerank",
+    ],
     "openllm": [
         "openllm-client==0.4.41",
         "openllm-core==0.4.41",

@@ -38,18 +38,21 @@ class Exchange:
         self.size_bytes = size_bytes + (len(messages) ** 2 if isinstance(messages, list) else 0)
         self._fields = fields
         self._unknown_fields: list[str] = []
-        self._passed_over: list[str] = []
-        self._unenforced: list[str] = []
+        self._ignored_by_dialect: list[str] = []
+        self._ignored_by_engine: list[str] = []
         self._budget: ReplyBudget | None = None
         self.adapter_digests: list[str] = []  # several, if a push came amid a list of prompts
 
     @property
     def ignored(self) -> list[str]:
-        return [*self._unknown_fields, *listed([*self._passed_over, *self._unenforced])]
+        return [
+            *self._unknown_fields,
+            *listed([*self._ignored_by_dialect, *self._ignored_by_engine]),
+        ]
 
     def ignore(self, *names: str) -> None:
         """Name parts of the request that the dialect accepts and does not act on."""
-        self._passed_over = list(dict.fromkeys([*self._passed_over, *names]))
+        self._ignored_by_dialect = list(dict.fromkeys([*self._ignored_by_dialect, *names]))
 
     def note_adapter_digest(self, digest: str | None) -> None:
         """Name, in the reply's header, the weights that wrote it. The base model has no digest."""
@@ -88,7 +91,7 @@ class Exchange:
         async with aclosing(self.engine.stream(request, self._budget)) as events:
             async for event in events:
                 if isinstance(event, Start):
-                    self._unenforced = list(event.ignored)
+                    self._ignored_by_engine = list(event.ignored)
                     self.note_adapter_digest(event.adapter_digest)
                 yield event
 
@@ -100,7 +103,10 @@ class Exchange:
         return result
 
     def close(self) -> None:
-        """The server keeps a request's scope for as long as its connection."""
+        """Let go of the body.
+
+        The server keeps a request's scope for as long as its connection.
+        """
         self._fields = {}
 
 
@@ -113,6 +119,8 @@ CurrentExchange = Annotated[Exchange, Depends(_exchange)]
 
 
 class _ValidatedRequest(HttpRequest):
+    """Hands FastAPI a body that is validated already."""
+
     validated: Body
 
     async def json(self) -> Any:

@@ -7,18 +7,18 @@ import typer
 from typer import Argument, Option
 
 from tokenline.cli.common import fail
-from tokenline.cli.flags import add_setting_flags
+from tokenline.cli.flags import Adapters, add_setting_flags, given_settings
 from tokenline.errors import StartupError, first_line, shown
 from tokenline.settings import PREFIX, Settings, read_settings
 
 _KEYS = ("api_key", "admin_key", "keys_file")
+# These name files on the machine that builds. The bento gets copies of them instead.
+_STORED = ("adapters", "draft_model", "embedding_model", "rerank_model", "chat_template")
 
 
 def build(
     model: Annotated[str, Argument(help="Hub id, folder or GGUF file.")],
-    adapter: Annotated[
-        list[str] | None, Option(metavar="NAME=SOURCE", help="A folder or hub id; repeat for more.")
-    ] = None,
+    adapter: Adapters = None,
     backend: Annotated[
         str, Option(help="pytorch (or pt), or vllm. With vllm or --device cuda, a GPU image.")
     ] = "auto",
@@ -36,7 +36,7 @@ def build(
     ] = None,
     **flags: Any,
 ) -> None:
-    """Build a bento that holds a model, its adapters and these settings, and print its tag."""
+    """Build a bento that holds the models, their adapters and these settings, and print its tag."""
     from bentoml import Tag
 
     from tokenline.hosting.bento import Arguments
@@ -46,11 +46,10 @@ def build(
         Tag(name, None)
     except ValueError:
         fail(f"--name {shown(name)} is not up to 63 letters, digits and inner '-', '_' or '.'")
-    fixed = {key: str(value) for key, value in flags.items() if value not in (None, "")}
-    fixed["adapters"] = ",".join([fixed.get("adapters", ""), *(adapter or ())])
+    fixed = {key: str(value) for key, value in given_settings(flags, adapter).items()}
     try:
-        settings = _read(model, backend, fixed)
-        for stored in ("adapters", "draft_model", "chat_template"):
+        settings = _settings_from_flags(model, backend, fixed)
+        for stored in _STORED:
             fixed.pop(stored, None)
         given = {
             "backend": None if settings.backend == "auto" else settings.backend,
@@ -67,7 +66,7 @@ def build(
         fail(str(error) if isinstance(error, StartupError) else first_line(error))
 
 
-def _read(model: str, backend: str, fixed: dict[str, str]) -> Settings:
+def _settings_from_flags(model: str, backend: str, fixed: dict[str, str]) -> Settings:
     """Only flags count: the variables of the machine that builds stay out of the bento."""
     for key in fixed.keys() & _KEYS:
         _refuse_secret(f"--{key.replace('_', '-')}", f"set {PREFIX}{key.upper()} where it runs")

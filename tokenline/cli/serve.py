@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tokenline.cli.common import fail
-from tokenline.cli.flags import add_setting_flags, setting_help
+from tokenline.cli.flags import Adapters, add_setting_flags, given_settings, setting_help
 from tokenline.errors import shown
 from tokenline.layout import IMPORT_FOLDER
 from tokenline.settings import PREFIX
@@ -24,17 +24,14 @@ def serve(
     model: Annotated[str | None, Argument(help=setting_help("model"))] = None,
     host: Annotated[str, Option(help="0.0.0.0 listens on every interface.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535)] = 3000,
-    adapter: Annotated[
-        list[str] | None, Option(metavar="NAME=SOURCE", help="A folder or hub id; repeat for more.")
-    ] = None,
+    adapter: Adapters = None,
     **settings: Any,
 ) -> None:
     """Serve a model. A setting's flag wins over its TOKENLINE_* variable."""
     host = "127.0.0.1" if host == "localhost" else host
     _check_address(host, port)
-    settings["model"] = model
-    if adapter:
-        settings["adapters"] = ",".join(filter(None, [settings["adapters"], *adapter]))
+    # An empty flag is passed on too, so that it can take back a variable.
+    settings |= given_settings(settings, adapter) | {"model": model}
     variables = {PREFIX + name.upper(): str(v) for name, v in settings.items() if v is not None}
     # Settings ignore letter case, so another spelling of a variable could win over the flag.
     inherited = {name: value for name, value in os.environ.items() if name.upper() not in variables}
@@ -45,7 +42,7 @@ def serve(
 
 
 def _check_address(host: str, port: int) -> None:
-    """BentoML binds only after the download, and fails with a traceback."""
+    """Fail now if the address cannot be used. BentoML would download first, and then crash."""
     try:
         family = socket.AF_INET6 if ipaddress.ip_address(host).version == 6 else socket.AF_INET
     except ValueError:

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from tokenline.engine.places import Places
 from tokenline.engine.shares import Share, Ticket
 from tokenline.errors import BadRequestError, OverloadedError
+from tokenline.pooling_request import PoolingRequest
 from tokenline.request import Request
 from tokenline.settings import Settings
 
@@ -26,7 +27,7 @@ class Admission:
         )
 
     @asynccontextmanager
-    async def admit(self, request: Request) -> AsyncIterator[Ticket]:
+    async def admit(self, request: Request | PoolingRequest) -> AsyncIterator[Ticket]:
         """Hold places for a request's choices, or refuse it at once."""
         share_id = request.caller.id if self._has_tenants else request.id
         share = self._shares.get(share_id) or Share(share_id)
@@ -46,7 +47,7 @@ class Admission:
         finally:
             self._remove(ticket)
 
-    def _check_limits(self, request: Request, share: Share) -> None:
+    def _check_limits(self, request: Request | PoolingRequest, share: Share) -> None:
         count, limit = request.n, request.caller.max_sequences
         if count > self._capacity:
             raise BadRequestError(

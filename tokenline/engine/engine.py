@@ -5,36 +5,40 @@ reader only empties an outbox, so letting go of a stream needs no await and cann
 """
 
 import asyncio
-import hashlib
 import itertools
-import json
 import logging
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenline import layout
 from tokenline.callers import ADMIN, ANYONE, CURRENT_CALLER, Caller
+from tokenline.catalog import Catalog, ModelTask
 from tokenline.contract import Job, ModelInfo, Runner, RunnerStatus
 from tokenline.engine.accounts import Accounts
+from tokenline.engine.adapter_hosts import AdapterHosts
 from tokenline.engine.admission import Admission
 from tokenline.engine.choice import Choice, can_go_on
 from tokenline.engine.defaults import GenerationDefaults
 from tokenline.engine.generation import Generation
+from tokenline.engine.images import ImageLoader
 from tokenline.engine.jobs import check_limits, job_of_choice, make_job
 from tokenline.engine.log import add_tenant, log_generation
 from tokenline.engine.offload import offload, offload_unless_tiny
+from tokenline.engine.pooling import Pooling
+from tokenline.engine.pooling_model import load_pooling_models
 from tokenline.engine.reasoning_limit import ReasoningLimit
 from tokenline.engine.reply_budget import ReplyBudget
-from tokenline.errors import StartupError, TokenlineError, UnavailableError, UnsupportedError, shown
+from tokenline.errors import TokenlineError, UnavailableError, UnsupportedError
 from tokenline.events import EVENTS_PER_TURN, Done, Event, Start
 from tokenline.grammars.compiler import GrammarCompiler
-from tokenline.hub import model_folder
+from tokenline.hub import DRAFT_MODEL, model_folder
 from tokenline.keys import KeysFile
 from tokenline.metrics import AdapterActivity, Metrics
+from tokenline.pooling_contract import PoolingRunner
 from tokenline.request import Request
 from tokenline.settings import Settings
 from tokenline.text.codec import Codec
@@ -49,12 +53,21 @@ logger.addFilter(add_tenant)
 
 
 class Engine:
-    """Holds the model, its tokenizer and its adapters, and turns each `Request` into events."""
+    """Holds the models and their adapters, and turns each `Request` into events.
 
-    folder: Path  # the model's
+    Requests for embeddings and scores go to `pooling`, which shares the queue and the accounts.
+    """
+
+    catalog: Catalog
+    folder: Path  # of `MODEL`
+    adapters: "AdapterRegistry"
+    adapter_hosts: AdapterHosts
+    pooling: Pooling
+    # The rest belongs to the language model, and is set only if `can_generate`.
     info: ModelInfo
     codec: Codec
-    adapters: "AdapterRegistry"
+    images: ImageLoader
+    reads_images = False
     _runner: Runner
 
     def __init__(self, settings: Settings) -> None:
@@ -68,33 +81,43 @@ class Engine:
         self._grammars = GrammarCompiler()
         self._open: dict[Generation, asyncio.Task[None]] = {}
         self._adapter_codecs: OrderedDict[str, asyncio.Future[Codec]] = OrderedDict()
+        self._runners: dict[ModelTask, Runner | PoolingRunner] = {}
+        self._started = AsyncExitStack()  # stops the runners
         self._serving = False
 
     async def start(self, runner: Runner | None = None) -> None:
-        """Load the model and the adapters, or raise `StartupError`."""
+        """Load the models and the adapters, or raise `StartupError`.
+
+        `runner` is for the language model, in place of the one that the settings choose.
+        """
         settings = self.settings
-        for name in settings.model_names:
-            if name in settings.adapters:
-                raise StartupError(f"TOKENLINE_ADAPTERS: {shown(name)} is the model's name")
-        self.folder = folder = await asyncio.to_thread(model_folder, settings.model)
-        draft_folder = await asyncio.to_thread(_draft_folder, settings.draft_model)
-        if settings.generation_config == "auto":
-            self.defaults = GenerationDefaults.read(folder)
-        config = settings.runner_config(folder, draft_folder)
-        self._runner = runner or layout.make_runner(settings, config)
-        self.codec = await asyncio.to_thread(
-            Codec.load,
-            folder,
-            chat_template=settings.chat_template,
-            trust_remote_code=settings.trust_remote_code,
-        )
-        self.info = await self._runner.start()
-        try:
-            self.adapters = layout.make_registry(settings, self._runner, self._adapter_codec)
+        self.catalog = catalog = await asyncio.to_thread(Catalog, settings)
+        self.folder = catalog.main.folder
+        async with AsyncExitStack() as started:
+            # These come first, so that the KV cache is sized by the memory that they leave.
+            pooling_models = await load_pooling_models(catalog, settings, started)
+            if self.can_generate:
+                await self._start_language_model(runner)
+                started.push_async_callback(self._runner.stop)
+                self._runners["generate"] = self._runner
+            for task, model in pooling_models.items():
+                self._runners[task] = model.runner
+            self.adapter_hosts = AdapterHosts({t: self._runners[t] for t in catalog.models})
+            self.adapters = layout.make_registry(
+                settings, self.adapter_hosts, self._check_adapter_tokenizer
+            )
             await self.adapters.start()
-        except BaseException:
-            await self._runner.stop()
-            raise
+            self._started = started.pop_all()
+        self.pooling = Pooling(
+            settings,
+            catalog,
+            pooling_models,
+            adapters=self.adapters,
+            adapter_hosts=self.adapter_hosts,
+            admission=self._admission,
+            accounts=self.accounts,
+            metrics=self.metrics,
+        )
         self._serving = True
 
     async def stop(self) -> None:
@@ -105,12 +128,30 @@ class Engine:
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._grammars.close()
         await self.adapters.stop()
-        await self._runner.stop()
+        await self._started.aclose()
+
+    @property
+    def can_generate(self) -> bool:
+        """False if `MODEL` is an embedding or rerank model."""
+        return "generate" in self.catalog.models
+
+    def context_length(self, task: ModelTask) -> int:
+        """The most tokens that the task's model takes."""
+        if task == "generate":
+            return self.info.context_length
+        return self.pooling.models[task].codec.max_tokens
 
     def status(self) -> RunnerStatus:
-        status = self._runner.status()
-        waiting = status.waiting + self._admission.places.num_waiting
-        return replace(status, ready=status.ready and self._serving, waiting=waiting)
+        """Of all the models together. An embeddings or rerank request counts as one sequence."""
+        statuses = {task: runner.status() for task, runner in self._runners.items()}
+        language = statuses.get("generate", RunnerStatus(ready=True, alive=True))
+        return RunnerStatus(
+            ready=self._serving and all(status.ready for status in statuses.values()),
+            alive=all(status.alive for status in statuses.values()),
+            running=language.running + (self.pooling.num_open if self._serving else 0),
+            waiting=language.waiting + self._admission.places.num_waiting,
+            kv_usage=language.kv_usage,
+        )
 
     def render_metrics(self, caller: Caller) -> str:
         """In Prometheus' text format. It names only the adapters that the caller may use."""
@@ -119,9 +160,9 @@ class Engine:
         for generation in self._open:
             if (name := generation.adapter_name) and caller.may_use(name):
                 (running if generation.num_running else waiting).add(name)
-        activity = AdapterActivity(
-            running, waiting, self.info.adapters_per_batch or self.settings.max_num_seqs
-        )
+        running.update(filter(caller.may_use, self.pooling.adapters_in_use()))
+        max_per_batch = self.info.adapters_per_batch if self.can_generate else None
+        activity = AdapterActivity(running, waiting, max_per_batch or self.settings.max_num_seqs)
         return self.metrics.render(self.status(), self.adapters, activity, self.keys)
 
     async def adapter_entries(self, caller: Caller) -> list["Entry"]:
@@ -167,6 +208,25 @@ class Engine:
             generation.cancel()
         return bool(found)
 
+    async def _start_language_model(self, runner: Runner | None) -> None:
+        settings, folder = self.settings, self.folder
+        draft_folder = None
+        if settings.draft_model:
+            draft_folder = await asyncio.to_thread(model_folder, settings.draft_model, DRAFT_MODEL)
+        if settings.generation_config == "auto":
+            self.defaults = GenerationDefaults.read(folder)
+        config = settings.runner_config(folder, draft_folder)
+        self._runner = runner or layout.make_runner(settings, config)
+        self.codec = await asyncio.to_thread(
+            Codec.load,
+            folder,
+            chat_template=settings.chat_template,
+            trust_remote_code=settings.trust_remote_code,
+        )
+        self.info = await self._runner.start()
+        self.images = ImageLoader(self._runner, self.info, settings)
+        self.reads_images = self.info.why_no_images is None
+
     async def _serve(self, request: Request, generation: Generation, budget: ReplyBudget) -> None:
         CURRENT_CALLER.set(request.caller)
         outcome = "cancelled"
@@ -191,6 +251,7 @@ class Engine:
     async def _generate(
         self, request: Request, generation: Generation, budget: ReplyBudget
     ) -> None:
+        self.catalog.model_for("generate")
         check_limits(request, self.settings)
         if not self.status().ready:
             raise UnavailableError("the model is not ready")
@@ -198,7 +259,11 @@ class Engine:
         allowance.check(request.id, 0)
         # With no `user`, the prompts of one list still stay on one version, as they share an id.
         using = self._using(request.adapter, request.caller, request.user or request.id)
-        async with self._admission.admit(request) as ticket, using as (codec, info, used):
+        async with (
+            self._admission.admit(request) as ticket,
+            using as (codec, info, used),
+            self.images.load(request) as (request, left_out),
+        ):
             digest = used.digest if used else None
             prompt, job = await offload(
                 request.size_bytes, lambda: make_job(request, codec, info, digest, self.defaults)
@@ -221,13 +286,14 @@ class Engine:
                 for i, reply in enumerate(replies)
             ]
             allowance.check(request.id, len(prompt.ids))
+            self.metrics.num_images += len(prompt.images)
             adapter = request.adapter
             start = Start(
                 generation.id,
                 self.model_name,
                 dict(adapter) if isinstance(adapter, Mapping) else adapter,
                 prompt.ids,
-                [*prompt.ignored, *ignored],
+                [*left_out, *prompt.ignored, *ignored],
                 adapter_digest=digest,
                 adapter_version=used.version if used else None,
             )
@@ -235,9 +301,7 @@ class Engine:
 
     def _with_caller(self, job: Job, request: Request) -> Job:
         caller = request.caller
-        if caller.tenant or request.cache_salt:
-            salts = json.dumps([caller.tenant, request.cache_salt or ""])
-            job = replace(job, cache_salt=hashlib.sha256(salts.encode()).hexdigest())
+        job = replace(job, cache_salt=request.cache_key_salt)
         return replace(job, caller=caller.id, weight=caller.weight) if self.keys else job
 
     def _lacks_memory(self) -> bool:
@@ -254,16 +318,23 @@ class Engine:
         self, adapter: str | Mapping[str, float] | None, caller: Caller, user: str | None = None
     ) -> AsyncIterator[tuple[Codec, ModelInfo, "PinnedAdapter | None"]]:
         """Pin an adapter, and give its tokenizer and its vocabulary size with it."""
+        self.catalog.model_for("generate", adapter if isinstance(adapter, str) else None)
         if adapter is None:
             yield self.codec, self.info, None
             return
         if not isinstance(adapter, str) and not self.info.runs_blends:
             raise UnsupportedError("a blend of adapters needs the pytorch backend", param="adapter")
         async with self.adapters.use(adapter, user, caller.may_use) as used:
+            self.adapter_hosts.check_fits(used.digest, "generate", adapter)
             codec = self.codec
             if used.tokenizer_files:
                 codec = await self._adapter_codec(used.tokenizer_digest, used.tokenizer_files)
             yield codec, replace(self.info, vocab_size=used.vocab_size), used
+
+    async def _check_adapter_tokenizer(self, digest: str, files: Mapping[str, bytes]) -> None:
+        """Refuse files that the language model could not read. The other models never do."""
+        if self.can_generate:
+            await self._adapter_codec(digest, files)
 
     async def _adapter_codec(self, digest: str, files: Mapping[str, bytes]) -> Codec:
         """Trainers copy one tokenizer into every adapter's folder, so codecs are shared."""
@@ -274,10 +345,3 @@ class Engine:
                 codecs.popitem(last=False)
         codecs.move_to_end(digest)
         return await asyncio.shield(codecs[digest])
-
-
-def _draft_folder(source: str | None) -> Path | None:
-    try:
-        return model_folder(source) if source else None
-    except StartupError as error:
-        raise StartupError(str(error).replace("TOKENLINE_MODEL", "TOKENLINE_DRAFT_MODEL")) from None

@@ -164,9 +164,7 @@ class Places:
         self._num_unstoppable += not turn.can_go_on
         ticket = turn.ticket
         ticket.num_prefilling += 1
-        if not (ticket.has_begun or ticket.is_turned_away or ticket.deadline.expired()):
-            ticket.has_begun = True
-            ticket.deadline.reschedule(None)
+        if ticket.begin():
             self.charge(share, turn.num_tokens)
         return turn
 

@@ -39,6 +39,14 @@ class Ticket:
     has_begun: bool = False
     is_turned_away: bool = False
 
+    def begin(self) -> bool:
+        """End its wait, after which it is not turned away. Returns whether it was waiting."""
+        if self.has_begun or self.is_turned_away or self.deadline.expired():
+            return False
+        self.has_begun = True
+        self.deadline.reschedule(None)
+        return True
+
 
 @dataclass(eq=False)
 class Turn:

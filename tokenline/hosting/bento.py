@@ -11,7 +11,9 @@ from typing import Literal
 import bentoml
 from pydantic import BaseModel, ConfigDict
 
+from tokenline.catalog import MODEL_SETTINGS
 from tokenline.layout import PROJECT
+from tokenline.pooling_contract import Task
 from tokenline.settings import PREFIX, read_settings
 
 # The image's packages are installed by uv, which then takes PyTorch from its makers' CPU index.
@@ -23,7 +25,16 @@ _FOR_GPU = (
 )
 
 
+class StoredModel(BaseModel):
+    """An embedding or rerank model in BentoML's model store."""
+
+    name: str  # the source that it was built from, which is its name for clients by default
+    tag: str
+
+
 class Arguments(BaseModel):
+    """The `--arg` values of a build."""
+
     model_config = ConfigDict(extra="forbid")
 
     backend: Literal["pytorch", "vllm"] | None = None
@@ -34,6 +45,7 @@ class Arguments(BaseModel):
     model_name: str = ""
     model_tag: str | None = None
     adapter_tags: dict[str, str] = {}
+    pooling_models: dict[Task, StoredModel] = {}  # those beside `MODEL`
     draft_tag: str | None = None
     template_tag: str | None = None
     template_file: str = ""
@@ -45,7 +57,14 @@ class Arguments(BaseModel):
     def is_for_gpu(self) -> bool:
         return self.backend == "vllm" or "cuda" in self.settings.get("device", "").lower()
 
+    def stored_tags(self) -> list[str]:
+        """The entries of the model store that the bento needs."""
+        tags = [self.draft_tag, self.model_tag, self.template_tag, *self.adapter_tags.values()]
+        tags += [model.tag for model in self.pooling_models.values()]
+        return list(dict.fromkeys(filter(None, tags)))
+
     def requirements(self) -> list[str]:
+        """The Python packages that the image needs."""
         project = tomllib.loads((PROJECT / "pyproject.toml").read_text("utf-8"))["project"]
         packages = [*project["dependencies"], *self.packages]
         if self.backend == "vllm":
@@ -56,6 +75,7 @@ class Arguments(BaseModel):
 
 
 def image() -> bentoml.images.Image:
+    """Describe the container image that `bentoml containerize` makes of this bento."""
     arguments = bentoml.use_arguments(Arguments)
     return bentoml.images.Image(
         base_image=arguments.base_image,
@@ -67,25 +87,32 @@ def image() -> bentoml.images.Image:
 
 
 def export_defaults() -> None:
-    """Set the variables that the operator has not. What is stored goes with the stored model."""
+    """Turn what the bento was built with into variables, except where the operator has chosen."""
     arguments = bentoml.use_arguments(Arguments)
     chosen = read_settings().model_fields_set
-    with_model: dict[str, str] = {}
-    fixed = dict(arguments.settings)
+    stored: dict[str, str] = {}
+    optional = dict(arguments.settings)
+    # The adapters, the draft model and the template suit only the model that they were built with.
     if arguments.model_tag and "model" not in chosen:
-        with_model["model"] = _folder(arguments.model_tag)
-        with_model["served_model_name"] = arguments.model_name
-        with_model["adapters"] = ",".join(
+        stored["model"] = _folder(arguments.model_tag)
+        stored["served_model_name"] = arguments.model_name
+        stored["adapters"] = ",".join(
             f"{name}={_folder(tag)}" for name, tag in arguments.adapter_tags.items()
         )
         if arguments.draft_tag:
-            fixed["draft_model"] = _folder(arguments.draft_tag)
+            optional["draft_model"] = _folder(arguments.draft_tag)
         if arguments.template_tag:
-            fixed["chat_template"] = f"{_folder(arguments.template_tag)}/{arguments.template_file}"
-    # An empty variable is the only way to take back a setting whose default is to have none.
+            folder = _folder(arguments.template_tag)
+            optional["chat_template"] = f"{folder}/{arguments.template_file}"
+    for task, model in arguments.pooling_models.items():
+        given_by = MODEL_SETTINGS[task]
+        if given_by.source not in chosen:
+            optional[given_by.source] = _folder(model.tag)
+            stored[given_by.name] = model.name
+    # An empty variable counts as unset elsewhere. Here it switches an optional setting off.
     variables = {name.upper() for name in os.environ}
-    fixed = {name: v for name, v in fixed.items() if PREFIX + name.upper() not in variables}
-    for name, value in ({"backend": arguments.backend} | with_model | fixed).items():
+    optional = {name: v for name, v in optional.items() if PREFIX + name.upper() not in variables}
+    for name, value in ({"backend": arguments.backend} | stored | optional).items():
         if value and name not in chosen:
             os.environ[PREFIX + name.upper()] = value
 

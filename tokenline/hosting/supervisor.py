@@ -13,10 +13,10 @@ import threading
 from types import FrameType
 from typing import NoReturn
 
+from tokenline.catalog import Catalog
 from tokenline.errors import StartupError
 from tokenline.hosting import deaths
 from tokenline.hosting.bento import export_defaults
-from tokenline.hub import model_folder
 from tokenline.layout import choose_backend, follow_if_not_head
 from tokenline.settings import PREFIX, read_settings, warn_of_unknown_variables
 
@@ -25,7 +25,7 @@ logger = logging.getLogger("tokenline")
 
 
 def prepare() -> None:
-    """Check what is quick to check, and download the model where Ctrl-C can stop it."""
+    """Check what is quick to check, and download the models where Ctrl-C can stop it."""
     warn_of_unknown_variables()
     if os.getpid() == 1:  # a container's first process gets only the signals that it handles
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
@@ -34,15 +34,16 @@ def prepare() -> None:
         settings = read_settings()
         if settings.backend == "vllm":
             choose_backend(settings)
-        folder = model_folder(settings.model)
-        follow_if_not_head(settings, folder)
+        catalog = Catalog(settings)
+        follow_if_not_head(settings, catalog.main.folder)
     except StartupError as error:
         raise SystemExit(_line(error)) from None
     deaths.watch_workers()
     if threading.current_thread() is not threading.main_thread():
         return
-    os.environ[f"{PREFIX}MODEL"] = str(folder)  # spares the worker a second visit to the hub
-    os.environ[f"{PREFIX}SERVED_MODEL_NAME"] = settings.model_name
+    for model in catalog.models.values():  # this spares the worker a second visit to the hub
+        os.environ[model.settings.variable] = str(model.folder)
+        os.environ[PREFIX + model.settings.name.upper()] = model.name
     os.environ[_PID] = str(os.getpid())
     signal.signal(signal.SIGUSR2, _stop_with_failure)
 

@@ -34,6 +34,7 @@ GENERATING = [
 ]
 READING = [
     ("POST /v1/messages/count_tokens", "model", CHAT),
+    ("POST /v1/responses/input_tokens", "model", {"input": "Hi"}),
     ("POST /tokenize", "model", {"prompt": "a"}),
     ("POST /detokenize", "model", {"tokens": [5]}),
     ("GET /v1/models/{model}", None, None),
@@ -55,6 +56,8 @@ RESPONSES = [
     "DELETE /v1/responses/{response_id}",
 ]
 LISTING = ["GET /v1/models", "GET /v1/adapters", "GET /v1/usage"]
+# These need models that this service lacks, so tests/retrieval/test_tenants.py sweeps them.
+POOLING = ["POST /v1/embeddings", "POST /rerank", "POST /v1/rerank", "POST /v2/rerank"]
 NAMING_NOTHING = {"POST /v1/metadata": None, "POST /v1/helpers/messages": CHAT}
 
 
@@ -82,7 +85,7 @@ def test_every_route_is_swept_here_and_needs_a_key(call):
         if not is_open(path)
     }
     swept = [case[0] for case in (*GENERATING, *READING, *CHANGING)]
-    assert routes == {*swept, *STREAMS, *RESPONSES, *LISTING, *NAMING_NOTHING}
+    assert routes == {*swept, *STREAMS, *RESPONSES, *LISTING, *POOLING, *NAMING_NOTHING}
     assert {call(None, filled(route, SECRET)).status_code for route in routes} == {401}
 
 
@@ -139,7 +142,7 @@ def test_a_tenant_needs_leave_to_push_a_template_that_is_not_the_models(service,
         call(who, f"DELETE /v1/adapters/{who}-chat")
         return reply
 
-    own, other = service.engine.codec._template.source, "{{ messages[0].content }}"
+    own, other = service.engine.codec._chat.template.source, "{{ messages[0].content }}"
     for file in [
         ("chat_template.jinja", other),
         ("tokenizer_config.json", json.dumps({"chat_template": other})),

@@ -1,6 +1,7 @@
-"""`GET /v1/models`: the base model's names, then the adapters that the caller may use.
+"""`GET /v1/models`: the names of the served models, then the adapters that the caller may use.
 
-Anthropic's API has the same routes, so its clients get the listing in their own shape.
+Anthropic's API has the same routes, so its clients get the listing in their own shape. That API
+only generates text, so they are not shown the embedding and rerank models.
 """
 
 import time
@@ -13,10 +14,14 @@ from tokenline.api.anthropic.errors import speaks_anthropic
 from tokenline.api.anthropic.models import Paging, model_info, page
 from tokenline.api.dialect import unknown_model
 from tokenline.api.exchange import CurrentExchange
+from tokenline.api.guards.image_data import max_body_bytes
+from tokenline.catalog import ModelTask
 from tokenline.engine import Engine
+from tokenline.images.files import MEDIA_TYPES
+from tokenline.settings import Settings
 
 _STARTED = int(time.time())
-router = APIRouter()
+router = APIRouter(tags=["OpenAI"])
 
 
 @router.get("/v1/models")
@@ -26,11 +31,14 @@ async def list_models(
     """The names that `model` may take."""
     engine = exchange.engine
     entries = await engine.adapter_entries(exchange.caller)
-    adapters = [entry.name for entry in entries if entry.takes_requests]
-    names = dict.fromkeys([*engine.settings.model_names, *adapters])
-    models = [_entry(name, engine, http) for name in names]
+    tasks = {name: model.task for model in engine.catalog.models.values() for name in model.names}
+    for entry in entries:
+        if entry.takes_requests:
+            tasks.setdefault(entry.name, engine.adapter_hosts.tasks_of(entry.digest)[0])
     if speaks_anthropic(http.scope):
-        return page(models, paging)
+        names = [name for name, task in tasks.items() if task == "generate"]
+        return page([_entry(name, "generate", engine, http) for name in names], paging)
+    models = [_entry(name, task, engine, http) for name, task in tasks.items()]
     return {"object": "list", "data": models}
 
 
@@ -40,20 +48,37 @@ async def retrieve_model(
 ) -> dict[str, Any]:
     """One entry of the list, or that of an adapter's version, as in `name@2`."""
     engine = exchange.engine
-    is_base = model in engine.settings.model_names
-    if not is_base and not await engine.adapters.has(model, exchange.caller.may_use):
+    if served := engine.catalog.named(model):
+        return _entry(model, served.task, engine, http)
+    if not await engine.adapters.has(model, exchange.caller.may_use):
         raise unknown_model(model, engine)
-    return _entry(model, engine, http)
+    digests = {entry.name: entry.digest for entry in await engine.adapter_entries(exchange.caller)}
+    digest = digests.get(model) or digests.get(model.rpartition("@")[0])
+    return _entry(model, engine.adapter_hosts.tasks_of(digest)[0], engine, http)
 
 
-def _entry(name: str, engine: Engine, http: HttpRequest) -> dict[str, Any]:
+def _entry(name: str, task: ModelTask, engine: Engine, http: HttpRequest) -> dict[str, Any]:
     if speaks_anthropic(http.scope):
-        return model_info(name, _STARTED, engine.info.context_length)
+        return model_info(name, _STARTED, engine.context_length(task))
+    served = engine.catalog.models[task]
+    reads_images = task == "generate" and engine.reads_images
     return {
         "id": name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "tokenline",
-        "parent": None if name in engine.settings.model_names else engine.model_name,
-        "max_model_len": engine.info.context_length,
+        "task": task,
+        "parent": None if name in served.names else served.name,
+        "max_model_len": engine.context_length(task),
+        "images": _image_limits(engine.settings) if reads_images else None,
+    }
+
+
+def _image_limits(settings: Settings) -> dict[str, Any]:
+    return {
+        "max_count": settings.max_images,
+        "max_bytes": settings.max_image_bytes,
+        "max_pixels": settings.max_image_pixels,
+        "max_body_bytes": max_body_bytes(settings, reads_images=True),
+        "media_types": list(MEDIA_TYPES.values()),
     }
