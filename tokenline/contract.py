@@ -49,8 +49,9 @@ class Vocabulary(Protocol):
 
 @dataclass(frozen=True)
 class Grammar:
-    """The output must match `lark`, and then be an end id, unless `lark` itself ends with one.
+    """The rule that a job's output must follow.
 
+    The output must match `lark`, and then be an end id, unless `lark` itself ends with one.
     It has been compiled once in a sandbox, so a runner can compile it without risk.
     """
 
@@ -64,7 +65,7 @@ class Grammar:
 
 @dataclass(frozen=True)
 class Image:
-    """An image of a request. It is its content: caches key on `digest`."""
+    """An image of a request. Caches know it by the `digest` of its content."""
 
     digest: str  # SHA-256 of the file, in hex
     # Returns upright RGB pixels, or raises `BadRequestError`. It blocks, so runners call it on a
@@ -158,7 +159,7 @@ class TokenRows:
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    """A LoRA adapter, free of peft's config. It is its content: caches key on `digest`.
+    """A LoRA adapter, free of peft's config. Caches know it by the `digest` of its content.
 
     Names are the base model's, as in `model.layers.0.self_attn.q_proj`. Tensors are finite,
     contiguous float32 on the CPU, and may be kept but not changed.
@@ -181,7 +182,7 @@ class Adapter:
 
     @property
     def has_stacks(self) -> bool:
-        """It has LoRA on fused experts, by peft's `target_parameters`."""
+        """Whether it has LoRA on fused experts, by peft's `target_parameters`."""
         return any(lora.is_stacked for lora in self.loras.values())
 
     @property
@@ -245,17 +246,21 @@ class RunnerConfig:
     max_num_seqs: int = 256
     kv_cache_bytes: int | None = None
     kv_cache_dtype: str = "auto"
-    speculative_tokens: int = 0  # most tokens guessed per step by prompt lookup
+    speculative_tokens: int = 0  # the most tokens drafted in one step
     draft_model: str | None = None  # a folder, like `model`
     trust_remote_code: bool = False
     uses_adapters: bool = True  # false when none can ever be loaded
     adapter_cache_bytes: int = 0  # the most that loaded adapters take
+    max_images: int = 32  # in one job; with 0, the vision tower is not loaded
+    image_cache_bytes: int = 512 << 20
     max_lora_rank: int = 64  # vLLM only
     vllm_args: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
+    """The sizes of a loaded model, and what its runner can do with it."""
+
     # Prompt and output together; for an encoder-decoder model, each of the two.
     context_length: int
     vocab_size: int
@@ -270,6 +275,8 @@ class ModelInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class RunnerStatus:
+    """A runner's health and load, for probes, metrics and admission."""
+
     ready: bool  # it takes jobs now
     alive: bool  # it is ready, or may become so without a restart of the service
     running: int = 0
@@ -288,7 +295,10 @@ class AdapterHost(Protocol):
 
 
 class Runner(AdapterHost, Protocol):
-    """All methods are called on one event loop, and none of them blocks it."""
+    """Runs a language model: it takes jobs as token ids, and yields the ids that follow.
+
+    All methods are called on one event loop, and none of them blocks it.
+    """
 
     async def start(self) -> ModelInfo:
         """Load the model, or raise `StartupError`."""

@@ -1,11 +1,20 @@
 """Where a sequence's images lie, and how they change its positions and its attention."""
 
+import enum
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
+
+
+class ImageAttention(enum.Enum):
+    """Whether a token of an image also sees the later tokens of that image."""
+
+    CAUSAL = enum.auto()
+    BIDIRECTIONAL = enum.auto()
+    BIDIRECTIONAL_IN_WINDOWS = enum.auto()  # only in the layers with a sliding window
 
 
 class ImageTokens(NamedTuple):
@@ -17,7 +26,12 @@ class ImageTokens(NamedTuple):
     features: Tensor
     digest: str  # of the image
     grid_width: int = 0  # for multimodal rope: the tokens form a grid with this many columns
-    is_bidirectional: bool = False  # they all see each other, so they must run in one step
+    attention: ImageAttention = ImageAttention.CAUSAL
+
+    @property
+    def is_bidirectional(self) -> bool:
+        """In some layer they all see each other, so they must run in one step."""
+        return self.attention is not ImageAttention.CAUSAL
 
     @property
     def end(self) -> int:
@@ -75,13 +89,14 @@ class PromptImages:
         return next((run for run in runs if run.is_bidirectional), None)
 
 
-def stretches(images: PromptImages | None, start: int, end: int) -> list[Stretch]:
-    """Cut a range wherever a bidirectional image begins or ends."""
+def stretches(images: PromptImages | None, start: int, end: int, has_window: bool) -> list[Stretch]:
+    """Cut a range wherever a bidirectional image begins or ends, for one kind of layer."""
     found = []
     for run in images.overlapping(start, end) if images else ():
         if run.is_bidirectional:
             if start < run.start:
                 found.append(Stretch(start, run.start))
-            found.append(Stretch(max(start, run.start), min(end, run.end), run.end))
+            horizon = run.end if has_window or run.attention is ImageAttention.BIDIRECTIONAL else 0
+            found.append(Stretch(max(start, run.start), min(end, run.end), horizon))
             start = run.end
     return [*found, Stretch(start, end)] if start < end else found

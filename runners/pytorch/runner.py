@@ -7,20 +7,24 @@ up its pages, and leaves at most `max_tokens` steps in its queue.
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import logging
 import queue
 import threading
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
 import torch
 
 from tokenline.contract import (
     Adapter,
+    Image,
     Job,
     LoadedAdapter,
     ModelInfo,
+    PreparedImage,
     RunnerConfig,
     RunnerStatus,
     Step,
@@ -38,9 +42,13 @@ from tokenline.grammars.matcher import Matchers
 from .loop.batcher import Batcher, Outcome, is_last
 from .loop.task import Task
 from .model import Model
+from .prompt_images import PromptImages
 from .sampling import Sampler
-from .startup import build_batcher, refuse_vllm_settings
+from .startup import Started, refuse_vllm_settings, start_up
 from .watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from .vision.encoder import ImageEncoder
 
 STOP_SECONDS = 30  # how long `stop` waits for a step to return
 WATCH_SECONDS = 1.0  # between two looks at the watchdog
@@ -55,7 +63,7 @@ def _load_model(config: RunnerConfig) -> Model:
     return load_model(config)
 
 
-def _load_adapter(model: Model, adapter: Adapter) -> LoadedAdapter:
+def _load_adapter(model: Model, encoder: "ImageEncoder | None", adapter: Adapter) -> LoadedAdapter:
     """On one thread: PyTorch's others would wait for the model's cores at each operation.
 
     The count belongs to the calling thread, so the model's thread keeps its own.
@@ -67,7 +75,9 @@ def _load_adapter(model: Model, adapter: Adapter) -> LoadedAdapter:
     count = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        return model.load_adapter(adapter)
+        loaded = model.load_adapter(adapter)
+        tower_bytes = encoder.load_adapter(adapter) if encoder else 0
+        return dataclasses.replace(loaded, size_bytes=loaded.size_bytes + tower_bytes)
     finally:
         torch.set_num_threads(count)
 
@@ -85,6 +95,7 @@ class PyTorchRunner:
         self._orders: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._batcher: Batcher | None = None  # set while it takes jobs
+        self._image_encoder: ImageEncoder | None = None
         self._stopped = False
         # The rest belongs to the event loop.
         self._open: dict[Task, asyncio.Queue[Step | TokenlineError]] = {}
@@ -101,7 +112,7 @@ class PyTorchRunner:
 
     async def start(self) -> ModelInfo:
         refuse_vllm_settings(self._config)
-        started: Future[tuple[Batcher, ModelInfo]] = Future()
+        started: Future[Started] = Future()
         started.set_running_or_notify_cancel()
         # A daemon, so that a hung step cannot keep the process from exiting.
         self._thread = threading.Thread(
@@ -109,7 +120,7 @@ class PyTorchRunner:
         )
         self._thread.start()
         try:
-            batcher, info = await asyncio.wrap_future(started)
+            batcher, info, self._image_encoder = await asyncio.wrap_future(started)
         except BaseException:
             self._shut()
             raise
@@ -139,7 +150,8 @@ class PyTorchRunner:
     async def load_adapter(self, adapter: Adapter) -> LoadedAdapter:
         if unloading := self._unloading.get(adapter.digest):
             await unloading.wait()
-        loaded = await asyncio.to_thread(_load_adapter, self._ready().model, adapter)
+        model = self._ready().model
+        loaded = await asyncio.to_thread(_load_adapter, model, self._image_encoder, adapter)
         self._vocab_sizes[adapter.digest] = loaded.vocab_size
         self._invocations[adapter.digest] = adapter.invocation_ids
         return loaded
@@ -148,12 +160,17 @@ class PyTorchRunner:
         if self._batcher is None or self._vocab_sizes.pop(digest, None) is None:
             return
         del self._invocations[digest]
+        if self._image_encoder:
+            self._image_encoder.unload_adapter(digest)
         batcher, loop = self._batcher, asyncio.get_running_loop()
         done = self._unloading[digest] = asyncio.Event()
         # Between steps: a job that was just cancelled may still be in the one that is running.
         self._orders.put(lambda: batcher.unload_adapter(digest))
         self._orders.put(lambda: loop.call_soon_threadsafe(self._unloaded, digest))
         await done.wait()
+
+    async def prepare_image(self, image: Image, cache_salt: str = "") -> PreparedImage:
+        return await self._ready_for_images().prepare(image, cache_salt)
 
     async def check(self, job: Job) -> None:
         info = self._ready().model.info
@@ -164,11 +181,14 @@ class PyTorchRunner:
             )
         if job.grammar:
             await self._matchers.make(job.grammar)
+        if job.images:
+            self._ready_for_images().check(job)
 
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         matcher = None
         if job.grammar:
             matcher = await self._matchers.make(job.grammar)
+        images = await self._encode_images(job) if job.images else None
         self._ready()
         if job.adapter not in self._vocab_sizes:
             raise TokenlineError("The request's adapter is not loaded.")
@@ -176,7 +196,7 @@ class PyTorchRunner:
         make_sampler = functools.partial(Sampler, job, self._vocab_sizes[job.adapter], matcher)
         # Earlier output is gone through token by token, which may take long.
         sampler = await asyncio.to_thread(make_sampler) if job.output_ids else make_sampler()
-        task, scheduler = Task(job, sampler, invocation_ids), self._ready().scheduler
+        task, scheduler = Task(job, sampler, invocation_ids, images), self._ready().scheduler
         outcomes = self._open[task] = asyncio.Queue()
         self._orders.put(lambda: scheduler.add(task))
         try:
@@ -190,6 +210,22 @@ class PyTorchRunner:
         finally:
             if self._open.pop(task, None):
                 self._orders.put(lambda: scheduler.end(task))
+
+    async def _encode_images(self, job: Job) -> PromptImages:
+        try:
+            return await self._ready_for_images().encode(job)
+        except TokenlineError:
+            raise
+        except Exception as error:
+            self._ready()  # it may only have been stopped
+            logger.exception("The vision tower failed on an image.")
+            raise TokenlineError("The model failed on an image.") from error
+
+    def _ready_for_images(self) -> "ImageEncoder":
+        self._ready()
+        if self._image_encoder is None:
+            raise UnsupportedError("This model is served for text only.", param="messages")
+        return self._image_encoder
 
     def _ready(self) -> Batcher:
         if self._batcher is None:
@@ -238,22 +274,20 @@ class PyTorchRunner:
 
     # What follows runs on the model thread.
 
-    def _main(
-        self, loop: asyncio.AbstractEventLoop, started: Future[tuple[Batcher, ModelInfo]]
-    ) -> None:
+    def _main(self, loop: asyncio.AbstractEventLoop, started: Future[Started]) -> None:
         with contextlib.ExitStack() as stack:
             try:
-                batcher, info = build_batcher(self._config, self._load, stack)
+                parts = start_up(self._config, self._load, stack)
             except BaseException as error:
                 if not isinstance(error, StartupError):
                     logger.debug("The model did not load.", exc_info=True)
                     error = StartupError(f"The model did not load: {first_line(error)}")
                 started.set_exception(error)
                 return
-            started.set_result((batcher, info))
+            started.set_result(parts)
             try:
                 with torch.inference_mode():
-                    self._serve(batcher, loop)
+                    self._serve(parts.batcher, loop)
             except BaseException:
                 if not loop.is_closed():
                     logger.exception("The model thread died.")

@@ -1,12 +1,15 @@
 """From the settings to a batcher that is ready for jobs."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenline.contract import ModelInfo, RunnerConfig
 from tokenline.errors import StartupError
 
+from ..images import why_no_images
 from .draft import draft_config, load_draft
 from .loop.batcher import Batcher
 from .loop.draft_model import DraftModel
@@ -15,12 +18,23 @@ from .loop.overlap import make_batcher
 from .loop.policy import make_policy
 from .model import Model
 
+if TYPE_CHECKING:
+    from .vision.encoder import ImageEncoder
+
 logger = logging.getLogger("tokenline")
 
 
-def build_batcher(
+class Started(NamedTuple):
+    """What the runner works with once its models are loaded."""
+
+    batcher: Batcher
+    info: ModelInfo
+    image_encoder: "ImageEncoder | None"
+
+
+def start_up(
     config: RunnerConfig, load: Callable[[RunnerConfig], Model], stack: contextlib.ExitStack
-) -> tuple[Batcher, ModelInfo]:
+) -> Started:
     """Load the models, which `stack` will close, and give them their caches."""
     for_draft = draft_config(config) if config.draft_model else None  # refuses before loading
     model = stack.enter_context(contextlib.closing(load(config)))
@@ -28,11 +42,30 @@ def build_batcher(
     if for_draft:
         draft = stack.enter_context(contextlib.closing(load_draft(model, for_draft, load)))
         logger.info("Draft model: %s.", draft.description)
-    memory, caches, info = make_cache(model, config, draft)
+    encoder, reason = _load_image_encoder(config, model)  # before the caches take a GPU's memory
+    if encoder:
+        stack.callback(encoder.close)
+    whole_run = encoder.longest_whole_run if encoder else 0
+    memory, caches, info = make_cache(model, config, draft, whole_run)
     logger.info("PyTorch runner: %s; KV cache of %d tokens.", model.description, caches.num_tokens)
     policy = make_policy(model, config)
     drafts = DraftModel(draft, policy) if draft else None
-    return make_batcher(model, memory, caches, policy, drafts), info
+    batcher = make_batcher(model, memory, caches, policy, drafts)
+    if encoder:
+        encoder.is_model_busy = lambda: bool(batcher.scheduler.running)
+    return Started(batcher, dataclasses.replace(info, why_no_images=reason), encoder)
+
+
+def _load_image_encoder(
+    config: RunnerConfig, model: Model
+) -> tuple["ImageEncoder | None", str | None]:
+    """The encoder, or else the reason that there is none."""
+    if reason := why_no_images(config):
+        return None, reason
+    from .vision.load import load_encoder  # imports transformers' model code, which takes seconds
+
+    loaded = load_encoder(config, model)
+    return (None, loaded) if isinstance(loaded, str) else (loaded, None)
 
 
 def refuse_vllm_settings(config: RunnerConfig) -> None:

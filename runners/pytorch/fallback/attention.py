@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ..backends.reference.attention import PagedAttention, Pools, Run, Visibility
+from ..backends.reference.attention import PagedAttention, Pools, TokenRun, Visibility
 from ..backends.reference.attention import to_device as to_device
 from ..model import Span
+from ..prompt_images import stretches
 
 IMPLEMENTATION = "tokenline"
 # Arguments by which an architecture asks for more than this attention does.
@@ -29,7 +30,11 @@ class Step:
     def __init__(
         self, spans: Sequence[Span], layers: Sequence[Pools], device: torch.device
     ) -> None:
-        runs = [Run(span.start, len(span.token_ids), span.pages) for span in spans]
+        runs = [
+            TokenRun(start, end - start, span.pages, horizon)
+            for span in spans
+            for start, end, horizon in stretches(span.images, span.start, span.end, False)
+        ]
         self._paged = PagedAttention(runs, device)
         self._layers = iter(layers)
         self.positions, self.new_pages = self._paged.positions, self._paged.new_pages

@@ -41,7 +41,7 @@ def load_network(config: RunnerConfig, architecture: PreTrainedConfig) -> PreTra
             options["offload_folder"] = tempfile.mkdtemp(prefix="tokenline-offload-")
             cleanup.callback(shutil.rmtree, options["offload_folder"], ignore_errors=True)
         try:
-            with _quiet():
+            with quiet_loading():
                 network, report = auto_class(architecture).from_pretrained(
                     config.model,
                     trust_remote_code=config.trust_remote_code,
@@ -80,7 +80,7 @@ def _refuse_gaps(config: RunnerConfig, report: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet_loading() -> Iterator[None]:
     """Keep transformers' progress bar and its table of faults out of the log."""
     verbosity = transformers_logging.get_verbosity()
     had_bars = transformers_logging.is_progress_bar_enabled()

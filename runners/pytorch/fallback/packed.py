@@ -17,6 +17,7 @@ from tokenline.contract import ModelInfo
 from ..architecture import rope_switch
 from ..backends.reference.attention import without_cudnn_attention
 from ..model import PAGE_TOKENS, CacheMemory, CacheSpec, Span
+from ..prompt_images import ImageAttention
 from .attention import IMPLEMENTATION, Step, attending, to_device
 from .base import FallbackModel
 
@@ -56,6 +57,7 @@ class PackedModel(FallbackModel):
     """A page holds, for each attention call in turn, its keys and then its values."""
 
     paged = True
+    image_attentions = (ImageAttention.CAUSAL, ImageAttention.BIDIRECTIONAL)
 
     def __init__(self, network: PreTrainedModel, info: ModelInfo, device: torch.device) -> None:
         super().__init__(network, info, device)
@@ -84,8 +86,11 @@ class PackedModel(FallbackModel):
             wanted += range(len(ids) - span.num_logits, len(ids))
         segments = [(span.adapter, len(span.token_ids)) for span in spans]
         head_segments = [(span.adapter, span.num_logits) for span in spans if span.num_logits]
-        with self._lora.applied(segments, head_segments):
-            logits = self._run(ids, step.positions, wanted, step.attend)
+        positions = self._multimodal_positions(spans)
+        if positions is None:
+            positions = step.positions[None]
+        with self._lora.applied(segments, head_segments), self._images_applied(spans):
+            logits = self._run(ids, positions, wanted, step.attend)
         return self._mask_foreign_ids(logits, spans)
 
     def release(self, sequence_id: int) -> None:
@@ -98,7 +103,7 @@ class PackedModel(FallbackModel):
         with attending(attend):
             logits: Tensor = self._network(
                 input_ids=input_ids,
-                position_ids=positions[None],
+                position_ids=positions,
                 # Without a mask, transformers would look for sequence starts in the positions.
                 attention_mask=torch.ones_like(input_ids),
                 logits_to_keep=to_device(wanted, self.device),
@@ -116,7 +121,7 @@ class PackedModel(FallbackModel):
             shapes.extend([key.shape[1:], value.shape[1:]])
             return value.new_zeros(*query.shape[:2], value.shape[-1])
 
-        self._run([0], to_device([0], self.device), [], record)
+        self._run([0], to_device([[0]], self.device), [], record)
         if not shapes:
             raise NotImplementedError("the model does not use transformers' attention interface")
         return shapes

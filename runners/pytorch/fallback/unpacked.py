@@ -14,6 +14,7 @@ from tokenline.contract import ModelInfo
 from ..architecture import rope_switch, stated_size
 from ..backends.reference.attention import without_cudnn_attention
 from ..model import PAGE_TOKENS, CacheMemory, CacheSpec, Span
+from ..prompt_images import PromptImages
 from .base import FallbackModel
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -34,6 +35,10 @@ class _Sequence:
     cache: Any = None
     num_cached: int = 0
     adapter_start: int = 0
+    images: PromptImages | None = None
+
+    def span(self, start: int, end: int) -> Span:
+        return Span(0, self.ids[start:end], start, pages=(), num_logits=0, images=self.images)
 
     def segments(self, adapter: str | None, start: int, end: int) -> list[tuple[str | None, int]]:
         """The adapters of these positions. An activated one leaves the first ones alone."""
@@ -117,7 +122,7 @@ class UnpackedModel(FallbackModel):
     def _begin(self, span: Span) -> _Sequence:
         ids = list(span.token_ids)
         if not self.info.is_encoder_decoder:
-            return _Sequence(ids, adapter_start=span.adapter_start)
+            return _Sequence(ids, adapter_start=span.adapter_start, images=span.images)
         prompt, output = ids[: span.prompt_length], ids[span.prompt_length :]
         with self._lora.applied([(span.adapter, len(prompt))], []):
             encoded = self._network.get_encoder()(input_ids=self._tensor(prompt), return_dict=True)
@@ -141,7 +146,7 @@ class UnpackedModel(FallbackModel):
             inputs["logits_to_keep"] = head_rows = max(1, end - first)  # 0 would mean all
         head = sequence.segments(adapter, end - head_rows, end)
         with self._lora.applied(sequence.segments(adapter, start, end), head):
-            output = self._network(**inputs, return_dict=True)
+            output = self._run(sequence.span(start, end), inputs)
         sequence.cache, sequence.num_cached = getattr(output, self._cache_name, None), end
         logits: Tensor = output.logits[0]
         return logits[len(logits) - (end - first) :]
@@ -153,8 +158,15 @@ class UnpackedModel(FallbackModel):
         )
         segments = sequence.segments(adapter, 0, end)
         with self._lora.applied(segments, segments):
-            logits: Tensor = self._network(**inputs, return_dict=True).logits
+            logits: Tensor = self._run(sequence.span(0, end), inputs).logits
         return logits[0, -1:]
+
+    def _run(self, span: Span, inputs: dict[str, Any]) -> Any:
+        """`inputs` are the network's arguments for the span's text."""
+        if (positions := self._multimodal_positions([span])) is not None:
+            inputs = inputs | {"position_ids": positions}
+        with self._images_applied([span]):
+            return self._network(**inputs, return_dict=True)
 
     def _tensor(self, values: Sequence[int]) -> Tensor:
         return torch.tensor([values], device=self.device)

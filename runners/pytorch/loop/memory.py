@@ -49,10 +49,13 @@ class _Kind(NamedTuple):
     idle_per_held: int
 
 
-def make_cache(model: Model, config: RunnerConfig, draft: Model | None = None) -> Cache:
+def make_cache(
+    model: Model, config: RunnerConfig, draft: Model | None = None, whole_run: int = 0
+) -> Cache:
     """The pools always hold one sequence of the context that is returned.
 
-    A draft model gets a twin of every page, out of the same budget.
+    A draft model gets a twin of every page, out of the same budget. `whole_run` is the most tokens
+    of an image that must run in one step, and so be in a window's pages at once.
     """
     if config.gpu_memory_utilization is not None and model.device.type != "cuda":
         raise StartupError(
@@ -63,8 +66,8 @@ def make_cache(model: Model, config: RunnerConfig, draft: Model | None = None) -
     budget = config.kv_cache_bytes or _default_budget(model.device, config)
     twin_bytes = draft.cache.page_bytes + draft.cache.window_page_bytes if draft else 0
     spec = dataclasses.replace(model.cache, page_bytes=model.cache.page_bytes + twin_bytes)
-    context = _fit_context(spec, model.info.context_length, config, budget, sides)
-    kinds = _kinds(spec, pages_for(sides * context))
+    context = _fit_context(spec, model.info.context_length, config, budget, sides, whole_run)
+    kinds = _kinds(spec, pages_for(sides * context), whole_run)
     limits_idle = config.kv_cache_bytes is None and model.device.type != "cuda"
     idle_bytes = IDLE_BYTES // max(1, sum(kind.item_bytes > 0 for kind in kinds))
 
@@ -108,10 +111,12 @@ def _attach(model: Model, counts: Sequence[int]) -> CacheMemory:
     return memory
 
 
-def _kinds(spec: CacheSpec, num_pages: int) -> list[_Kind]:
+def _kinds(spec: CacheSpec, num_pages: int, whole_run: int) -> list[_Kind]:
     """Pages, window pages and states, for sequences of at most `num_pages`."""
     typical, idle = min(num_pages, pages_for(TYPICAL_TOKENS)), pages_for(IDLE_TOKENS)
-    window = min(num_pages, pages_in_window(spec.window)) if spec.window_page_bytes else 0
+    window = (
+        min(num_pages, pages_in_window(spec.window, whole_run)) if spec.window_page_bytes else 0
+    )
     # A turn leaves a window or a snapshot where it began, after its prompt and after its reply.
     return [
         _Kind(spec.page_bytes, num_pages, typical, idle, 0),
@@ -121,17 +126,18 @@ def _kinds(spec: CacheSpec, num_pages: int) -> list[_Kind]:
 
 
 def _fit_context(
-    spec: CacheSpec, wanted: int, config: RunnerConfig, budget: int, sides: int
+    spec: CacheSpec, wanted: int, config: RunnerConfig, budget: int, sides: int, whole_run: int
 ) -> int:
     """The model's context, or as much of it as the budget holds."""
-    weights = [kind.item_bytes * kind.typical for kind in _kinds(spec, pages_for(wanted))]
+    kinds = _kinds(spec, pages_for(wanted), whole_run)
+    weights = [kind.item_bytes * kind.typical for kind in kinds]
     # A context that nobody asked for must not leave a hybrid model one state, and so no batch.
     kept_share = 0.0
     if config.max_model_len is None:
         kept_share = min(KEPT_SHARE, sum(weights[1:]) / max(1, sum(weights)))
 
     def bytes_for(context: int) -> int:
-        kinds = _kinds(spec, pages_for(sides * context))
+        kinds = _kinds(spec, pages_for(sides * context), whole_run)
         sizes = [kind.item_bytes * kind.needed for kind in kinds]
         return max(sum(sizes), math.ceil(sizes[0] / (1 - kept_share)))
 

@@ -11,9 +11,9 @@ from .pages import PagePool, pages_for
 from .task import REWRITTEN_TOKENS, Task
 
 
-def pages_in_window(window: int) -> int:
-    """The most pages that a decoding task holds."""
-    return pages_for(window - 1) + 2
+def pages_in_window(window: int, whole_run: int = 0) -> int:
+    """The most pages that a task needs at once, if `whole_run` of its tokens must run together."""
+    return pages_for(window - 1) + 2 + pages_for(whole_run)
 
 
 class WindowPages:
@@ -38,15 +38,12 @@ class WindowPages:
                 counts.add(count)
         return counts
 
-    def most_held(self, whole_run: int) -> int:
-        """The pages that a task needs at once, if that many of its tokens must run together."""
-        return pages_in_window(self.window) + pages_for(whole_run)
-
     def has_room(self, task: Task, start: int, running: Iterable[Task], headroom: int) -> bool:
         """Whether all can fill their windows, if `task` joins them at `start`."""
 
         def wanted(each: Task) -> int:
-            return min(each.pages_wanted(headroom), self.most_held(each.longest_whole_run))
+            most_held = pages_in_window(self.window, each.longest_whole_run)
+            return min(each.pages_wanted(headroom), most_held)
 
         needed = wanted(task) - sum(page in self.pool.holders for page in self._seen(task, start))
         for other in running:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ...model import PAGE_TOKENS
 
 # These two bound the memory of one attention call.
-_PIECE_TOKENS = 128
+_CHUNK_TOKENS = 128
 _GROUP_PAGES = 1024
 
 Pools = tuple[Tensor, Tensor]  # keys and values: [num_pages, PAGE_TOKENS, kv_heads, head_dim]
@@ -29,7 +29,7 @@ class Visibility:
     reach: int | None  # a query sees no more than this many keys, its own the last
 
 
-class Run(NamedTuple):
+class TokenRun(NamedTuple):
     """Consecutive tokens of one sequence. Position p lives in pages[p // PAGE_TOKENS]."""
 
     start: int
@@ -38,7 +38,7 @@ class Run(NamedTuple):
     horizon: int = 0  # each also sees the later tokens before this position
 
 
-class _Piece(NamedTuple):
+class _QueryChunk(NamedTuple):
     """Consecutive queries of one sequence, and the pages that they read."""
 
     size: int
@@ -50,21 +50,24 @@ class _Piece(NamedTuple):
 
 
 class _Group(NamedTuple):
-    """Pieces of one size and a like number of pages, which one call serves."""
+    """Chunks of one size and a like number of pages, which one call serves."""
 
-    rows: Tensor  # [pieces * size]
-    pages: Tensor  # [pieces * width]
-    mask: Tensor  # additive, [pieces, 1, 1, size, width * PAGE_TOKENS]
+    rows: Tensor  # [chunks * size]
+    pages: Tensor  # [chunks * width]
+    mask: Tensor  # additive, [chunks, 1, 1, size, width * PAGE_TOKENS]
 
 
 def to_device(values: Sequence[Any], device: torch.device) -> Tensor:
-    """Integers as a tensor. A blocking copy to a GPU would wait for all the work queued there."""
+    """Copy integers to a device, without waiting for the work that is queued there."""
     return torch.tensor(values, dtype=torch.long).to(device, non_blocking=device.type == "cuda")
 
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """PyTorch prefers it on an H100. It plans each new shape, and ours change with every step."""
+    """Turn off cuDNN's attention, which PyTorch prefers on an H100.
+
+    It builds a plan for each new shape, and our shapes change with every step.
+    """
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
@@ -74,13 +77,13 @@ def without_cudnn_attention() -> Iterator[None]:
 
 
 class PagedAttention:
-    """One step's tokens in one pool of pages. All layers share its plans and masks.
+    """Stores one step's keys and values, and attends to them. All layers share its masks.
 
     Pages are read whole, and a masked NaN would still spoil the sum, so the caller must clear
     `new_pages` first.
     """
 
-    def __init__(self, runs: Sequence[Run], device: torch.device) -> None:
+    def __init__(self, runs: Sequence[TokenRun], device: torch.device) -> None:
         self._runs = runs
         self._groups: dict[Visibility, list[_Group]] = {}
         places = [
@@ -92,16 +95,16 @@ class PagedAttention:
         self.new_pages = to_device([page for _, page, slot in places if slot == 0], device)
 
     def store(self, pools: Pools, key: Tensor, value: Tensor) -> None:
-        """Both are [tokens, kv_heads, head_dim]."""
+        """Write keys and values to their pages. Both are [tokens, kv_heads, head_dim]."""
         for pool, rows in zip(pools, (key, value), strict=True):
             pool[self._pages, self._slots] = rows.to(pool.dtype)
 
     def attend(self, pools: Pools, query: Tensor, visibility: Visibility, **options: Any) -> Tensor:
-        """The query and the result are [tokens, heads, head_dim]."""
+        """Attend to the stored pages. The query and the result are [tokens, heads, head_dim]."""
         keys, values = pools
         if visibility not in self._groups:
             self._groups[visibility] = [
-                _make_group(pieces, visibility, keys) for pieces in _plan(self._runs, visibility)
+                _make_group(chunks, visibility, keys) for chunks in _plan(self._runs, visibility)
             ]
         output = values.new_empty(*query.shape[:2], values.shape[-1])
         for group in self._groups[visibility]:
@@ -110,42 +113,44 @@ class PagedAttention:
         return output
 
 
-def _plan(runs: Sequence[Run], visibility: Visibility) -> Iterator[list[_Piece]]:
-    """Group the queries so that padding to a group's widest piece at most doubles the work."""
-    pieces = []
+def _plan(runs: Sequence[TokenRun], visibility: Visibility) -> Iterator[list[_QueryChunk]]:
+    """Group the queries so that padding to a group's widest chunk at most doubles the work."""
+    chunks = []
     row = 0
     for run in runs:
         end = run.start + run.size
-        for start in range(run.start, end, _PIECE_TOKENS):
-            size = min(_PIECE_TOKENS, end - start)
+        for start in range(run.start, end, _CHUNK_TOKENS):
+            size = min(_CHUNK_TOKENS, end - start)
             first = max(0, start + 1 - visibility.reach) // PAGE_TOKENS if visibility.reach else 0
             pages = run.pages[first : (max(start + size, run.horizon) - 1) // PAGE_TOKENS + 1]
-            pieces.append(_Piece(size, row, start, first * PAGE_TOKENS, pages, run.horizon))
+            chunks.append(_QueryChunk(size, row, start, first * PAGE_TOKENS, pages, run.horizon))
             row += size
 
-    def kind(piece: _Piece) -> tuple[int, int]:
-        return piece.size, (len(piece.pages) - 1).bit_length()
+    def bucket(chunk: _QueryChunk) -> tuple[int, int]:
+        """The number of queries, and the log2 of the number of pages, rounded up."""
+        return chunk.size, (len(chunk.pages) - 1).bit_length()
 
-    for (size, log_width), same in itertools.groupby(sorted(pieces, key=kind), key=kind):
-        # A long piece keeps the device busy alone, and its scores take the most memory.
-        count = max(1, _GROUP_PAGES // size >> log_width)
+    for (size, log_width), same in itertools.groupby(sorted(chunks, key=bucket), key=bucket):
+        # A long chunk keeps the device busy alone, and its scores take the most memory.
+        count = max(1, _GROUP_PAGES // (size * 2**log_width))
         while group := list(itertools.islice(same, count)):
             yield group
 
 
-def _make_group(pieces: list[_Piece], visibility: Visibility, like: Tensor) -> _Group:
+def _make_group(chunks: list[_QueryChunk], visibility: Visibility, like: Tensor) -> _Group:
     device = like.device
-    width = max(len(piece.pages) for piece in pieces)
-    # Padding repeats a page of the piece's own: any other might hold NaN, which no mask hides.
-    pages = [piece.pages[min(i, len(piece.pages) - 1)] for piece in pieces for i in range(width)]
-    firsts = to_device([(x.row, x.start, x.first_key, x.horizon) for x in pieces], device)
-    row, start, first_key, horizon = firsts.T[..., None, None]  # each [pieces, 1, 1]
-    offsets = torch.arange(pieces[0].size, device=device)[:, None]
+    width = max(len(chunk.pages) for chunk in chunks)
+    # Padding repeats a page of the chunk's own: any other might hold NaN, which no mask hides.
+    pages = [chunk.pages[min(i, len(chunk.pages) - 1)] for chunk in chunks for i in range(width)]
+    firsts = to_device([(x.row, x.start, x.first_key, x.horizon) for x in chunks], device)
+    row, start, first_key, horizon = firsts.T[..., None, None]  # each [chunks, 1, 1]
+    offsets = torch.arange(chunks[0].size, device=device)[:, None]
     query_at = start + offsets
     key_at = first_key + torch.arange(width * PAGE_TOKENS, device=device)
     zero = firsts.new_zeros(1)
     is_reached = (key_at <= query_at) | (key_at < horizon)
-    visible = visibility.allows(zero, zero, query_at, key_at) & is_reached
+    # A later key is left to the run's horizon, which hides it except within an image.
+    visible = visibility.allows(zero, zero, torch.maximum(query_at, key_at), key_at) & is_reached
     mask = like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
     return _Group((row + offsets).flatten(), to_device(pages, device), mask[:, None, None])
 
@@ -174,9 +179,8 @@ def _attend_group(
     if softcap is None and sinks is None:
         output = nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scaling)
     else:
-        scores = (query @ key.mT).float() * (
-            query.shape[-1] ** -0.5 if scaling is None else scaling
-        )
+        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+        scores = (query @ key.mT).float() * scale
         if softcap is not None:
             scores = torch.tanh(scores / softcap) * softcap
         scores += mask
