@@ -63,6 +63,7 @@ class Embed(Op):
     name: str
     vocab_size: int
     size: int
+    image_id: int | None = None  # if set, an image's token takes this id's row, and no features
 
     @property
     def width(self) -> int:

@@ -17,7 +17,7 @@ from ...ops import Experts
 def compile_model(
     config: RunnerConfig, graph: Graph, checkpoint: Checkpoint, context_length: int
 ) -> Model:
-    """A model that has passed its self-check. Building may fail in any way that numba can."""
+    """Build the model and run its self-check. This may fail in any way that numba can."""
     # Imported late: a GPU needs no numba, and a numba that cannot be imported is one such failure.
     from .arena import return_freed_memory
     from .cache import cpu_features

@@ -35,7 +35,7 @@ class Convert(NamedTuple):
 
 @primitive
 def _round_group(_: Any, source: Any, target: Any) -> Any:
-    """In IR, as numba does not vectorise loops this short."""
+    """Round one group to 8 bits. It is in IR, as numba does not vectorise loops this short."""
 
     def generate(context: Any, b: Any, _: Any, args: Any) -> Any:
         def at(address: Value, offset: int, kind: Any) -> Value:
@@ -73,7 +73,7 @@ def _round_group(_: Any, source: Any, target: Any) -> Any:
 
 
 def to_int8(operands: int, first: int, last: int, _scratch: int) -> None:
-    """Each group has a scale of its own, so an outlier costs only its neighbours precision."""
+    """Round rows to 8 bits. Each group has its own scale, so an outlier hurts only its group."""
     op = read(Convert, operands, 0)
     for row in range(first, last):
         for group in range(op.width // GROUP):
@@ -81,7 +81,7 @@ def to_int8(operands: int, first: int, last: int, _scratch: int) -> None:
 
 
 def to_bfloat16(operands: int, first: int, last: int, _scratch: int) -> None:
-    """Padded to a whole pair."""
+    """Round rows to bfloat16, and pad an odd width with a zero."""
     op = read(Convert, operands, 0)
     for row in range(first, last):
         x, y = floats(cell(op.x, row, 0)), shorts(cell(op.y, row, 0))
@@ -98,7 +98,7 @@ class Reorder(NamedTuple):
 
 
 def reorder(operands: int, first: int, last: int, _scratch: int) -> None:
-    """For a weight whose columns are stored in another order."""
+    """Permute each row, for a weight whose columns are stored in another order."""
     op = read(Reorder, operands, 0)
     for row in range(first, last):
         x, y = floats(cell(op.x, row, 0)), floats(cell(op.y, row, 0))
@@ -110,8 +110,8 @@ class ActivationFormat(NamedTuple):
     """What a product takes its rows in, where that is not float32."""
 
     convert: Kernel  # its operands are a `Convert`
-    inputs: int  # this many take
-    size_bytes: int
+    inputs: int  # the numbers in one group
+    size_bytes: int  # of one group
 
     def cells(self, width: int) -> int:
         return -(-width // self.inputs) * self.size_bytes // 4

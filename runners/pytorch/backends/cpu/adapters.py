@@ -9,17 +9,17 @@ from ... import ops
 from ...lora.patch import Patch
 from .arena import Arena
 from .formats import exact_format, pack_small
-from .linear import Update
+from .linear import ModuleUpdate
 from .matrix import Matrix
 from .native import Words, address_of, to_words
 from .tables import Variant
 from .weights import Module, Weights
 
-_UPDATE_WORDS = len(to_words(Update()))
+_UPDATE_WORDS = len(to_words(ModuleUpdate()))
 
 
 class PackedAdapter:
-    """Owns the memory behind `variant`."""
+    """An adapter as kernels read it. `variant` points into memory that this object owns."""
 
     def __init__(self, patches: Mapping[str, Patch], vocab_size: int, weights: Weights) -> None:
         self._tile, self._may_round = weights.tile, weights.is_rounded
@@ -34,9 +34,9 @@ class PackedAdapter:
         self.variant = Variant(vocab_size, address_of(table), weights.graph.head.name in patches)
         self.size_bytes = self._arena.taken_bytes
 
-    def _update(self, module: Module, patch: Patch) -> Update:
+    def _update(self, module: Module, patch: Patch) -> ModuleUpdate:
         arena, op = self._arena, module.op
-        update = Update(column=module.column)
+        update = ModuleUpdate(column=module.column)
         if isinstance(op, ops.Norm):
             assert patch.weight is not None
             return update._replace(scale=arena.vector(patch.weight.numpy() + op.offset))

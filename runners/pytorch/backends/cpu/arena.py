@@ -14,7 +14,7 @@ _LIBC = ctypes.CDLL(None)
 
 
 def prefer_huge_pages(memory: NDArray[np.uint8]) -> None:
-    """Streaming through small pages stalls on the TLB. This is a hint, and only Linux takes it."""
+    """Ask Linux for huge pages, as streaming through small ones stalls on the TLB."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         start = round_up(address_of(memory), mmap.PAGESIZE)
         size = ctypes.c_size_t(max(0, address_of(memory) + memory.nbytes - start))
@@ -22,13 +22,13 @@ def prefer_huge_pages(memory: NDArray[np.uint8]) -> None:
 
 
 def return_freed_memory() -> None:
-    """glibc would keep the temporaries of loading for good, and steps never reuse them."""
+    """Give freed memory back to the system. glibc would keep what loading used, for good."""
     if hasattr(_LIBC, "malloc_trim"):
         _LIBC.malloc_trim(0)
 
 
 class Arena:
-    """Zeroed memory that lasts as long as this object. Neighbours in time are neighbours in it."""
+    """Hands out zeroed memory, one piece after another, that lasts as long as this object."""
 
     def __init__(self, slab_bytes: int = 64 << 20) -> None:
         self.taken_bytes = 0

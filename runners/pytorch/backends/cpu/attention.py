@@ -31,14 +31,14 @@ from .native import (
     shorts,
     words,
 )
-from .tables import (
+from .records import (
     CHUNK_TOKENS,
     QUERY_TOKENS,
     BatchAddress,
     Paging,
     PagingAddress,
-    Queries,
-    Split,
+    QueryBlock,
+    SplitRow,
     token_at,
 )
 
@@ -78,7 +78,7 @@ def _keys(heads: Heads, cache: Buffer, page: int, head: int) -> int:
 
 @helper
 def _place(heads: Heads, column: int) -> int:
-    """Where a column lies in a step of a panel."""
+    """The index of a column within one step of a panel. bfloat16 interleaves the two halves."""
     lanes = heads.columns // 2
     if heads.is_bfloat16:
         return 2 * column if column < lanes else 2 * (column - lanes) + 1
@@ -86,7 +86,7 @@ def _place(heads: Heads, column: int) -> int:
 
 
 @helper
-def _put(heads: Heads, address: int, index: int, value: np.float32) -> None:
+def _store_number(heads: Heads, address: int, index: int, value: np.float32) -> None:
     if heads.size == 4:
         floats(address)[index] = value
     elif heads.is_bfloat16:
@@ -119,13 +119,15 @@ def store(operands: int, first: int, last: int, _scratch: int) -> None:
             )
             k = floats(cell(op.k, row, head * heads.dim))
             for i in range(heads.dim):
-                _put(heads, keys, i * columns, k[i])
+                _store_number(heads, keys, i * columns, k[i])
             for panel in range(heads.width // columns):
                 done = panel * columns
                 values = page + size * ((heads.dim + done) * PAGE_TOKENS + slot * columns)
                 v = floats(cell(op.v, row, head * heads.dim + done))
                 for i in range(columns):
-                    _put(heads, values, _place(heads, i), v[i] if done + i < heads.dim else f32(0))
+                    _store_number(
+                        heads, values, _place(heads, i), v[i] if done + i < heads.dim else f32(0)
+                    )
 
 
 class Attend(NamedTuple):
@@ -212,17 +214,17 @@ def attend(operands: int, first: int, last: int, scratch: int) -> None:
 
     for item in range(first, last):
         head = item // paging.num_queries
-        job = read(Queries, paging.queries, item % paging.num_queries)
-        pages, count = words(paging.pages + 8 * job.page_list), job.rows * group
+        block = read(QueryBlock, paging.queries, item % paging.num_queries)
+        pages, count = words(paging.pages + 8 * block.page_list), block.rows * group
         for r in range(count):
-            source = floats(cell(op.q, job.row + r // group, (head * group + r % group) * dim))
+            source = floats(cell(op.q, block.row + r // group, (head * group + r % group) * dim))
             for i in range(dim):
                 floats(cell(q, r, 0))[i] = source[i] * scale
             _clear(cell(states, r, 0), width)
 
-        oldest = max(0, job.position + 1 - op.window)
-        num_keys = max(job.position + job.rows, job.horizon)
-        for chunk in range(max(job.first_chunk, oldest // CHUNK_TOKENS), job.end_chunk):
+        oldest = max(0, block.position + 1 - op.window)
+        num_keys = max(block.position + block.rows, block.horizon)
+        for chunk in range(max(block.first_chunk, oldest // CHUNK_TOKENS), block.end_chunk):
             base = chunk * CHUNK_TOKENS
             size = min(CHUNK_TOKENS, num_keys - base)
             first_page = max(base, oldest) // PAGE_TOKENS
@@ -237,9 +239,9 @@ def attend(operands: int, first: int, last: int, scratch: int) -> None:
                     coming = _keys(heads, op.cache, pages[index + 1], head)
                 multiply(q, count, w, into, 0, coming - keys)
             for r in range(count):
-                end = job.position + r // group + 1 - base
+                end = block.position + r // group + 1 - base
                 start, totals = max(0, end - op.window), cell(chunk_states, r, width)
-                end = min(max(end, job.horizon - base), size)
+                end = min(max(end, block.horizon - base), size)
                 _softmax(cell(scores, r, 0), start, end, size, totals)
             for index in range(first_page, end_page):
                 values = _keys(heads, op.cache, pages[index], head) + key_bytes
@@ -257,10 +259,10 @@ def attend(operands: int, first: int, last: int, scratch: int) -> None:
 
         for r in range(count):
             token, query_head = r // group, head * group + r % group
-            if job.partial_row < 0:
-                _finish(op, cell(states, r, 0), job.row + token, query_head)
+            if block.partial_row < 0:
+                _finish(op, cell(states, r, 0), block.row + token, query_head)
             else:
-                row = job.partial_row + token * job.partial_step
+                row = block.partial_row + token * block.partial_step
                 kept = cell(op.partials, row, query_head * state_cells)
                 copy(cell(states, r, 0), kept, width + 2)
 
@@ -270,7 +272,7 @@ def merge(operands: int, first: int, last: int, scratch: int) -> None:
     op = read(Attend, operands, 0)
     heads = op.heads
     for item in range(first, last):
-        split = read(Split, read(Paging, op.paging, 0).splits, item)
+        split = read(SplitRow, read(Paging, op.paging, 0).splits, item)
         for head in range(heads.kv_heads * op.group):
             partials = corner(op.partials, split.partial_row, head * (heads.width + STATE_EXTRA))
             _clear(scratch, heads.width)

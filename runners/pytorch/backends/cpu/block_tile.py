@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 
 from ...checkpoints.blocks import GROUP, BlockType
-from .block_types import EACH_BYTE, Block, Run
+from .block_types import EACH_BYTE, BlockReader, ScaledCodes
 from .cache import compiled, cpu_features
 from .native import WORD, Product, Widen, primitive
 from .vectors import LINE_BYTES, ByteDot, Tile, Value, Vectors
@@ -26,7 +26,7 @@ _MOST_VECTORS = 24  # in a group: twice eight of codes, two of scales and two of
 PASS_ROWS = 32  # taken through a run of panels at a time, so that they stay in the L2 cache
 
 
-Group = list[list[Run]]  # for each of a panel's two vectors of columns
+Group = list[list[ScaledCodes]]  # for each of a panel's two vectors of columns
 
 
 def emit_product(v: Vectors, kind: BlockType, args: Sequence[Value]) -> None:
@@ -39,7 +39,7 @@ def emit_product(v: Vectors, kind: BlockType, args: Sequence[Value]) -> None:
 
 
 def _emit_one_row(v: Vectors, kind: BlockType, args: Sequence[Value]) -> None:
-    """Codes and sums stay in registers."""
+    """Multiply a single row, with its codes and sums in registers."""
     (x, _, _, w, depth, y, _, ahead), b = args, v.b
     sums = [cgutils.alloca_once_value(b, v.floats(None)) for _ in (0, 1)]
     with cgutils.for_range(b, depth) as block:
@@ -53,7 +53,7 @@ def _emit_one_row(v: Vectors, kind: BlockType, args: Sequence[Value]) -> None:
 
 
 def _emit_many_rows(v: Vectors, kind: BlockType, args: Sequence[Value]) -> None:
-    """A block is unpacked once, onto the stack, and tiles of rows go past it."""
+    """Multiply several rows. Each block is unpacked once, onto the stack, for all of them."""
     (x, x_bytes, rows, w, depth, y, y_bytes, ahead), b = args, v.b
     num_groups, whole = kind.inputs // GROUP, b.sub(rows, b.urem(rows, WORD(TILE_ROWS)))
     with cgutils.for_range(b, rows) as row:
@@ -74,13 +74,13 @@ def _emit_many_rows(v: Vectors, kind: BlockType, args: Sequence[Value]) -> None:
 
 
 def _unpack(v: Vectors, kind: BlockType, address: Value) -> Iterator[Group]:
-    halves = [Block(v, kind, address, vector) for vector in (0, 1)]
+    halves = [BlockReader(v, kind, address, vector) for vector in (0, 1)]
     for index in range(kind.inputs // GROUP):
-        yield [[_for_the_dot(v, run) for run in half.runs(index)] for half in halves]
+        yield [[_unsigned_for_vnni(v, run) for run in half.runs(index)] for half in halves]
 
 
 def _prefetch(v: Vectors, kind: BlockType, address: Value, group: Value) -> None:
-    """A group's share of the block after this one. A block's own bytes are not read in order."""
+    """Prefetch one group's share of the next block, as a block's bytes are not read in order."""
     block_bytes = v.tile.columns * kind.size_bytes
     share = block_bytes * GROUP // kind.inputs
     for line in range(0, share, LINE_BYTES):
@@ -142,12 +142,14 @@ def _add_product(v: Vectors, first: Value, second: Value, total: Value | None) -
     return v.b.fmul(first, second) if total is None else v.multiply_add(first, second, total)
 
 
-def _for_the_dot(v: Vectors, run: Run) -> Run:
+def _unsigned_for_vnni(v: Vectors, run: ScaledCodes) -> ScaledCodes:
     """VNNI takes no signed codes. Add 128 to them, and take it off again through the offset."""
     if run.bits < 8 or v.byte_dot_name != "vpdpbusd":
         return run
     codes = [v.b.xor(code, v.ints(0x80 * EACH_BYTE - (1 << 32))) for code in run.codes]
-    return Run(codes, 8, run.scale, _add_product(v, run.scale, v.floats(-128.0), run.offset))
+    return ScaledCodes(
+        codes, 8, run.scale, _add_product(v, run.scale, v.floats(-128.0), run.offset)
+    )
 
 
 def _outputs(v: Vectors, row: Value) -> list[Value]:
@@ -165,7 +167,7 @@ def emit_widen(v: Vectors, kind: BlockType, args: Sequence[Value]) -> None:
                 v.offset(y, block.index, 4 * columns * kind.inputs), 4 * v.lanes * vector
             )
             for group in range(kind.inputs // GROUP):
-                for run in Block(v, kind, address, vector).runs(group):
+                for run in BlockReader(v, kind, address, vector).runs(group):
                     for code in run.codes:
                         for byte in range(4):
                             whole = b.sitofp(v.byte(code, byte), v.floats)

@@ -15,7 +15,7 @@ from .vectors import Value, Vectors
 EACH_BYTE = 0x01010101
 
 
-class Run(NamedTuple):
+class ScaledCodes(NamedTuple):
     """Neighbouring weights that are `scale * code + offset`: a whole group, or half of one."""
 
     codes: list[Value]  # four to a lane
@@ -27,19 +27,21 @@ class Run(NamedTuple):
     def vectors(self) -> list[Value]:
         return [*self.codes, self.scale, *([] if self.offset is None else [self.offset])]
 
-    def map(self, change: Callable[[Value], Value]) -> "Run":
+    def map(self, change: Callable[[Value], Value]) -> "ScaledCodes":
         offset = None if self.offset is None else change(self.offset)
-        return Run([change(code) for code in self.codes], self.bits, change(self.scale), offset)
+        return ScaledCodes(
+            [change(code) for code in self.codes], self.bits, change(self.scale), offset
+        )
 
 
 def lone_float16_at(kind: BlockType) -> int | None:
-    """Its place in a stored block, in bytes."""
+    """The byte offset of the float16 that keeps a block from being whole words, if it has one."""
     if kind.size_bytes % 4 == 0:
         return None
     return kind.size_bytes - 2 if kind.name == "Q6_K" else 0
 
 
-class Block:
+class BlockReader:
     """One block, of one of a panel's two vectors of columns."""
 
     def __init__(self, vectors: Vectors, kind: BlockType, address: Value, vector: int) -> None:
@@ -49,7 +51,7 @@ class Block:
         self.lone_float16 = functools.cache(self._lone_float16)
         self.float16s = functools.cache(self._float16s)
 
-    def runs(self, group: int) -> list[Run]:
+    def runs(self, group: int) -> list[ScaledCodes]:
         """The weights of one group of inputs."""
         return _READERS[self.kind.name](self, group)
 
@@ -84,16 +86,16 @@ class Block:
         return self.b.fmul(scale, self.b.sitofp(factor, self.v.floats))
 
 
-def _q4_0(block: Block, _: int) -> list[Run]:
+def _q4_0(block: BlockReader, _: int) -> list[ScaledCodes]:
     scale = block.lone_float16()
-    return [Run(block.nibbles(0), 4, scale, block.times(scale, -8.0))]
+    return [ScaledCodes(block.nibbles(0), 4, scale, block.times(scale, -8.0))]
 
 
-def _q4_1(block: Block, _: int) -> list[Run]:
-    return [Run(block.nibbles(1), 4, *block.float16s(0))]
+def _q4_1(block: BlockReader, _: int) -> list[ScaledCodes]:
+    return [ScaledCodes(block.nibbles(1), 4, *block.float16s(0))]
 
 
-def _five_bits(block: Block, high_word: int) -> list[Value]:
+def _five_bits(block: BlockReader, high_word: int) -> list[Value]:
     """One word holds each code's fifth bit. A product spreads four of them over four bytes."""
     b, ints, codes = block.b, block.v.ints, []
     for step, low in enumerate(block.nibbles(high_word + 1)):
@@ -102,20 +104,20 @@ def _five_bits(block: Block, high_word: int) -> list[Value]:
     return codes
 
 
-def _q5_0(block: Block, _: int) -> list[Run]:
+def _q5_0(block: BlockReader, _: int) -> list[ScaledCodes]:
     scale = block.lone_float16()
-    return [Run(_five_bits(block, 0), 5, scale, block.times(scale, -16.0))]
+    return [ScaledCodes(_five_bits(block, 0), 5, scale, block.times(scale, -16.0))]
 
 
-def _q5_1(block: Block, _: int) -> list[Run]:
-    return [Run(_five_bits(block, 1), 5, *block.float16s(0))]
+def _q5_1(block: BlockReader, _: int) -> list[ScaledCodes]:
+    return [ScaledCodes(_five_bits(block, 1), 5, *block.float16s(0))]
 
 
-def _q8_0(block: Block, _: int) -> list[Run]:
-    return [Run([block.word(step) for step in range(8)], 8, block.lone_float16())]
+def _q8_0(block: BlockReader, _: int) -> list[ScaledCodes]:
+    return [ScaledCodes([block.word(step) for step in range(8)], 8, block.lone_float16())]
 
 
-def _k_scale_and_offset(block: Block, group: int) -> tuple[Value, Value]:
+def _k_scale_and_offset(block: BlockReader, group: int) -> tuple[Value, Value]:
     """Q4_K and Q5_K have two float16s, then a 6-bit factor of each for each of eight groups."""
     shift, factors = 8 * (group % 4), []
     for which in (0, 1):
@@ -128,25 +130,25 @@ def _k_scale_and_offset(block: Block, group: int) -> tuple[Value, Value]:
     return scale, block.b.fneg(minimum)
 
 
-def _k_nibbles(block: Block, first_word: int, group: int) -> list[Value]:
+def _k_nibbles(block: BlockReader, first_word: int, group: int) -> list[Value]:
     """Two groups share eight words."""
     words = range(first_word + group // 2 * 8, first_word + group // 2 * 8 + 8)
     return [block.bits(word, group % 2 * 4, 15 * EACH_BYTE) for word in words]
 
 
-def _q4_k(block: Block, group: int) -> list[Run]:
-    return [Run(_k_nibbles(block, 4, group), 4, *_k_scale_and_offset(block, group))]
+def _q4_k(block: BlockReader, group: int) -> list[ScaledCodes]:
+    return [ScaledCodes(_k_nibbles(block, 4, group), 4, *_k_scale_and_offset(block, group))]
 
 
-def _q5_k(block: Block, group: int) -> list[Run]:
+def _q5_k(block: BlockReader, group: int) -> list[ScaledCodes]:
     codes = [
         block.b.or_(low, block.bits(4 + step, group, EACH_BYTE, to=4))
         for step, low in enumerate(_k_nibbles(block, 12, group))
     ]
-    return [Run(codes, 5, *_k_scale_and_offset(block, group))]
+    return [ScaledCodes(codes, 5, *_k_scale_and_offset(block, group))]
 
 
-def _q6_k(block: Block, group: int) -> list[Run]:
+def _q6_k(block: BlockReader, group: int) -> list[ScaledCodes]:
     """32 words of low nibbles, 16 of high pairs of bits, then a signed factor for 16 weights."""
     half, quarter = divmod(group, 4)
     codes = [
@@ -160,19 +162,21 @@ def _q6_k(block: Block, group: int) -> list[Run]:
     for part in (0, 1):
         word, byte = divmod(2 * group + part, 4)
         scale = block.times(block.lone_float16(), block.v.byte(block.word(48 + word), byte))
-        runs.append(Run(codes[4 * part : 4 * part + 4], 6, scale, block.times(scale, -32.0)))
+        runs.append(
+            ScaledCodes(codes[4 * part : 4 * part + 4], 6, scale, block.times(scale, -32.0))
+        )
     return runs
 
 
-def _affine(block: Block, group: int) -> list[Run]:
+def _affine(block: BlockReader, group: int) -> list[ScaledCodes]:
     scale, offset = (block.b.bitcast(block.word(i), block.v.floats) for i in (0, 1))
     if block.kind.size_bytes < block.kind.inputs:
-        return [Run(block.nibbles(2 + 4 * group), 4, scale, offset)]
+        return [ScaledCodes(block.nibbles(2 + 4 * group), 4, scale, offset)]
     codes = [block.word(2 + GROUP // 4 * group + step) for step in range(8)]
-    return [Run(codes, 8, scale, offset)]
+    return [ScaledCodes(codes, 8, scale, offset)]
 
 
-_READERS: dict[str, Callable[[Block, int], list[Run]]] = {
+_READERS: dict[str, Callable[[BlockReader, int], list[ScaledCodes]]] = {
     "Q4_0": _q4_0,
     "Q4_1": _q4_1,
     "Q5_0": _q5_0,

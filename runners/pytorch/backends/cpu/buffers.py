@@ -28,7 +28,7 @@ class Buffers:
         self._free: dict[tuple[int, int], list[Buffer]] = defaultdict(list)
         self._leases: list[_Lease] = []
         self._results: dict[Op, Buffer] = {}
-        self._homes: dict[Op, _Lease] = {}
+        self._lease_of: dict[Op, _Lease] = {}
 
     def __getitem__(self, op: Op) -> Buffer:
         return self._results[op]
@@ -52,13 +52,13 @@ class Buffers:
 
     def view(self, op: Op, source: Op, column: int) -> None:
         """Say that a result is some columns of another."""
-        self._place(op, self._homes[source], self[source], column)
+        self._place(op, self._lease_of[source], self[source], column)
 
     def finish(self, op: Op) -> None:
         """The operation's kernels are in the plan, so it has read its inputs."""
         for source in op.inputs:
-            if source in self._homes:
-                self._homes[source].reads_left -= 1
+            if source in self._lease_of:
+                self._lease_of[source].reads_left -= 1
         for lease in self._leases:
             if not lease.reads_left:
                 self._free[lease.shape].append(lease.buffer)
@@ -66,5 +66,5 @@ class Buffers:
 
     def _place(self, op: Op, lease: _Lease, buffer: Buffer, column: int) -> Buffer:
         lease.reads_left += self._reads[op]
-        self._homes[op], self._results[op] = lease, buffer.from_column(column)
+        self._lease_of[op], self._results[op] = lease, buffer.from_column(column)
         return self._results[op]

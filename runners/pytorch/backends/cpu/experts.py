@@ -21,12 +21,14 @@ from .native import (
     words,
     write,
 )
-from .tables import BLOCK_ROWS, Batch, BatchAddress, Block, token_at
+from .records import BLOCK_ROWS, Batch, BatchAddress, RowBlock, token_at
 
 _TAKEN = f32(-3e38)
 
 
 class Route(NamedTuple):
+    """Which experts each row goes to, and with which weights."""
+
     batch: BatchAddress
     pairs: BatchAddress
     experts: int
@@ -97,14 +99,16 @@ def sort_pairs(operands: int, _first: int, _last: int, scratch: int) -> None:
     for expert in range(op.experts):
         end = ends[expert]
         for row in range(start, end, BLOCK_ROWS):
-            write(pairs.blocks, num_blocks, Block(row, min(BLOCK_ROWS, end - row), 0, expert))
+            write(pairs.blocks, num_blocks, RowBlock(row, min(BLOCK_ROWS, end - row), 0, expert))
             num_blocks += 1
         while start < end:
             updates, rows = _adapter_at(op, start), 1
             while rows < min(BLOCK_ROWS, end - start) and _adapter_at(op, start + rows) == updates:
                 rows += 1
             if updates:
-                write(pairs.adapter_blocks, num_adapter_blocks, Block(start, rows, updates, expert))
+                write(
+                    pairs.adapter_blocks, num_adapter_blocks, RowBlock(start, rows, updates, expert)
+                )
                 num_adapter_blocks += 1
             start += rows
     write(op.pairs, 0, (num_pairs, num_blocks, num_adapter_blocks))  # a batch's first fields

@@ -53,7 +53,7 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def panel_size(self, inputs: int, tile: Tile) -> tuple[int, int]:
-        """Steps and bytes."""
+        """How many steps a panel has, and its size in bytes."""
 
     @abstractmethod
     def _rows(self, piece: Weight) -> Tensor: ...

@@ -19,7 +19,7 @@ from .native import (
     read,
     words,
 )
-from .tables import Batch, BatchAddress, Block, features_of, token_at
+from .records import Batch, BatchAddress, RowBlock, features_of, token_at
 
 STREAM_AHEAD = 1024  # bytes to prefetch ahead of weights that are read just once
 RANK_STEP = 1024  # the ranks that the scratch memory has room for; more are taken in turns
@@ -48,7 +48,7 @@ def linear(operands: int, first: int, last: int, _scratch: int) -> None:
     op = read(Linear, operands, 0)
     w, per_block = op.weight, (op.weight.panels + 1) // 2
     for index in range(first // per_block, (last - 1) // per_block + 1):
-        block = read(Block, read(Batch, op.batch, 0).blocks, index)
+        block = read(RowBlock, read(Batch, op.batch, 0).blocks, index)
         panel = 2 * max(0, first - index * per_block)
         panels = min(w.panels, 2 * (last - index * per_block)) - panel
         stored = block.expert * w.panels + panel
@@ -59,8 +59,8 @@ def linear(operands: int, first: int, last: int, _scratch: int) -> None:
             _add_to_rows(y, block.rows, op.bias + 4 * stored * op.columns, panels * op.columns)
 
 
-class Update(NamedTuple):
-    """An entry of an adapter's table: a `Patch` of one module. What it lacks is zero."""
+class ModuleUpdate(NamedTuple):
+    """What an adapter changes in one module: its `Patch`, packed. A part that it lacks is zero."""
 
     column: int = 0  # where the module's output starts, among those that share its input
     weight: Matrix = NO_MATRIX
@@ -81,7 +81,7 @@ class Update(NamedTuple):
 
 
 @helper
-def _scale_and_shift(update: Update, y: Buffer, rows: int) -> None:
+def _scale_and_shift(update: ModuleUpdate, y: Buffer, rows: int) -> None:
     for row in range(rows):
         out = floats(cell(y, row, 0))
         for i in range(update.num_scales):
@@ -103,8 +103,8 @@ def adapt(operands: int, first: int, last: int, scratch: int) -> None:
     """An item is one module for one adapter's rows. Scratch: a block of rows by RANK_STEP."""
     op = read(Adapt, operands, 0)
     for item in range(first, last):
-        block = read(Block, read(Batch, op.batch, 0).adapter_blocks, item // op.modules)
-        update = read(Update, block.updates, op.first_module + item % op.modules)
+        block = read(RowBlock, read(Batch, op.batch, 0).adapter_blocks, item // op.modules)
+        update = read(ModuleUpdate, block.updates, op.first_module + item % op.modules)
         x, y, rows = corner(op.x, block.row, 0), corner(op.y, block.row, update.column), block.rows
         if update.weight_rows:
             multiply(x, rows, update.weight, y, 0, update.weight.panel_bytes)
@@ -138,6 +138,7 @@ class Embed(NamedTuple):
     widen: Widen
     width: int
     vocab_size: int
+    image_id: int  # as `ops.Embed.image_id`; -1 for none
     columns: int  # of a panel
     module: int
     y: Buffer
@@ -166,21 +167,22 @@ def embed(operands: int, first: int, last: int, scratch: int) -> None:
     for row in range(first, last):
         token, y = token_at(op.batch, row), corner(op.y, row, 0)
         features = features_of(token)
-        if features:
+        if features and op.image_id < 0:
             copy(features, y.address, width)
             continue
+        token_id = op.image_id if features else token.id
         # A token that an adapter adds lies past the tables that it left as they were.
-        _look_up(op, op.table, op.widen, min(token.id, op.vocab_size - 1), y.address, scratch)
+        _look_up(op, op.table, op.widen, min(token_id, op.vocab_size - 1), y.address, scratch)
         if not token.updates:
             continue
-        update = read(Update, token.updates, op.module)
+        update = read(ModuleUpdate, token.updates, op.module)
         if update.weight_rows:
-            own = min(token.id, update.weight_rows - 1)
+            own = min(token_id, update.weight_rows - 1)
             _look_up(op, update.weight, 0, own, y.address, scratch)
         for index in range(update.num_tokens):
-            if words(update.token_ids)[index] == token.id:
+            if words(update.token_ids)[index] == token_id:
                 copy(update.token_rows + 4 * index * width, y.address, width)
         if update.num_a_rows:
-            low = update.a_rows + 4 * min(token.id, update.num_a_rows - 1) * update.b.depth
+            low = update.a_rows + 4 * min(token_id, update.num_a_rows - 1) * update.b.depth
             multiply(Buffer(low, 0), 1, update.b, y, 1, STREAM_AHEAD)
         _scale_and_shift(update, y, 1)

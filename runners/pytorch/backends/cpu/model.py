@@ -17,7 +17,8 @@ from .arena import prefer_huge_pages, return_freed_memory
 from .cache import cpu_features
 from .formats import BFLOAT16_PAIRS
 from .program import Capacity, Program, cache_bytes, scratch_bytes
-from .tables import Limits, Tables, Variant
+from .span_checks import Limits
+from .tables import Tables, Variant
 from .threads import ThreadPool
 from .vectors import TILE_NAMES, byte_dot_name
 from .weights import Weights

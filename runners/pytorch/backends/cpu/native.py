@@ -129,7 +129,7 @@ def call(_: Any, function: Any, arguments: Any) -> Any:
 
 @primitive
 def larger(_: Any, first: Any, second: Any) -> Any:
-    """Of two float32s. A loop that seeks its largest value with `max` does not vectorise."""
+    """The larger of two float32s. Unlike `max`, it lets the loop around it vectorise."""
 
     def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
         kind = ir.FunctionType(args[0].type, [args[0].type] * 2)
@@ -172,7 +172,7 @@ def copy(source: int, target: int, count: int) -> None:
 
 @helper
 def bfloat16_bits(x: np.float32) -> np.int32:
-    """Rounded to the nearest, and a tie to the even one."""
+    """The bits of the nearest bfloat16. A tie goes to the even one."""
     bits = f32(x).view(np.int32)
     return np.int32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16
 

@@ -1,4 +1,4 @@
-"""A graph as a plan of kernels."""
+"""Turns a graph into a plan: the kernels for each operation, in the order in which they run."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,8 @@ from . import activations, attention, experts, linear, recurrent, rowwise
 from .arena import Arena
 from .buffers import Buffers
 from .native import NO_FLOATS, Buffer, Count, Floats, Record, Words, address_of, round_up
-from .tables import BLOCK_ROWS, PARTIAL_ROWS, Batch, Block, Rows, Tables
+from .records import BLOCK_ROWS, PARTIAL_ROWS, Batch, RowBlock
+from .tables import Rows, Tables
 from .threads import Call, Kernel, Phase, Plan
 from .tile import Layout, product_address
 from .vectors import LINE_BYTES
@@ -157,6 +158,7 @@ class Program:
             widen=weights.tables[op].widen,
             width=op.width,
             vocab_size=op.vocab_size,
+            image_id=-1 if op.image_id is None else op.image_id,
             columns=weights.tile.columns,
             module=weights.modules[op.name].place,
             y=self._result(op),
@@ -280,8 +282,8 @@ class Program:
             states=self._cache(op),
             y=self._result(op),
         )
-        streams, strips = self._rows.count("num_streams"), -(-op.width // recurrent.STRIP)
-        self._phase(recurrent.convolve, operands, streams, strips, is_uneven=True)
+        spans, strips = self._rows.count("num_spans"), -(-op.width // recurrent.STRIP)
+        self._phase(recurrent.convolve, operands, spans, strips, is_uneven=True)
 
     def _add_delta_rule(self, op: ops.DeltaRule) -> None:
         at, (rates, dt_bias) = self._buffers, self._weights.vectors[op]
@@ -301,8 +303,8 @@ class Program:
             states=self._cache(op),
             y=self._result(op),
         )
-        streams = self._rows.count("num_streams")
-        self._phase(recurrent.delta_rule, operands, streams, op.heads, is_uneven=True)
+        spans = self._rows.count("num_spans")
+        self._phase(recurrent.delta_rule, operands, spans, op.heads, is_uneven=True)
 
     def _add_experts(self, op: ops.Experts) -> None:
         at, layers, most = self._buffers, self._weights.layers, self.capacity.rows * op.top_k
@@ -326,8 +328,10 @@ class Program:
         self._joinable = None  # it reads other rows of `x`, which a later kernel may be given
 
     def _route(self, op: ops.Experts) -> tuple[Rows, experts.Route]:
-        """A layer's batch of pairs. Layers take turns with the tables, but not with the counts:
-        a thread that comes late still reads those of phases that are over.
+        """Make the batch of (row, expert) pairs for one layer.
+
+        Layers share the tables but not the counts, because a thread that wakes late still reads
+        the counts of phases that are over.
         """
 
         def table(name: str, words_each: int = 1) -> Words:
@@ -338,7 +342,7 @@ class Program:
 
         self._pairs.append(pairs := Rows())
         for name in ("blocks", "adapter_blocks"):
-            pairs.header[Batch._fields.index(name)] = table(name, len(Block._fields))
+            pairs.header[Batch._fields.index(name)] = table(name, len(RowBlock._fields))
         pairs.header[Batch._fields.index("sources")] = table("sources")
         return pairs, experts.Route(
             batch=self._rows.batch,

@@ -17,16 +17,16 @@ from .native import (
     read,
     sigmoid,
 )
-from .tables import Batch, BatchAddress, Stream
+from .records import Batch, BatchAddress, SpanRows
 
 STRIP = 512  # columns that a convolution takes at a time
 
 
 @helper
-def _row(stream: Stream, index: int) -> int:
-    if index < stream.early_rows:
-        return stream.early_row + index
-    return stream.late_row + index - stream.early_rows
+def _row(span: SpanRows, index: int) -> int:
+    if index < span.context_rows:
+        return span.context_row + index
+    return span.logit_row + index - span.context_rows
 
 
 @helper
@@ -50,13 +50,13 @@ def convolve(operands: int, first: int, last: int, _scratch: int) -> None:
     op = read(Convolve, operands, 0)
     strips, kept = (op.width - 1) // STRIP + 1, op.taps - 1
     for item in range(first, last):
-        stream = read(Stream, read(Batch, op.batch, 0).streams, item // strips)
+        span = read(SpanRows, read(Batch, op.batch, 0).span_rows, item // strips)
         column = item % strips * STRIP
         size = min(STRIP, op.width - column)
         weights = Buffer(op.weights + 4 * column, 4 * op.width)
-        past = Buffer(cell(op.states, stream.state, column), 4 * op.width)
-        for index in range(stream.early_rows + stream.late_rows):
-            row, position = _row(stream, index), stream.start + index
+        past = Buffer(cell(op.states, span.state, column), 4 * op.width)
+        for index in range(span.context_rows + span.logit_rows):
+            row, position = _row(span, index), span.start + index
             x, y = cell(op.x, row, column), cell(op.y, row, column)
             copy(cell(weights, op.taps, 0), y, size)
             for tap in range(max(0, kept - position), op.taps):
@@ -86,7 +86,7 @@ class Delta(NamedTuple):
 
 
 @helper
-def _to_length(source: int, target: int, size: int, length: float) -> None:
+def _l2_normalize(source: int, target: int, size: int, length: float) -> None:
     squares = f32(0)
     for i in range(size):
         squares += floats(source)[i] * floats(source)[i]
@@ -101,15 +101,15 @@ def delta_rule(operands: int, first: int, last: int, scratch: int) -> None:
     size, cells = op.key_dim, op.key_dim * op.value_dim
     q, k = floats(scratch), floats(scratch + 4 * size)
     for item in range(first, last):
-        stream = read(Stream, read(Batch, op.batch, 0).streams, item // op.heads)
+        span = read(SpanRows, read(Batch, op.batch, 0).span_rows, item // op.heads)
         head = item % op.heads
-        state = Buffer(cell(op.states, stream.state, head * cells), 4 * size)
-        if stream.start == 0:
+        state = Buffer(cell(op.states, span.state, head * cells), 4 * size)
+        if span.start == 0:
             _zero(state.address, cells)
-        for index in range(stream.early_rows + stream.late_rows):
-            row, column = _row(stream, index), head // op.group * size
-            _to_length(cell(op.q, row, column), scratch, size, 1 / math.sqrt(size))
-            _to_length(cell(op.k, row, column), scratch + 4 * size, size, 1.0)
+        for index in range(span.context_rows + span.logit_rows):
+            row, column = _row(span, index), head // op.group * size
+            _l2_normalize(cell(op.q, row, column), scratch, size, 1 / math.sqrt(size))
+            _l2_normalize(cell(op.k, row, column), scratch + 4 * size, size, 1.0)
             step = floats(cell(op.a, row, head))[0] + floats(op.dt_bias)[head]
             softplus = max(step, f32(0)) + math.log1p(exp_negative(-abs(step)))
             decay = exp_negative(f32(-floats(op.rates)[head] * softplus))

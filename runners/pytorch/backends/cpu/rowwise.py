@@ -1,9 +1,12 @@
-"""Kernels whose item is one row."""
+"""Kernels that work on each row by itself: rope, norms, activations, sums and products.
+
+Each kernel follows the record that holds its operands. An item is a row.
+"""
 
 import math
 from typing import NamedTuple
 
-from .linear import Update
+from .linear import ModuleUpdate
 from .native import (
     Buffer,
     Floats,
@@ -15,7 +18,7 @@ from .native import (
     sigmoid,
     words,
 )
-from .tables import Batch, BatchAddress, features_of, token_at
+from .records import Batch, BatchAddress, features_of, token_at
 
 
 class Angles(NamedTuple):
@@ -80,8 +83,8 @@ def norm(operands: int, first: int, last: int, _scratch: int) -> None:
     op = read(Norm, operands, 0)
     for row in range(first, last):
         gains, updates = op.gains, token_at(op.batch, row).updates
-        if updates and op.module >= 0 and read(Update, updates, op.module).scale:
-            gains = read(Update, updates, op.module).scale
+        if updates and op.module >= 0 and read(ModuleUpdate, updates, op.module).scale:
+            gains = read(ModuleUpdate, updates, op.module).scale
         for group in range(op.groups):
             x, y = (
                 floats(cell(op.x, row, group * op.size)),
@@ -96,7 +99,10 @@ def norm(operands: int, first: int, last: int, _scratch: int) -> None:
 
 
 class Curve(NamedTuple):
-    """(constant + slope * x) * sigmoid(linear * x + cubic * x ** 3): all activations are one."""
+    """The coefficients that let one kernel compute every activation function.
+
+    y = (constant + slope * x) * sigmoid(linear * x + cubic * x ** 3)
+    """
 
     constant: float = 0.0
     slope: float = 1.0
@@ -214,7 +220,7 @@ class Gather(NamedTuple):
 
 
 def gather(operands: int, first: int, last: int, _scratch: int) -> None:
-    """This reads other rows than its own, so it must come first in its phase."""
+    """Fill each row from its source row. It reads other rows, so it must be first in its phase."""
     op = read(Gather, operands, 0)
     for row in range(first, last):
         source = words(read(Batch, op.batch, 0).sources)[row]

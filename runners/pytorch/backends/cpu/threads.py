@@ -28,7 +28,15 @@ Kernel = Callable[[int, int, int, int], None]
 SPINS = 200  # looks at a counter before the core is offered to other threads
 COUNTER_BYTES = 128  # per phase: a cache line for items claimed, and one for items done
 # The pool's shared words, by byte offset.
-PHASES, NUM_PHASES, COUNTERS, IS_OPEN, IS_CLOSED, INSIDE, NOISE = 0, 8, 16, 24, 32, 64, 128
+PHASES, NUM_PHASES, COUNTERS, IS_OPEN, IS_CLOSED, BUSY_WORKERS, WAKE_BYTES = (
+    0,
+    8,
+    16,
+    24,
+    32,
+    64,
+    128,
+)
 
 _read: Any = types.ExternalFunction("read", types.int64(types.int32, types.int64, types.int64))
 _write: Any = types.ExternalFunction("write", types.int64(types.int32, types.int64, types.int64))
@@ -85,15 +93,15 @@ class ThreadPool:
     def __init__(self, threads: int, scratch_bytes: int) -> None:
         self.threads = threads
         arena = Arena()
-        shared = arena.take(NOISE + threads, np.uint8)
+        shared = arena.take(WAKE_BYTES + threads, np.uint8)
         scratches = [address_of(arena.take(scratch_bytes, np.uint8)) for _ in range(threads)]
-        listen, ring = os.pipe()
-        self._lead, serve = compiled(lead).ctypes, compiled(follow).ctypes
-        self._arguments = address_of(shared), threads, scratches[0], ring
+        wake_reader, wake_writer = os.pipe()
+        self._run_plan, worker_loop = compiled(run_plan).ctypes, compiled(run_worker).ctypes
+        self._arguments = address_of(shared), threads, scratches[0], wake_writer
         workers = [
             threading.Thread(
-                target=serve,
-                args=(address_of(shared), threads, scratch, listen),
+                target=worker_loop,
+                args=(address_of(shared), threads, scratch, wake_reader),
                 name="tokenline-kernels",
                 daemon=True,
             )
@@ -103,27 +111,27 @@ class ThreadPool:
             worker.start()
         lock = self._lock = threading.Lock()
 
-        def dismiss(_memory: Arena) -> None:
+        def stop_workers(_memory: Arena) -> None:
             with lock:
                 shared[IS_CLOSED] = 1
-                os.write(ring, bytes(threads))
+                os.write(wake_writer, bytes(threads))
                 for worker in workers:
                     worker.join()
-                os.close(listen)
-                os.close(ring)
+                os.close(wake_reader)
+                os.close(wake_writer)
 
-        self.close = weakref.finalize(self, dismiss, arena)
+        self.close = weakref.finalize(self, stop_workers, arena)
         self.close.atexit = False  # it would wait for a step that hangs
 
     def run(self, plan: Plan) -> None:
         with self._lock:
             if not self.close.alive:
                 raise RuntimeError("the model is closed")
-            self._lead(*self._arguments, *plan.arguments)
+            self._run_plan(*self._arguments, *plan.arguments)
 
 
 @primitive
-def _peek(_: Any, address: Any) -> Any:
+def _atomic_load(_: Any, address: Any) -> Any:
     def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
         return builder.load_atomic(builder.inttoptr(args[0], WORD.as_pointer()), "seq_cst", 8)
 
@@ -131,7 +139,7 @@ def _peek(_: Any, address: Any) -> Any:
 
 
 @primitive
-def _add(_: Any, address: Any, amount: Any) -> Any:
+def _atomic_add(_: Any, address: Any, amount: Any) -> Any:
     """Add atomically, and return the old value."""
 
     def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
@@ -158,7 +166,7 @@ def _pause(_: Any) -> Any:
 @helper
 def _wait_for(counter: int, value: int) -> None:
     looks = 0
-    while _peek(counter) != value:
+    while _atomic_load(counter) != value:
         _pause()
         looks += 1
         if looks > SPINS:
@@ -176,45 +184,57 @@ def _run_items(phase: _Entry, first: int, last: int, scratch: int) -> None:
 
 
 @helper
-def _take_part(shared: int, threads: int, scratch: int) -> None:
-    for index in range(_peek(shared + NUM_PHASES)):
-        phase = read(_Entry, _peek(shared + PHASES), index)
-        total = _peek(phase.units) * phase.times
+def _work_on_plan(shared: int, threads: int, scratch: int) -> None:
+    for index in range(_atomic_load(shared + NUM_PHASES)):
+        phase = read(_Entry, _atomic_load(shared + PHASES), index)
+        total = _atomic_load(phase.units) * phase.times
         if total == 0:
             continue
-        claimed = _peek(shared + COUNTERS) + index * COUNTER_BYTES
+        claimed = _atomic_load(shared + COUNTERS) + index * COUNTER_BYTES
         done = claimed + COUNTER_BYTES // 2
-        while _peek(claimed) < total:
+        while _atomic_load(claimed) < total:
             # Long runs first, for the prefetcher; short ones last, so that all end together.
-            size = 1 if phase.is_uneven else max(1, 2 * (total - _peek(claimed)) // (3 * threads))
-            first = _add(claimed, size)
+            size = (
+                1
+                if phase.is_uneven
+                else max(1, 2 * (total - _atomic_load(claimed)) // (3 * threads))
+            )
+            first = _atomic_add(claimed, size)
             last = min(first + size, total)
             if first < last:
                 _run_items(phase, first, last, scratch)
-                _add(done, last - first)
+                _atomic_add(done, last - first)
         _wait_for(done, total)
 
 
-def lead(
-    shared: int, threads: int, scratch: int, ring: int, phases: int, count: int, counters: int
+def run_plan(
+    shared: int,
+    threads: int,
+    scratch: int,
+    wake_writer: int,
+    phases: int,
+    count: int,
+    counters: int,
 ) -> None:
+    """Wake the workers, work beside them, and return when every phase is done."""
     for line in range(2 * count):
         words(counters + line * COUNTER_BYTES // 2)[0] = 0
     words(shared + PHASES)[0] = phases
     words(shared + NUM_PHASES)[0] = count
     words(shared + COUNTERS)[0] = counters
-    _add(shared + IS_OPEN, 1)
-    _write(ring, shared + NOISE, threads - 1)
-    _take_part(shared, threads, scratch)
-    # A worker steps inside before it checks that the plan is open, so none is left in it.
-    _add(shared + IS_OPEN, -1)
-    _wait_for(shared + INSIDE, 0)
+    _atomic_add(shared + IS_OPEN, 1)
+    _write(wake_writer, shared + WAKE_BYTES, threads - 1)
+    _work_on_plan(shared, threads, scratch)
+    # A worker counts itself as busy before it checks that the plan is open, so none is missed.
+    _atomic_add(shared + IS_OPEN, -1)
+    _wait_for(shared + BUSY_WORKERS, 0)
 
 
-def follow(shared: int, threads: int, scratch: int, listen: int) -> None:
-    while not _peek(shared + IS_CLOSED):
-        _read(listen, shared + NOISE, 1)
-        _add(shared + INSIDE, 1)
-        if _peek(shared + IS_OPEN):
-            _take_part(shared, threads, scratch)
-        _add(shared + INSIDE, -1)
+def run_worker(shared: int, threads: int, scratch: int, wake_reader: int) -> None:
+    """Sleep until woken, help with the open plan, and repeat until the pool is closed."""
+    while not _atomic_load(shared + IS_CLOSED):
+        _read(wake_reader, shared + WAKE_BYTES, 1)
+        _atomic_add(shared + BUSY_WORKERS, 1)
+        if _atomic_load(shared + IS_OPEN):
+            _work_on_plan(shared, threads, scratch)
+        _atomic_add(shared + BUSY_WORKERS, -1)

@@ -86,7 +86,11 @@ class Vectors:
 
     def splat(self, address: Value, kind: Any) -> Value:
         """The 32 bits at an address, in every lane."""
-        first = self.b.insert_element(kind(None), self.load(address, kind.element), I32(0))
+        return self.repeat(self.load(address, kind.element))
+
+    def repeat(self, value: Value) -> Value:
+        """One number, in every lane."""
+        first = self.b.insert_element(ir.VectorType(value.type, self.lanes)(None), value, I32(0))
         return self.b.shuffle_vector(first, first, self.ints(None))
 
     def prefetch(self, address: Value) -> None:

@@ -37,15 +37,18 @@ class Layer(NamedTuple):
     input_order: Words  # 0, unless the weight's columns are stored in another order
 
 
-class Table(NamedTuple):
-    """An embedding."""
+class EmbeddingTable(NamedTuple):
+    """An embedding's weights, in panels like those of a linear layer."""
 
     weight: Matrix
     widen: Widen
 
 
 class Weights:
-    """Laid out in the order of use, so that prefetching runs on from one layer into the next."""
+    """All of a model's tensors, in the formats that the kernels read.
+
+    They lie in the order of use, so that prefetching runs on from one layer into the next.
+    """
 
     def __init__(
         self, graph: Graph, checkpoint: Checkpoint, tile: Tile, precision: Precision
@@ -53,16 +56,16 @@ class Weights:
         self.graph, self.checkpoint, self.tile, self.precision = graph, checkpoint, tile, precision
         self.modules: dict[str, Module] = {}
         self.layers: dict[str, Layer] = {}  # by the name of each of its modules
-        self.tables: dict[ops.Embed, Table] = {}
+        self.tables: dict[ops.Embed, EmbeddingTable] = {}
         self.vectors: dict[ops.Op, tuple[Floats, ...]] = {}
         self._arena = Arena()
 
         siblings: dict[object, list[ops.Linear]] = {}
         for linear in graph.all(ops.Linear):
-            siblings.setdefault(self._kin(linear), []).append(linear)
+            siblings.setdefault(self._fusion_key(linear), []).append(linear)
         for op in graph.ops:
             if isinstance(op, ops.Linear) and op.name not in self.layers:
-                self._pack_linears(siblings[self._kin(op)])
+                self._pack_linears(siblings[self._fusion_key(op)])
             elif isinstance(op, ops.Experts):
                 self._pack_experts(op, f"{op.name}.gate_up_proj")
                 self._pack_experts(op, f"{op.name}.down_proj")
@@ -78,8 +81,8 @@ class Weights:
         self.is_rounded = self.rounds_rows or precision.floats is not None
         self.kv = precision.kv or (FLOAT16 if self.is_rounded else FLOAT32)
 
-    def _kin(self, op: ops.Linear) -> object:
-        """Linear layers run as one if this is the same."""
+    def _fusion_key(self, op: ops.Linear) -> object:
+        """Linear layers with equal keys are stacked, and run as one product."""
         if op is self.graph.head:
             return op
         return op.x, op in self.graph.feeds_cache, op in self.graph.routers
@@ -135,15 +138,15 @@ class Weights:
         order[:] = weight.input_order.numpy()
         return Words(address_of(order))
 
-    def _pack_table(self, op: ops.Embed) -> Table:
+    def _pack_table(self, op: ops.Embed) -> EmbeddingTable:
         head = self.layers[self.graph.head.name]
         is_tied = self.checkpoint.is_tied and self.graph.head.tied_to == op.name
         if is_tied and head.format is not BFLOAT16_PAIRS and not head.input_order:
-            return Table(head.weight, head.format.widen(self.tile))
+            return EmbeddingTable(head.weight, head.format.widen(self.tile))
         table = self.checkpoint.stored(f"{op.name}.weight")
         is_reordered = isinstance(table, Quantized) and table.input_order is not None
         form = exact_format([table]) if is_reordered else Precision().format_for([table])
-        return Table(form.pack([table], self.tile, self._arena), form.widen(self.tile))
+        return EmbeddingTable(form.pack([table], self.tile, self._arena), form.widen(self.tile))
 
     def _vectors_of(self, op: ops.Op) -> list[NDArray[np.float32]]:
         """The small tensors of an operation, in the form that its kernel reads."""

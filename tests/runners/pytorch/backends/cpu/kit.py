@@ -8,7 +8,9 @@ from runners.pytorch.backends.cpu.arena import Arena
 from runners.pytorch.backends.cpu.cache import cpu_features
 from runners.pytorch.backends.cpu.linear import Linear, linear
 from runners.pytorch.backends.cpu.native import Buffer, address_of
-from runners.pytorch.backends.cpu.tables import BLOCK_ROWS, Limits, Tables, Variant
+from runners.pytorch.backends.cpu.records import BLOCK_ROWS
+from runners.pytorch.backends.cpu.span_checks import Limits
+from runners.pytorch.backends.cpu.tables import Tables, Variant
 from runners.pytorch.backends.cpu.threads import Call, Phase, Plan, ThreadPool
 from runners.pytorch.backends.cpu.vectors import best_tile
 from runners.pytorch.checkpoints.blocks import GGUF_TYPES, Quantized

@@ -7,7 +7,7 @@ from torch.nn import functional
 from runners.pytorch.backends.cpu import attention
 from runners.pytorch.backends.cpu.formats import BFLOAT16, FLOAT16, FLOAT32
 from runners.pytorch.backends.cpu.native import round_up
-from runners.pytorch.backends.cpu.tables import PARTIAL_ROWS
+from runners.pytorch.backends.cpu.records import PARTIAL_ROWS
 from runners.pytorch.backends.cpu.threads import Call, Phase, Plan, ThreadPool
 from runners.pytorch.backends.cpu.tile import product_address
 from runners.pytorch.backends.cpu.vectors import AVX2, AVX512

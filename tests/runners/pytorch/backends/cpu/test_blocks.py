@@ -47,7 +47,7 @@ def test_embeddings_come_out_of_a_packed_table_unchanged(name):
     table, form, arena = random_blocks(KINDS[name]), block_format(KINDS[name]), Arena()
     ids, packed = [74, 0, 17, 8, 17], form.pack([table], TILE, arena)
     tables, y = tables_of(span_of(ids)), torch.empty(5, 512)
-    sizes = 512, 75, TILE.columns
+    sizes = 512, 75, -1, TILE.columns
     run(
         linear.embed,
         linear.Embed(tables.all_rows.batch, packed, form.widen(TILE), *sizes, 0, buffer(y)),

@@ -19,7 +19,7 @@ from runners.pytorch.backends.cpu.formats import (
     exact_format,
     pack_small,
 )
-from runners.pytorch.backends.cpu.linear import Adapt, Update, adapt
+from runners.pytorch.backends.cpu.linear import Adapt, ModuleUpdate, adapt
 from runners.pytorch.backends.cpu.native import address_of, to_words
 from runners.pytorch.backends.cpu.vectors import AVX2, AVX512
 
@@ -89,7 +89,7 @@ def test_each_row_gets_its_own_adapters_update(may_round):
     updates = {}
     for name, lora in loras.items():
         a, b = (pack_small(half.T.numpy(), tile, arena, may_round) for half in lora)
-        updates[name] = to_words(Update(), Update(column=32, a=a, b=b))
+        updates[name] = to_words(ModuleUpdate(), ModuleUpdate(column=32, a=a, b=b))
     spans = [span_of([0] * rows, adapter=name) for name, rows in ((None, 2), ("a", 99), ("b", 1))]
     order = sorted(updates, key=lambda name: address_of(updates[name]))
     tables = tables_of(*spans, adapters={name: address_of(updates[name]) for name in order})

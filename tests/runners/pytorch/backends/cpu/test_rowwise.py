@@ -16,7 +16,7 @@ def test_embeddings_come_out_of_a_packed_table_unchanged(dtype):
     tables, y = tables_of(span_of(ids)), torch.empty(5, 19)
     run(
         linear.embed,
-        linear.Embed(tables.all_rows.batch, packed, 0, 19, 53, tile.columns, 0, buffer(y)),
+        linear.Embed(tables.all_rows.batch, packed, 0, 19, 53, -1, tile.columns, 0, buffer(y)),
         5,
     )
     assert torch.equal(y, table[ids].float())

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from runners.pytorch.backends.cpu.tables import Batch, Paging
+from runners.pytorch.backends.cpu.records import Batch, Paging
 from runners.pytorch.model import NO_PAGE, Span
 
 from .kit import tables_of
