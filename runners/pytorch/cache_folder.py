@@ -11,7 +11,7 @@ def cache_folder(name: str) -> Path:
 
 
 def weights_identity(folder: Path) -> str:
-    """It changes whenever a file of weights does. Hashing gigabytes would slow each start."""
+    """A key that changes whenever a file of weights does. It reads only sizes and times."""
     files = (path for path in folder.iterdir() if path.suffix in (".safetensors", ".gguf"))
     facts = [(str(file.resolve()), file.stat().st_size, file.stat().st_ctime_ns) for file in files]
     return hashlib.sha256(repr(sorted(facts)).encode()).hexdigest()[:24]

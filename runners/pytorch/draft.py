@@ -35,20 +35,20 @@ def draft_config(config: RunnerConfig) -> RunnerConfig:
 
 
 def load_draft(model: Model, config: RunnerConfig, load: Callable[[RunnerConfig], Model]) -> Model:
-    """`config` is from `draft_config`."""
-    if not _can_take_back(model):
+    """Load the draft model with the settings from `draft_config`, or raise `StartupError`."""
+    if not _can_drop_tokens(model):
         raise StartupError(f"{SETTING} is of no use here: the model cannot take a token back")
     try:
         draft = load(config)
     except StartupError as error:
         raise StartupError(f"{SETTING}: {first_line(error)}") from None
-    if not _can_take_back(draft):
+    if not _can_drop_tokens(draft):
         draft.close()
         raise StartupError(f"{SETTING} cannot take a token back, which a draft model must")
     return draft
 
 
-def _can_take_back(model: Model) -> bool:
+def _can_drop_tokens(model: Model) -> bool:
     return model.paged and not model.cache.state_bytes
 
 

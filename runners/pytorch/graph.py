@@ -11,14 +11,14 @@ Kind = TypeVar("Kind", bound=Op)
 
 
 class Graph:
-    """All that leads to a `Head`. Back ends trust its sizes, so they are checked here."""
+    """A model's operations, in order. Back ends trust their sizes, so those are checked here."""
 
     def __init__(self, head: ops.Head) -> None:
         self.head = head
         self.ops = sorted(_with_inputs([head]), key=lambda op: op.serial)
         self.tensors = {name: shape for op in self.ops for name, shape in op.tensors.items()}
         for op in self.ops:
-            if op.width < 1 or not _is_sound(op):
+            if op.width < 1 or not _sizes_fit(op):
                 raise NotCoveredError(f"the sizes of its {type(op).__name__} do not fit together")
         # These run for every token. The rest are needed only for tokens that want logits.
         self.feeds_cache = _with_inputs(op for op in self.ops if _has_cache(op))
@@ -26,7 +26,9 @@ class Graph:
         self.routers = {op.scores for op in self.all(ops.Experts)}
         # An image's token has this many features.
         num_parts = 1 + max((op.part for op in self.all(ops.AddImageFeatures)), default=0)
-        self.image_width = num_parts * max((op.size for op in self.all(ops.Embed)), default=0)
+        self.image_width = num_parts * max(
+            (op.size for op in self.all(ops.Embed) if op.image_id is None), default=0
+        )
 
     def all(self, kind: type[Kind]) -> list[Kind]:
         return [op for op in self.ops if isinstance(op, kind)]
@@ -72,7 +74,7 @@ def _divides(part: int, whole: int) -> bool:
     return part > 0 and whole % part == 0
 
 
-def _is_sound(op: Op) -> bool:
+def _sizes_fit(op: Op) -> bool:
     match op:
         case ops.Norm():
             return _divides(op.size or op.width, op.width)

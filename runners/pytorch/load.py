@@ -1,4 +1,4 @@
-"""Turns the settings into a `Model`: the CPU kernels, the reference back end, or the fallback."""
+"""Turns the settings into a `Model`: CPU or CUDA kernels, the reference, or the fallback."""
 
 import dataclasses
 import logging
@@ -157,7 +157,7 @@ def _refuse_kernel_settings(config: RunnerConfig, why: str) -> None:
 def _pick_dtype(
     config: RunnerConfig, architecture: PreTrainedConfig, graph: Graph, checkpoint: Checkpoint
 ) -> torch.dtype:
-    """For a back end that computes in PyTorch."""
+    """The dtype of the activations, for a back end that computes in PyTorch."""
     if config.dtype != "auto":
         return cast(torch.dtype, getattr(torch, config.dtype))
     if config.device == "cpu":
@@ -169,6 +169,7 @@ def _pick_dtype(
 
 
 def pick_device(name: str) -> str:
+    """The device that a value of TOKENLINE_DEVICE means on this machine."""
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
     device = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)

@@ -83,7 +83,7 @@ class PromptImages:
         later = np.arange(max(start, self._end), end) + self._rope_shift
         return np.concatenate([self._rope_positions[start:end], np.repeat(later[:, None], 3, 1)])
 
-    def whole_run_at(self, position: int) -> ImageTokens | None:
+    def bidirectional_run_at(self, position: int) -> ImageTokens | None:
         """The bidirectional run that a span would cut in two by ending at this position."""
         runs = self.overlapping(position, position)
         return next((run for run in runs if run.is_bidirectional), None)

@@ -1,7 +1,7 @@
 """The PyTorch runner: a model thread that batches, and the event loop's side of it.
 
-The loop sends the thread orders, which it carries out between steps. The thread hands the loop all
-of a step's outcomes at once, and never waits for a reader: an unread job runs to its end, gives
+The loop sends the thread commands, which it carries out between steps. The thread hands the loop
+all of a step's outcomes at once, and never waits for a reader: an unread job runs to its end, gives
 up its pages, and leaves at most `max_tokens` steps in its queue.
 """
 
@@ -64,9 +64,10 @@ def _load_model(config: RunnerConfig) -> Model:
 
 
 def _load_adapter(model: Model, encoder: "ImageEncoder | None", adapter: Adapter) -> LoadedAdapter:
-    """On one thread: PyTorch's others would wait for the model's cores at each operation.
+    """Fit an adapter to the model and its vision tower, or raise `AdapterError`.
 
-    The count belongs to the calling thread, so the model's thread keeps its own.
+    It uses one thread, as PyTorch's others would wait for the model's cores at each operation. That
+    count belongs to the calling thread, so the model's thread keeps its own.
     """
     if adapter.invocation_ids and model.info.is_encoder_decoder:
         raise AdapterError("it is an activated LoRA, which needs a decoder-only model")
@@ -92,7 +93,7 @@ class PyTorchRunner:
         self._load = load
         self._matchers = Matchers()
         self._watchdog = Watchdog()
-        self._orders: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._batcher: Batcher | None = None  # set while it takes jobs
         self._image_encoder: ImageEncoder | None = None
@@ -165,8 +166,8 @@ class PyTorchRunner:
         batcher, loop = self._batcher, asyncio.get_running_loop()
         done = self._unloading[digest] = asyncio.Event()
         # Between steps: a job that was just cancelled may still be in the one that is running.
-        self._orders.put(lambda: batcher.unload_adapter(digest))
-        self._orders.put(lambda: loop.call_soon_threadsafe(self._unloaded, digest))
+        self._commands.put(lambda: batcher.unload_adapter(digest))
+        self._commands.put(lambda: loop.call_soon_threadsafe(self._unloaded, digest))
         await done.wait()
 
     async def prepare_image(self, image: Image, cache_salt: str = "") -> PreparedImage:
@@ -198,7 +199,7 @@ class PyTorchRunner:
         sampler = await asyncio.to_thread(make_sampler) if job.output_ids else make_sampler()
         task, scheduler = Task(job, sampler, invocation_ids, images), self._ready().scheduler
         outcomes = self._open[task] = asyncio.Queue()
-        self._orders.put(lambda: scheduler.add(task))
+        self._commands.put(lambda: scheduler.add(task))
         try:
             while True:
                 outcome = await outcomes.get()
@@ -209,7 +210,7 @@ class PyTorchRunner:
                     return
         finally:
             if self._open.pop(task, None):
-                self._orders.put(lambda: scheduler.end(task))
+                self._commands.put(lambda: scheduler.end(task))
 
     async def _encode_images(self, job: Job) -> PromptImages:
         try:
@@ -245,7 +246,7 @@ class PyTorchRunner:
         if not was_hung:
             logger.error("%s Its %d open sequences fail.", HUNG, len(self._open))
         for task in self._open:  # for when the step returns after all
-            self._orders.put(functools.partial(self._batcher.scheduler.end, task))
+            self._commands.put(functools.partial(self._batcher.scheduler.end, task))
         self._fail_waiters(HUNG)
 
     def _deliver(self, outcomes: list[Outcome]) -> None:
@@ -262,7 +263,7 @@ class PyTorchRunner:
     def _shut(self) -> None:
         self._stopped = True
         self._batcher = None
-        self._orders.put(lambda: None)  # wakes the thread
+        self._commands.put(lambda: None)  # wakes the thread
         if self._next_watch:
             self._next_watch.cancel()
         self._fail_waiters("The model has stopped.")
@@ -297,8 +298,8 @@ class PyTorchRunner:
         outcomes: list[Outcome] = []
         while not self._stopped:
             self._watchdog.begin()
-            while not self._orders.empty():
-                self._orders.get()()
+            while not self._commands.empty():
+                self._commands.get()()
             plan = batcher.scheduler.schedule()
             # Only now, so that the loop's work on them overlaps the step and does not delay it.
             if outcomes:
@@ -307,4 +308,4 @@ class PyTorchRunner:
             outcomes = batcher.run(plan) if has_work else []
             self._watchdog.end()
             if not has_work and not self._stopped:
-                self._orders.get()()
+                self._commands.get()()

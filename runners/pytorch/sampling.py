@@ -66,31 +66,33 @@ class Sampler:
         self.has_history = bool(matcher) or self._seen is not None or self._penalties is not None
         self._always_adjusts = self.has_history or bool(options.logit_bias)
         for token in job.output_ids:
-            self._note(token)
+            self._record(token)
 
     @property
     def needs_only_best(self) -> bool:
+        """Whether the id of the largest logit is all that it needs of a row."""
         options = self._options
         reports = options.logprobs is not None or options.prompt_logprobs is not None
         return not (options.temperature or reports or self._always_adjusts or options.min_tokens)
 
     def fork(self, *, is_greedy: bool = False) -> "Sampler":
-        """A copy for drafting. With the same random numbers, like logits give it like picks."""
-        twin = copy.copy(self)
-        twin.matcher, twin._seen = copy.copy(self.matcher), copy.copy(self._seen)
-        twin._counts, twin._penalties = dict(self._counts), copy.copy(self._penalties)
+        """A copy for drafting. It has the same random numbers, so it tends to pick alike."""
+        fork = copy.copy(self)
+        fork.matcher, fork._seen = copy.copy(self.matcher), copy.copy(self._seen)
+        fork._counts, fork._penalties = dict(self._counts), copy.copy(self._penalties)
         if is_greedy:
-            twin._options = dataclasses.replace(self._options, temperature=0)
-        return twin
+            fork._options = dataclasses.replace(self._options, temperature=0)
+        return fork
 
     def pick(self, row: Row) -> int:
+        """Pick the next token, or take the device's pick, and count it as written."""
         if isinstance(row, Pick):
-            self._note(self._checked(row.token))
+            self._record(self._checked(row.token))
             return row.token
         return self._pick_from(self.adjust(row))
 
     def pick_with_confidence(self, logits: Floats) -> tuple[int, float]:
-        """Also the pick's probability among the tokens that were allowed, at temperature 1."""
+        """A pick, and its probability among the tokens that were allowed, at temperature 1."""
         scores = self.adjust(logits)
         token = self._pick_from(scores)
         weights = np.exp(scores - scores.max())
@@ -175,7 +177,7 @@ class Sampler:
             self._bits.advance(self._num_picked * RANDOM_STRIDE % 2**128)
             weights = weigh(scores, best, self._options)
             token = _draw_within(self._options.top_p, weights, self._random)
-        self._note(token)
+        self._record(token)
         return token
 
     def _checked(self, token: int) -> int:
@@ -185,7 +187,7 @@ class Sampler:
             raise _not_numbers(self._adapter)
         return token
 
-    def _note(self, token: int) -> None:
+    def _record(self, token: int) -> None:
         self._num_picked += 1
         if self._seen is not None:
             self._seen[token] = True
@@ -223,10 +225,11 @@ def _draw_within(top_p: float, weights: Floats, random: np.random.Generator) -> 
 
 
 def _draw(weights: Floats, random: np.random.Generator) -> int:
-    """Draw by two races: one among groups of tokens, and one inside the group that won.
+    """Draw a group of tokens, and then a token in it, each by the Gumbel-max trick.
 
-    Rounding in the logits changes a race only when it is a near tie, whereas it moves every
-    boundary of a cumulative sum. Two levels need hundreds of random numbers, not one per token.
+    Each weight is divided by an exponential random number, and the largest result wins. Rounding
+    in the logits then changes the winner only in a near tie, whereas it moves every boundary of a
+    cumulative sum. Two levels need hundreds of random numbers, not one for each token.
     """
     groups = np.add.reduceat(weights, np.arange(0, len(weights), GROUP_TOKENS))
     times = random.standard_exponential(GROUP_TOKENS + len(groups)) + 1e-30

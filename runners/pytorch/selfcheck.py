@@ -31,7 +31,7 @@ _STATES = [1, 0]
 
 
 def tolerance_for(graph: Graph, dtype: torch.dtype) -> float:
-    """In a mixture, rounding can tip a near tie to another expert, and that is no fault."""
+    """The error allowed. It is wider with experts, where rounding can tip a tie to another."""
     tolerance = TOLERANCES[dtype]
     return min(10 * tolerance, TOLERANCES[torch.bfloat16]) if graph.all(Experts) else tolerance
 

@@ -1,4 +1,4 @@
-"""From the settings to a batcher that is ready for jobs."""
+"""From the settings to a batcher that is ready for jobs, and an encoder for their images."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ from ..images import why_no_images
 from .draft import draft_config, load_draft
 from .loop.batcher import Batcher
 from .loop.draft_model import DraftModel
-from .loop.memory import make_cache
+from .loop.memory import make_caches
 from .loop.overlap import make_batcher
 from .loop.policy import make_policy
 from .model import Model
@@ -45,8 +45,8 @@ def start_up(
     encoder, reason = _load_image_encoder(config, model)  # before the caches take a GPU's memory
     if encoder:
         stack.callback(encoder.close)
-    whole_run = encoder.longest_whole_run if encoder else 0
-    memory, caches, info = make_cache(model, config, draft, whole_run)
+    image_tokens = encoder.longest_bidirectional_run if encoder else 0
+    memory, caches, info = make_caches(model, config, draft, image_tokens)
     logger.info("PyTorch runner: %s; KV cache of %d tokens.", model.description, caches.num_tokens)
     policy = make_policy(model, config)
     drafts = DraftModel(draft, policy) if draft else None

@@ -15,7 +15,7 @@ import torch
 
 from runners.pytorch.loop.caches import MIN_SNAPSHOT_TOKENS, Caches
 from runners.pytorch.loop.draft_model import DraftModel
-from runners.pytorch.loop.memory import make_cache
+from runners.pytorch.loop.memory import make_caches
 from runners.pytorch.loop.overlap import make_batcher
 from runners.pytorch.loop.pages import PagePool
 from runners.pytorch.loop.policy import Policy
@@ -250,7 +250,7 @@ class Rig:
     ):
         self.model = model = model or ToyModel()
         if config:
-            memory, self.caches, _ = make_cache(model, config, draft)
+            memory, self.caches, _ = make_caches(model, config, draft)
         else:
             counts = num_pages, num_window_pages or num_pages, num_states
             memory = CacheMemory(*[torch.empty(0)] * 3)

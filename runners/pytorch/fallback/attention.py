@@ -24,7 +24,7 @@ IMPLEMENTATION = "tokenline"
 _UNSUPPORTED = ("position_bias", "alibi", "indices", "block_indices")
 
 
-class Step:
+class PackedStep:
     """One forward pass. `layers` holds keys and values for each attention call, in call order."""
 
     def __init__(
@@ -33,7 +33,9 @@ class Step:
         runs = [
             TokenRun(start, end - start, span.pages, horizon)
             for span in spans
-            for start, end, horizon in stretches(span.images, span.start, span.end, False)
+            for start, end, horizon in stretches(
+                span.images, span.start, span.end, has_window=False
+            )
         ]
         self._paged = PagedAttention(runs, device)
         self._layers = iter(layers)
@@ -54,7 +56,7 @@ _attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
 
 @contextmanager
 def attending(attend: Callable[..., Tensor]) -> Iterator[None]:
-    """Send this thread's attention calls to `attend`, which is called like `Step.attend`."""
+    """Send this thread's attention calls to `attend`, which is called like `PackedStep.attend`."""
     token = _attend.set(attend)
     try:
         yield

@@ -13,9 +13,9 @@ from tokenline.errors import StartupError, first_line
 from ..architecture import context_length, load_error
 from ..model import Model, Span
 from ..selfcheck import TOLERANCES, find_fault, probe_ids
-from .linear import can_pack, pack_linears
+from .linear import has_float16_kernels, narrow_linears
 from .network import load_network
-from .packed import PackedModel, is_recurrent, obstacle
+from .packed import PackedModel, is_recurrent, why_not_packed
 from .unpacked import Caching, UnpackedModel, decoder_start
 
 logger = logging.getLogger("tokenline")
@@ -24,6 +24,7 @@ Check = Callable[[Model], str | None]
 
 
 def load_fallback(config: RunnerConfig, architecture: PreTrainedConfig) -> Model:
+    """The packed model if it applies and passes its self-check, or else the unpacked one."""
     network = load_network(config, architecture)
     # Where the first layer is offloaded, accelerate moves the inputs to wherever it runs.
     device = torch.device("cpu") if network.device.type == "meta" else network.device
@@ -44,10 +45,15 @@ def load_fallback(config: RunnerConfig, architecture: PreTrainedConfig) -> Model
     def check(model: Model) -> str | None:
         return find_fault(model, lambda ids: expected[tuple(ids)], tolerance)
 
-    reason = "it has a device map" if config.device_map else obstacle(network, info)
-    packable = config.dtype == "auto" and config.device == "cpu" and not config.device_map
+    reason = "it has a device map" if config.device_map else why_not_packed(network, info)
+    may_narrow = config.dtype == "auto" and config.device == "cpu" and not config.device_map
     # A quantized checkpoint may have stayed in 16 bits.
-    if packable and network.dtype == torch.float32 and can_pack() and pack_linears(network):
+    if (
+        may_narrow
+        and network.dtype == torch.float32
+        and has_float16_kernels()
+        and narrow_linears(network)
+    ):
         precision = "16-bit weights with float32 sums"
     place = "a device map" if config.device_map else config.device
 

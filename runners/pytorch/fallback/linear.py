@@ -1,7 +1,7 @@
 """Linear layers with float16 weights and float32 sums, by FBGEMM, for x86 CPUs.
 
 Decoding is bound by memory, so half the bytes is most of the speed. Only weights that float16
-holds are packed: the result stays that of float32.
+holds are narrowed: the result stays that of float32.
 """
 
 import functools
@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 _MAX_RELATIVE_ERROR = 1e-5
 
 
-class PackedLinear(nn.Module):
+class Float16Linear(nn.Module):
     """Stands in for an `nn.Linear`, or for a `Conv1D`, which stores its weight `transposed`."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, transposed: bool) -> None:
@@ -41,7 +41,7 @@ class PackedLinear(nn.Module):
         return self.dense_weight().T if self.transposed else self.dense_weight()
 
 
-def can_pack() -> bool:
+def has_float16_kernels() -> bool:
     return (
         platform.machine().lower() in ("x86_64", "amd64")
         and torch.backends.quantized.engine in ("x86", "fbgemm")
@@ -49,9 +49,9 @@ def can_pack() -> bool:
     )
 
 
-def pack_linears(network: nn.Module) -> int:
+def narrow_linears(network: nn.Module) -> int:
     """Replace, under the same name, each linear layer that fits. Returns how many did."""
-    # Names alone are listed, so that each float32 weight is freed as soon as it is packed.
+    # Names alone are listed, so that each float32 weight is freed as soon as it is narrowed.
     # A subclass may compute anything, so only the exact types count.
     names = [name for name, layer in network.named_modules() if type(layer) in (nn.Linear, Conv1D)]
     count = 0
@@ -61,7 +61,7 @@ def pack_linears(network: nn.Module) -> int:
         transposed = isinstance(layer, Conv1D)
         weight = layer.weight.T if transposed else layer.weight
         if _fits_float16(weight):
-            network.set_submodule(name, PackedLinear(weight, layer.bias, transposed))
+            network.set_submodule(name, Float16Linear(weight, layer.bias, transposed))
             count += 1
     return count
 

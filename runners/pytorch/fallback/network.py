@@ -23,7 +23,7 @@ from .quantized import set_dtype
 
 
 def load_network(config: RunnerConfig, architecture: PreTrainedConfig) -> PreTrainedModel:
-    """`config.device` is a real device by now, not "auto"."""
+    """Load the network, or raise `StartupError`. `config.device` must not be "auto"."""
     if is_gguf(Path(config.model)):
         raise StartupError(
             "transformers' modules cannot run a GGUF, and the log says why nothing else can"
@@ -67,7 +67,7 @@ def load_network(config: RunnerConfig, architecture: PreTrainedConfig) -> PreTra
 
 
 def _refuse_gaps(config: RunnerConfig, report: Mapping[str, Any]) -> None:
-    """transformers fills what a checkpoint lacks with random numbers."""
+    """Refuse missing or misshapen weights, which transformers fills with random numbers."""
     faults = [f"{name} is missing" for name in sorted(report["missing_keys"])] + [
         f"{name} has shape {list(found)}, not {list(wanted)}"
         for name, found, wanted in sorted(report["mismatched_keys"])

@@ -1,7 +1,7 @@
 """A causal transformers model, run on all spans at once as one flat sequence.
 
 That is right only if tokens meet nowhere but in attention, and take their place from
-`position_ids` alone. `obstacle` and the self-check see to it.
+`position_ids` alone. `why_not_packed` and the self-check see to it.
 """
 
 import inspect
@@ -18,7 +18,7 @@ from ..architecture import rope_switch
 from ..backends.reference.attention import without_cudnn_attention
 from ..model import PAGE_TOKENS, CacheMemory, CacheSpec, Span
 from ..prompt_images import ImageAttention
-from .attention import IMPLEMENTATION, Step, attending, to_device
+from .attention import IMPLEMENTATION, PackedStep, attending, to_device
 from .base import FallbackModel
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -32,7 +32,7 @@ def is_recurrent(network: PreTrainedModel) -> bool:
     )
 
 
-def obstacle(network: PreTrainedModel, info: ModelInfo) -> str | None:
+def why_not_packed(network: PreTrainedModel, info: ModelInfo) -> str | None:
     """Why the network cannot be packed, as far as that can be told without running it."""
     text = network.config.get_text_config(decoder=True)
     switch = rope_switch(network.config)
@@ -54,7 +54,10 @@ def obstacle(network: PreTrainedModel, info: ModelInfo) -> str | None:
 
 
 class PackedModel(FallbackModel):
-    """A page holds, for each attention call in turn, its keys and then its values."""
+    """Runs all of a step's spans in one forward pass, with their keys and values in pages.
+
+    A page holds, for each attention call in turn, its keys and then its values.
+    """
 
     paged = True
     image_attentions = (ImageAttention.CAUSAL, ImageAttention.BIDIRECTIONAL)
@@ -76,7 +79,7 @@ class PackedModel(FallbackModel):
     @torch.inference_mode()
     @without_cudnn_attention()
     def forward(self, spans: Sequence[Span]) -> Tensor:
-        step = Step(spans, self._layers, self.device)
+        step = PackedStep(spans, self._layers, self.device)
         # Pages are read whole, and a masked NaN would still spoil the sum.
         self._pool.index_fill_(0, step.new_pages, 0)
         ids: list[int] = []

@@ -6,7 +6,7 @@ import torch
 
 
 def set_dtype(network: Any, dtype: torch.dtype) -> None:
-    """transformers leaves such a checkpoint in the dtypes that it was saved with."""
+    """Cast what is not quantized, which transformers leaves in the dtype of the checkpoint."""
     saved = network.dtype
     for parameter in network.parameters():
         # A quantized weight has a class of its own, and may keep its bits in a float tensor.

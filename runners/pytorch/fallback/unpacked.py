@@ -56,6 +56,8 @@ def decoder_start(network: PreTrainedModel) -> list[int]:
 
 
 class UnpackedModel(FallbackModel):
+    """Runs a step's spans one after another, each on a transformers cache of its own."""
+
     paged = False
 
     def __init__(self, network: PreTrainedModel, info: ModelInfo, device: torch.device) -> None:

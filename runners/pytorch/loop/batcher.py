@@ -91,16 +91,17 @@ class Batcher:
     def _end_finished(self, outcomes: list[Outcome]) -> list[Outcome]:
         for task, outcome in outcomes:
             if is_last(outcome):
-                self.scheduler.end(task, is_sound=isinstance(outcome, Step))
+                self.scheduler.end(task, has_failed=not isinstance(outcome, Step))
         return outcomes
 
 
 def is_last(outcome: Step | TokenlineError) -> bool:
+    """Whether its task ends with this outcome."""
     return not isinstance(outcome, Step) or outcome.finish_reason is not None
 
 
 def count_computed(plan: Plan) -> None:
-    """Count each span's tokens as run, but for its draft, which is still to be judged."""
+    """Count each span's tokens as run, except its draft, which is still to be verified."""
     for task, span in plan:
         task.num_computed += len(span.token_ids) - len(task.draft.token_ids if task.draft else ())
 

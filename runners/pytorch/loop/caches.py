@@ -22,7 +22,7 @@ MIN_SNAPSHOT_TOKENS = 128
 LOOKAHEAD_TASKS = 16  # how far into the queue a prefill looks for prompts that share its start
 
 
-class Hit(NamedTuple):
+class PrefixHit(NamedTuple):
     """What the prefix cache has for a prompt."""
 
     pages: list[int]  # the task can start after these
@@ -44,13 +44,13 @@ class Caches:
         states: PagePool,
         min_snapshot_tokens: int = MIN_SNAPSHOT_TOKENS,
     ) -> None:
-        """The pools of kinds that the model lacks go unused. Pages count even if of no bytes."""
+        """A pool that the model has no layer for goes unused, but `pages` always holds the keys."""
         self.spec = spec
         self.pages = pages
         self.windows = WindowPages(window_pages, spec.window) if spec.window_page_bytes else None
         self.states = StateSlots(states, min_snapshot_tokens) if spec.state_bytes else None
         self._pools = [pages, *(kind.pool for kind in (self.windows, self.states) if kind)]
-        self._is_plain = len(self._pools) == 1
+        self._has_only_pages = len(self._pools) == 1
         self._spare_idle_pages = pages.idle_limit
 
     @property
@@ -67,8 +67,8 @@ class Caches:
     def begin_step(self, running: Iterable[Task]) -> None:
         """The last plan has run: trust what it filled, and act on how far each task has come."""
         for pool in self._pools:
-            pool.promised.clear()
-        if self._is_plain:
+            pool.unfilled_keys.clear()
+        if self._has_only_pages:
             return
         for task in running:
             if self.windows:
@@ -83,11 +83,11 @@ class Caches:
         copies, self.states.copies = self.states.copies, []
         return copies
 
-    def break_promises(self) -> None:
+    def discard_unfilled(self) -> None:
         """The plan failed: take all that it was to fill out of the prefix cache."""
         for pool in self._pools:
-            while pool.promised:
-                pool.discard(pool.promised.pop())
+            while pool.unfilled_keys:
+                pool.discard(pool.unfilled_keys.pop())
 
     def forget_all(self) -> None:
         """Empty the prefix cache."""
@@ -95,18 +95,19 @@ class Caches:
             for key in list(pool.cached):
                 pool.discard(key)
 
-    def find(self, task: Task) -> Hit:
+    def find(self, task: Task) -> PrefixHit:
+        """The longest prefix of the task for which every kind of cache has what it needs."""
         pages = self.pages.find(task.page_keys(0, task.first_logit // PAGE_TOKENS))
         num_matched = len(pages) * PAGE_TOKENS
-        if self._is_plain:
-            return Hit(pages, num_matched)
+        if self._has_only_pages:
+            return PrefixHit(pages, num_matched)
         keys = list(task.page_keys(0, len(pages)))
         counts: Iterable[int] = self.windows.find(keys) if self.windows else range(1, len(keys) + 1)
         if self.states:
             counts = [count for count in counts if keys[count - 1] in self.states.pool.cached]
-        return Hit(pages[: max(counts, default=0)], num_matched)
+        return PrefixHit(pages[: max(counts, default=0)], num_matched)
 
-    def has_room(self, task: Task, hit: Hit, running: Sequence[Task], headroom: int) -> bool:
+    def has_room(self, task: Task, hit: PrefixHit, running: Sequence[Task], headroom: int) -> bool:
         """Whether all could write `headroom` more tokens, if the task joined them."""
         reserved = sum(max(0, each.pages_wanted(headroom) - len(each.pages)) for each in running)
         needed = task.pages_wanted(headroom) - sum(page in self.pages.holders for page in hit.pages)
@@ -116,12 +117,12 @@ class Caches:
             return False
         return not self.states or self.states.pool.num_available > 0
 
-    def is_on_its_way(self, task: Task, hit: Hit, running: Iterable[Task]) -> bool:
+    def is_prefix_in_flight(self, task: Task, hit: PrefixHit, running: Iterable[Task]) -> bool:
         """Whether a running task is about to compute more of this one's prompt for it."""
         prefilling = [other for other in running if not other.is_decoding]
         end = hit.num_matched + PAGE_TOKENS
         if end <= task.first_logit and any(
-            other.num_offered_pages * PAGE_TOKENS < end <= len(other.token_ids)
+            other.num_published_pages * PAGE_TOKENS < end <= len(other.token_ids)
             and task.key_at(end) == other.key_at(end)
             for other in prefilling
         ):
@@ -134,13 +135,14 @@ class Caches:
             and hit.start + self.states.min_tokens <= point <= task.first_logit
         )
 
-    def start(self, task: Task, hit: Hit) -> None:
+    def start(self, task: Task, hit: PrefixHit) -> None:
+        """Give the task its cached prefix, and new pages for the rest of its tokens."""
         self.pages.share(hit.pages)
         num_new = pages_for(len(task.token_ids)) - len(hit.pages)
         task.pages = hit.pages + [self.pages.take() for _ in range(num_new)]
-        task.num_offered_pages = len(hit.pages)
+        task.num_published_pages = len(hit.pages)
         task.num_computed = hit.start
-        if self._is_plain:
+        if self._has_only_pages:
             return
         task.resume_points = [hit.start]
         self._add_resume_point(task, hit.num_matched)
@@ -172,12 +174,12 @@ class Caches:
         return True
 
     def end_of_chunk(self, task: Task, end: int, waiting: Iterable[Task]) -> int:
-        """Where a chunk of the task's prompt must stop: at `end` or before, but for an image.
+        """Where a chunk of the task's prompt must stop, which is usually at `end` or before.
 
-        A bidirectional image runs whole. If there is no room for that yet, the chunk is empty.
+        A bidirectional image runs whole, even past `end`. With no room for it, the chunk is empty.
         """
         end = self._end_for_caches(task, end, waiting)
-        if not (task.images and (run := task.images.whole_run_at(end))):
+        if not (task.images and (run := task.images.bidirectional_run_at(end))):
             return end
         if task.num_computed < run.start:
             return run.start
@@ -186,7 +188,7 @@ class Caches:
     def _end_for_caches(self, task: Task, end: int, waiting: Iterable[Task]) -> int:
         if task.num_computed < task.adapter_start:  # a span has one adapter
             end = min(end, task.adapter_start)
-        if self._is_plain:
+        if self._has_only_pages:
             return end
         for other in itertools.islice(waiting, LOOKAHEAD_TASKS):
             self._add_resume_point(task, _shared_length(task, other))
@@ -198,26 +200,26 @@ class Caches:
             end = boundary  # so that a preemption leaves a snapshot
         return min([end, *(point for point in task.resume_points if point > task.num_computed)])
 
-    def offer(self, task: Task, length: int) -> None:
+    def publish(self, task: Task, length: int) -> None:
         """Put the full pages among the task's first tokens in the prefix cache."""
-        first, last = task.num_offered_pages, min(length, len(task.token_ids)) // PAGE_TOKENS
+        first, last = task.num_published_pages, min(length, len(task.token_ids)) // PAGE_TOKENS
         if first >= last:
             return
         # What was computed again for want of a window or a state takes the old page's place.
-        replace = not self._is_plain
+        replace = not self._has_only_pages
         for index, key in enumerate(task.page_keys(first, last), first):
-            self.pages.remember(task.pages[index], key, replace=replace)
+            self.pages.publish(task.pages[index], key, replace=replace)
             if self.windows and task.window_pages[index] != NO_PAGE:
-                self.windows.pool.remember(task.window_pages[index], key, replace=True)
-        task.num_offered_pages = last
+                self.windows.pool.publish(task.window_pages[index], key, replace=True)
+        task.num_published_pages = last
 
-    def release(self, task: Task, *, is_sound: bool) -> None:
-        """Take back all that a task holds. It is not sound if its last step failed."""
-        if is_sound and not self._is_plain:
+    def release(self, task: Task, *, has_failed: bool) -> None:
+        """Take back all that a task holds. After a failed step, nothing more of it is cached."""
+        if not has_failed and not self._has_only_pages:
             # One lost page would make the windows and snapshots after it useless. So all of
             # them count as just used, and the idle limit leaves room for the longest sequence.
-            task.num_offered_pages = 0
-            self.offer(task, task.num_computed)
+            task.num_published_pages = 0
+            self.publish(task, task.num_computed)
             limit = self._spare_idle_pages + len(task.pages)
             self.pages.idle_limit = max(self.pages.idle_limit, limit)
         self.pages.release(task.pages)
@@ -225,10 +227,10 @@ class Caches:
         if self.windows:
             self.windows.release(task)
         if self.states:
-            self.states.release(task, is_sound=is_sound)
+            self.states.release(task, has_failed=has_failed)
 
     def _add_resume_point(self, task: Task, position: int) -> None:
-        """At the boundary before `position`, unless an earlier point does nearly as well."""
+        """Add the page boundary before `position`, unless an earlier point does nearly as well."""
         point = position - position % PAGE_TOKENS
         if point > task.num_computed:
             index = bisect.bisect(task.resume_points, point)

@@ -1,7 +1,7 @@
 """Drafts by a small model, for several tasks at once, and as far as they are likely to pay.
 
 The small model runs without adapters. Its keys and values have a pool of their own, under the same
-page ids as the large model's, so sharing, preemption and eviction need no second set of books. It
+page ids as the large model's, so sharing, preemption and eviction need no more bookkeeping. It
 may fall behind, as under load, and catches up when it is next wanted.
 """
 
@@ -15,14 +15,14 @@ from tokenline.errors import TokenlineError
 
 from ..model import PAGE_TOKENS, Model, Span
 from ..sampling import Floats, Sampler
+from .draft_costs import Acceptance, StepCost
 from .pages import pages_for
-from .payoff import Acceptance, StepCost
 from .policy import Policy
-from .speculation import Draft
+from .prompt_lookup import Draft
 from .task import Task
 
 CATCH_UP_TOKENS = 256  # in one step, for all tasks together
-RECENT_TOKENS = 4  # of a lag are paid for at once: drafting now and then would save nothing
+RECENT_TOKENS = 4  # the first tokens of a lag count in full against this step's saving
 PROBE_STEPS = 32  # of no drafting, after which the small model is timed again
 PAYBACK_STEPS = 128  # catching up must pay within this many, or before the task must end
 
@@ -37,8 +37,8 @@ class _Progress:
 
 
 @dataclass
-class _Growing:
-    """A draft in the making."""
+class _PartialDraft:
+    """A draft that the small model is still extending."""
 
     task: Task
     progress: _Progress
@@ -81,15 +81,17 @@ class DraftModel:
         """Grow drafts while that raises the tokens per second of a step that has `num_rows`."""
         if not self._step_cost.num_steps:
             return {}
-        drafts = [self._begin(task, limit) for task, limit in limits.items() if self._suits(task)]
+        drafts = [
+            self._begin(task, limit) for task, limit in limits.items() if self._can_draft_for(task)
+        ]
         row_seconds = self._step_cost.per_row
         seconds, tokens = self._step_cost.seconds(num_rows), float(num_rows)  # both expected
-        growing = self._worth_a_token(drafts, seconds / tokens)
+        growing = self._worth_extending(drafts, seconds / tokens)
         self._idle_steps = 0 if growing else self._idle_steps + 1
         if drafts and self._idle_steps >= PROBE_STEPS:  # or one slow spell would end all drafting
             self._idle_steps = 0
-            self._own_cost.doubt()
-            self._run(drafts[:1], room=0)
+            self._own_cost.discount_history()
+            self._run(drafts[:1], catch_up_tokens=0)
         while growing:
             seconds += self._own_cost.seconds(len(growing))
             going_on = []
@@ -98,10 +100,10 @@ class DraftModel:
                     seconds, tokens = seconds + row_seconds, tokens + draft.chance
                     if len(draft.token_ids) < draft.limit:
                         going_on.append(draft)
-            growing = self._worth_a_token(going_on, seconds / tokens)
+            growing = self._worth_extending(going_on, seconds / tokens)
         return {each.task: Draft(each.token_ids, each.report) for each in drafts if each.token_ids}
 
-    def _suits(self, task: Task) -> bool:
+    def _can_draft_for(self, task: Task) -> bool:
         return not task.has_slow_mask and len(task.token_ids) < self._longest
 
     def _skip_filled_pages(self, task: Task) -> int:
@@ -114,17 +116,19 @@ class DraftModel:
             progress.num_computed = (index + 1) * PAGE_TOKENS
         return min(progress.num_computed, task.num_computed)
 
-    def _begin(self, task: Task, limit: int) -> _Growing:
+    def _begin(self, task: Task, limit: int) -> _PartialDraft:
         behind = task.num_computed - self._skip_filled_pages(task)
         progress = self._progress[task]
-        progress.acceptance.fade()
+        progress.acceptance.decay()
         limit = min(limit, self._longest - len(task.token_ids))
         rows = min(behind, RECENT_TOKENS) + behind / min(task.tokens_left, PAYBACK_STEPS)
         sampler = task.sampler.fork(is_greedy=self._is_greedy)
-        return _Growing(task, progress, sampler, limit, rows * self._own_cost.per_row)
+        return _PartialDraft(task, progress, sampler, limit, rows * self._own_cost.per_row)
 
-    def _worth_a_token(self, drafts: Sequence[_Growing], token_seconds: float) -> list[_Growing]:
-        """Those for which one more step of the small model is likely to save time."""
+    def _worth_extending(
+        self, drafts: Sequence[_PartialDraft], token_seconds: float
+    ) -> list[_PartialDraft]:
+        """The drafts for which one more step of the small model is likely to save time."""
         savings = [
             draft.chance * draft.progress.acceptance.usual_chance * token_seconds
             - self._step_cost.per_row
@@ -135,7 +139,7 @@ class DraftModel:
         total = sum(saving for saving in savings if saving > 0)
         return chosen if total > self._own_cost.seconds(len(chosen)) else []
 
-    def _extend(self, draft: _Growing, logits: Floats, least_chance: float) -> bool:
+    def _extend(self, draft: _PartialDraft, logits: Floats, least_chance: float) -> bool:
         """Add the small model's pick, if it is worth a row of the large one."""
         if (missing := draft.sampler.vocab_size - len(logits)) > 0:
             logits = np.pad(logits, (0, missing), constant_values=-np.inf)
@@ -152,12 +156,14 @@ class DraftModel:
         draft.confidences.append(confidence)
         return True
 
-    def _run(self, drafts: Sequence[_Growing], room: int) -> list[tuple[_Growing, Floats]]:
-        """One step of the small model. A draft that `room` cannot catch up gets no logits."""
+    def _run(
+        self, drafts: Sequence[_PartialDraft], catch_up_tokens: int
+    ) -> list[tuple[_PartialDraft, Floats]]:
+        """One step of the small model. A draft that is still behind after it gets no logits."""
         spans, ready = [], []
         for draft in drafts:
-            span = self._next_span(draft, room)
-            room -= len(span.token_ids) - 1
+            span = self._next_span(draft, catch_up_tokens)
+            catch_up_tokens -= len(span.token_ids) - 1
             spans.append(span)
             ready += [draft] * span.num_logits
         began = time.perf_counter()
@@ -166,14 +172,14 @@ class DraftModel:
             self._own_cost.observe(num_rows, time.perf_counter() - began)
         return list(zip(ready, logits, strict=True))
 
-    def _next_span(self, draft: _Growing, room: int) -> Span:
+    def _next_span(self, draft: _PartialDraft, catch_up_tokens: int) -> Span:
         task, progress = draft.task, draft.progress
         if draft.token_ids:
             start, ids = len(task.token_ids) + draft.num_run, draft.token_ids[-1:]
             draft.num_run += 1
         else:
             start = self._skip_filled_pages(task)
-            ids = task.token_ids[start : start + room + 1]
+            ids = task.token_ids[start : start + catch_up_tokens + 1]
             progress.num_computed = start + len(ids)
         end = start + len(ids)
         for page in task.pages[start // PAGE_TOKENS : pages_for(end)]:

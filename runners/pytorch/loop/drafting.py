@@ -7,7 +7,7 @@ from ..model import Span
 from .caches import Caches
 from .draft_model import DraftModel
 from .policy import Policy
-from .speculation import Draft
+from .prompt_lookup import Draft
 from .task import Task
 
 logger = logging.getLogger("tokenline")

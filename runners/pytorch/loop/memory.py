@@ -31,7 +31,7 @@ KEPT_SHARE = 0.25  # of the budget, for windows and states, however long the mod
 logger = logging.getLogger("tokenline")
 
 
-class Cache(NamedTuple):
+class AttachedCaches(NamedTuple):
     """The memory that a model was attached to, its bookkeeping, and the context that it holds."""
 
     memory: CacheMemory
@@ -39,7 +39,7 @@ class Cache(NamedTuple):
     info: ModelInfo
 
 
-class _Kind(NamedTuple):
+class _PoolNeeds(NamedTuple):
     """One of the three pools. Counts are of its pages or slots."""
 
     item_bytes: int
@@ -49,13 +49,13 @@ class _Kind(NamedTuple):
     idle_per_held: int
 
 
-def make_cache(
-    model: Model, config: RunnerConfig, draft: Model | None = None, whole_run: int = 0
-) -> Cache:
-    """The pools always hold one sequence of the context that is returned.
+def make_caches(
+    model: Model, config: RunnerConfig, draft: Model | None = None, image_tokens: int = 0
+) -> AttachedCaches:
+    """Allocate the pools, and attach the models. They hold one sequence of the returned context.
 
-    A draft model gets a twin of every page, out of the same budget. `whole_run` is the most tokens
-    of an image that must run in one step, and so be in a window's pages at once.
+    A draft model gets a page of its own for each of the model's, out of the same budget.
+    `image_tokens` is the most tokens of an image that must run in one step.
     """
     if config.gpu_memory_utilization is not None and model.device.type != "cuda":
         raise StartupError(
@@ -64,10 +64,10 @@ def make_cache(
         )
     sides = 2 if model.info.is_encoder_decoder else 1
     budget = config.kv_cache_bytes or _default_budget(model.device, config)
-    twin_bytes = draft.cache.page_bytes + draft.cache.window_page_bytes if draft else 0
-    spec = dataclasses.replace(model.cache, page_bytes=model.cache.page_bytes + twin_bytes)
-    context = _fit_context(spec, model.info.context_length, config, budget, sides, whole_run)
-    kinds = _kinds(spec, pages_for(sides * context), whole_run)
+    draft_page_bytes = draft.cache.page_bytes + draft.cache.window_page_bytes if draft else 0
+    spec = dataclasses.replace(model.cache, page_bytes=model.cache.page_bytes + draft_page_bytes)
+    context = _fit_context(spec, model.info.context_length, config, budget, sides, image_tokens)
+    kinds = _pool_needs(spec, pages_for(sides * context), image_tokens)
     limits_idle = config.kv_cache_bytes is None and model.device.type != "cuda"
     idle_bytes = IDLE_BYTES // max(1, sum(kind.item_bytes > 0 for kind in kinds))
 
@@ -93,7 +93,7 @@ def make_cache(
             f"TOKENLINE_KV_CACHE_BYTES: cannot reserve {budget:,} bytes: {error}"
         ) from None
     caches = Caches(spec, pages, window_pages, states)
-    return Cache(memory, caches, dataclasses.replace(model.info, context_length=context))
+    return AttachedCaches(memory, caches, dataclasses.replace(model.info, context_length=context))
 
 
 def _attach(model: Model, counts: Sequence[int]) -> CacheMemory:
@@ -111,25 +111,27 @@ def _attach(model: Model, counts: Sequence[int]) -> CacheMemory:
     return memory
 
 
-def _kinds(spec: CacheSpec, num_pages: int, whole_run: int) -> list[_Kind]:
+def _pool_needs(spec: CacheSpec, num_pages: int, image_tokens: int) -> list[_PoolNeeds]:
     """Pages, window pages and states, for sequences of at most `num_pages`."""
     typical, idle = min(num_pages, pages_for(TYPICAL_TOKENS)), pages_for(IDLE_TOKENS)
     window = (
-        min(num_pages, pages_in_window(spec.window, whole_run)) if spec.window_page_bytes else 0
+        min(num_pages, pages_in_window(spec.window, image_tokens)) if spec.window_page_bytes else 0
     )
     # A turn leaves a window or a snapshot where it began, after its prompt and after its reply.
     return [
-        _Kind(spec.page_bytes, num_pages, typical, idle, 0),
-        _Kind(spec.window_page_bytes, window, min(typical, 3 * window), max(idle, 5 * window), 1),
-        _Kind(spec.state_bytes, int(spec.state_bytes > 0), 3, IDLE_STATES, 2),
+        _PoolNeeds(spec.page_bytes, num_pages, typical, idle, 0),
+        _PoolNeeds(
+            spec.window_page_bytes, window, min(typical, 3 * window), max(idle, 5 * window), 1
+        ),
+        _PoolNeeds(spec.state_bytes, int(spec.state_bytes > 0), 3, IDLE_STATES, 2),
     ]
 
 
 def _fit_context(
-    spec: CacheSpec, wanted: int, config: RunnerConfig, budget: int, sides: int, whole_run: int
+    spec: CacheSpec, wanted: int, config: RunnerConfig, budget: int, sides: int, image_tokens: int
 ) -> int:
     """The model's context, or as much of it as the budget holds."""
-    kinds = _kinds(spec, pages_for(wanted), whole_run)
+    kinds = _pool_needs(spec, pages_for(wanted), image_tokens)
     weights = [kind.item_bytes * kind.typical for kind in kinds]
     # A context that nobody asked for must not leave a hybrid model one state, and so no batch.
     kept_share = 0.0
@@ -137,7 +139,7 @@ def _fit_context(
         kept_share = min(KEPT_SHARE, sum(weights[1:]) / max(1, sum(weights)))
 
     def bytes_for(context: int) -> int:
-        kinds = _kinds(spec, pages_for(sides * context), whole_run)
+        kinds = _pool_needs(spec, pages_for(sides * context), image_tokens)
         sizes = [kind.item_bytes * kind.needed for kind in kinds]
         return max(sum(sizes), math.ceil(sizes[0] / (1 - kept_share)))
 
@@ -153,7 +155,7 @@ def _fit_context(
     return context
 
 
-def _split(budget: int, kinds: Sequence[_Kind]) -> list[int]:
+def _split(budget: int, kinds: Sequence[_PoolNeeds]) -> list[int]:
     """A count for each kind: in proportion to typical use, but no less than one sequence needs."""
     counts = []
     for index, kind in enumerate(kinds):

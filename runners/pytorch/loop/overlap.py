@@ -101,7 +101,7 @@ class OverlappedBatcher(Batcher):
         tasks = dict.fromkeys([*(task for task, _ in plan), *self.scheduler.running])
         failed = [task for task in tasks if task.state != "ended"]
         for task in failed:
-            self.scheduler.end(task, is_sound=False)
+            self.scheduler.end(task, has_failed=True)
         self.scheduler.caches.forget_all()
         return self._failed(failed)
 

@@ -33,7 +33,7 @@ def image_key(previous: bytes, digest: str, position: int) -> bytes:
 
 
 def page_key(previous: bytes, token_ids: Sequence[int]) -> bytes:
-    """Stands for the salt, the adapter and every image and token up to the page's end."""
+    """A key for the salt, the adapter, and every image and token up to the page's end."""
     return hashlib.sha256(previous + array("i", token_ids).tobytes()).digest()
 
 
@@ -53,7 +53,7 @@ class PagePool:
         self.idle: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
         self.free: list[int] = []
         self.cached: dict[bytes, int] = {}
-        self.promised: list[bytes] = []  # keys of pages that the planned step has yet to fill
+        self.unfilled_keys: list[bytes] = []  # keys of pages that the planned step has yet to fill
         self.idle_limit = num_pages if idle_limit is None else idle_limit
         self._idle_per_held = idle_per_held
         self._keys: dict[int, bytes] = {}
@@ -86,6 +86,7 @@ class PagePool:
         return pages
 
     def share(self, pages: Iterable[int]) -> None:
+        """Add a holder to each of these cached pages."""
         for page in pages:
             self.idle.pop(page, None)
             self.holders[page] = self.holders.get(page, 0) + 1
@@ -104,14 +105,17 @@ class PagePool:
             else:
                 self.free.append(page)
 
-    def remember(self, page: int, key: bytes, *, replace: bool = False) -> None:
-        """Cache a held page, unless another has this content. An idle one may be replaced."""
+    def publish(self, page: int, key: bytes, *, replace: bool = False) -> None:
+        """Put a held page in the prefix cache, unless another page has this content.
+
+        With `replace`, it takes the place of such a page if that one is idle.
+        """
         if replace and self.cached.get(key) in self.idle:
             self.discard(key)
         if key not in self.cached:
             self.cached[key] = page
             self._keys[page] = key
-            self.promised.append(key)
+            self.unfilled_keys.append(key)
 
     def touch(self, key: bytes) -> None:
         """Count the page with this content as just used, if there is one."""

@@ -24,7 +24,7 @@ class Policy:
 
     max_running: int
     paged: bool = True
-    whole_prompts: bool = False  # an encoder cannot read in chunks
+    whole_prompts: bool = False  # an encoder cannot prefill in chunks
     work_beside_streams: int = 384  # a 4,000-token prompt takes 20 steps
     work_alone: int = 1024
     work_among_callers: int = 96  # a newcomer must wait out the step that is running
@@ -45,10 +45,12 @@ class Policy:
 
 
 def work_per_token(task: Task, position: float) -> float:
+    """What a token at this position costs, against one at position 0."""
     return 1 + position / ATTENTION_TOKENS + SCORING_WORK * task.is_scoring
 
 
 def make_policy(model: Model, config: RunnerConfig) -> Policy:
+    """The limits that suit this model and its device."""
     if config.speculative_tokens and (model.cache.state_bytes or not model.paged):
         logger.warning("TOKENLINE_SPECULATIVE_TOKENS is off: this model cannot take a token back.")
     default_tokens = DRAFT_MODEL_TOKENS if config.draft_model else 0

@@ -14,12 +14,12 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 
 from ..model import Span
-from .caches import LOOKAHEAD_TASKS, Caches, Hit
+from .caches import LOOKAHEAD_TASKS, Caches, PrefixHit
 from .drafting import Drafter
 from .grammar_masks import with_masks_ready
 from .policy import SMALLEST_CHUNK, Policy, work_per_token
+from .prompt_lookup import Draft
 from .shares import Shares
-from .speculation import Draft
 from .task import Task
 
 Plan = list[tuple[Task, Span]]
@@ -47,17 +47,17 @@ class Scheduler:
             task.become_long()
         self.waiting[task] = None
 
-    def end(self, task: Task, *, is_sound: bool = True) -> None:
+    def end(self, task: Task, *, has_failed: bool = False) -> None:
         """Take a task out, whatever its state."""
         if task.state == "running":
-            self._evict(task, is_sound=is_sound)
+            self._evict(task, has_failed=has_failed)
         self.waiting.pop(task, None)
         task.state = "ended"
 
     def schedule(self) -> Plan:
         """The next step. It is empty only if no task can run before the last step is collected."""
         self._plan = []
-        self._shares.fade()
+        self._shares.decay()
         self.caches.begin_step(self.running)
         if self.caches.spec.rope_switch:
             self._restart_outgrown()
@@ -73,9 +73,9 @@ class Scheduler:
 
     def abandon(self) -> None:
         """The last plan failed: end its tasks, and trust no page that it was to fill."""
-        self.caches.break_promises()
+        self.caches.discard_unfilled()
         for task, _ in self._plan:
-            self.end(task, is_sound=False)
+            self.end(task, has_failed=True)
 
     def _can_decode(self, task: Task) -> bool:
         """A task whose token is still on the device runs ahead, unless that token may matter."""
@@ -96,7 +96,7 @@ class Scheduler:
             task.become_long()
 
     def _grow_running(self) -> None:
-        """Give each task a page for its next token, at the cost of the most served."""
+        """Give each task a page for its next token. If none is left, preempt a task."""
         for task in filter(self._can_decode, list(self.running)):
             while task.state == "running" and not self.caches.grow(task, task.num_computed + 1):
                 self._preempt(self._shares.most_served(self.running))
@@ -117,9 +117,9 @@ class Scheduler:
         self.waiting[task] = None
         self.waiting.move_to_end(task, last=False)
 
-    def _evict(self, task: Task, *, is_sound: bool = True) -> None:
+    def _evict(self, task: Task, *, has_failed: bool = False) -> None:
         self.running.remove(task)
-        self.caches.release(task, is_sound=is_sound)
+        self.caches.release(task, has_failed=has_failed)
         self._drafter.release(task)
         self._on_release(task.id)
 
@@ -164,7 +164,7 @@ class Scheduler:
                 spent += self._prefill(task, work - spent)
         return spent
 
-    def _has_room(self, task: Task, hit: Hit) -> bool:
+    def _has_room(self, task: Task, hit: PrefixHit) -> bool:
         has_place = len(self.running) < self.policy.max_running
         headroom = self.policy.headroom_tokens
         return has_place and self.caches.has_room(task, hit, self.running, headroom)
@@ -179,7 +179,7 @@ class Scheduler:
         self._is_full = not self._has_room(task, hit)
         if self._is_full:
             return False
-        if self.policy.paged and self.caches.is_on_its_way(task, hit, self.running):
+        if self.policy.paged and self.caches.is_prefix_in_flight(task, hit, self.running):
             return False
         self.caches.start(task, hit)
         if task.cached_tokens is None:
@@ -194,7 +194,7 @@ class Scheduler:
         start = task.num_computed
         end = start + self.policy.chunk(task, start, work)
         end = self.caches.end_of_chunk(task, end, self.waiting)
-        if end == start and task.images:
+        if end == start and task.images:  # a bidirectional image waits for window pages
             return 0.0
         self.caches.grow(task, end)
         spent = self._run(task, end - start)
@@ -227,7 +227,7 @@ class Scheduler:
         task.draft = draft
         self._plan.append((task, span))
         if self.policy.paged:
-            self.caches.offer(task, end)
+            self.caches.publish(task, end)
         work = num_tokens * work_per_token(task, start + num_tokens / 2)
         self._shares.charge(task, work)
         return work

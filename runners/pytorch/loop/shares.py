@@ -1,6 +1,6 @@
 """Each caller's recent use of the model, by which the scheduler orders them.
 
-Use fades with every step. So a newcomer goes first, nobody saves up a claim by staying away, and
+Use decays with every step. So a newcomer goes first, nobody saves up a claim by staying away, and
 callers that all have work waiting get it in proportion to their weights.
 """
 
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from .task import Task
 
-FADE_PER_STEP = 0.98
+DECAY_PER_STEP = 0.98
 FORGOTTEN_USE = 0.01
 
 
@@ -20,15 +20,15 @@ class Shares:
         self._use: dict[str, float] = {}
 
     def use(self, task: Task) -> float:
-        """That of the task's caller."""
+        """The recent use of the task's caller."""
         return self._use.get(task.job.caller, 0.0)
 
     def charge(self, task: Task, work: float) -> None:
         self._use[task.job.caller] = self.use(task) + work / task.job.weight
 
-    def fade(self) -> None:
+    def decay(self) -> None:
         self._use = {
-            caller: use * FADE_PER_STEP for caller, use in self._use.items() if use > FORGOTTEN_USE
+            caller: use * DECAY_PER_STEP for caller, use in self._use.items() if use > FORGOTTEN_USE
         }
 
     def by_caller(self, tasks: Iterable[Task]) -> list[list[Task]]:
@@ -43,9 +43,9 @@ class Shares:
         return max(reversed(running), key=self.use)
 
     def displaced_by(self, task: Task, running: Sequence[Task]) -> Task | None:
-        """A running task that owes `task` its place, if there is one.
+        """A running task of an overserved caller, to be preempted for `task`, if there is one.
 
-        Its caller keeps a place, and at least the other's share of them, so they never swap back.
+        That caller keeps at least one place, and at least its share, so the two never swap back.
         """
         places = Counter(each.job.caller for each in running)
         own = places[task.job.caller]

@@ -23,6 +23,7 @@ class StateSlots:
         self.copies: list[Copy] = []
 
     def start(self, task: Task) -> None:
+        """Give the task a slot, which starts from a snapshot if the task has a cached prefix."""
         snapshot = None
         if task.num_computed:
             key = task.key_at(task.num_computed)
@@ -50,16 +51,16 @@ class StateSlots:
             return
         slot = self.pool.take()
         self.copies.append((task.state_slot, slot))
-        self.pool.remember(slot, key)
+        self.pool.publish(slot, key)
         self.pool.release([slot])
         if is_rolling:
             task.rolling_keys.append(key)
 
-    def release(self, task: Task, *, is_sound: bool) -> None:
+    def release(self, task: Task, *, has_failed: bool) -> None:
         self._touch_own(task)
         position = task.num_computed
-        if is_sound and position % PAGE_TOKENS == 0 and position >= self.min_tokens:
-            self.pool.remember(task.state_slot, task.key_at(position))
+        if not has_failed and position % PAGE_TOKENS == 0 and position >= self.min_tokens:
+            self.pool.publish(task.state_slot, task.key_at(position))
         self.pool.release([task.state_slot])
 
     def _touch_own(self, task: Task) -> None:

@@ -7,10 +7,10 @@ from typing import Literal
 from tokenline.contract import Job, Logprobs
 
 from ..model import PAGE_TOKENS
-from ..prompt_images import PromptImages
+from ..prompt_images import ImageTokens, PromptImages
 from ..sampling import Sampler
 from .pages import adapter_key, image_key, page_key, pages_for, root_key
-from .speculation import Draft, PromptLookup
+from .prompt_lookup import Draft, PromptLookup
 
 # The next turn may differ in this many last tokens of a prompt or a reply: chat templates drop an
 # opening `<think>`, and a reply runs a little past its stop string.
@@ -36,15 +36,15 @@ class Task:
         self.state: Literal["waiting", "running", "ended"] = "waiting"
         self.token_ids = [*job.prompt_ids, *job.output_ids]
         self.prompt_length = len(job.prompt_ids)
-        # The adapter applies from `adapter_start` on. An activated one that is not invoked, never.
+        # The adapter applies from `adapter_start` on. An activated LoRA needs its invocation.
         start = _last_match(job.prompt_ids, invocation_ids)
         self.adapter = None if start is None else job.adapter
         self.adapter_start = start or 0
         self.lookup = PromptLookup(self.token_ids)
-        self.draft: Draft | None = None  # at the end of its latest span
+        self.draft: Draft | None = None  # the drafted tokens that end its latest span
         self.last_row: int | None = None  # its next token is on the device, among the last picks
         self.has_slow_mask = False  # its grammar's last mask took too long to run ahead of
-        self.mask_seconds = 0.0  # what its grammar has lately used beyond the other tasks'
+        self.mask_seconds = 0.0  # recent time spent on its masks, relative to other tasks
         self.cached_tokens: int | None = None  # set when it first runs
         self.prompt_logprobs: list[Logprobs | None] | None = (
             None if job.sampling.prompt_logprobs is None else [None]
@@ -53,9 +53,9 @@ class Task:
         # These start again after a preemption.
         self.pages: list[int] = []
         self.num_computed = 0  # tokens whose keys and values are in `pages`
-        self.num_offered_pages = 0  # pages that the prefix cache has been told of
+        self.num_published_pages = 0  # its first pages, which were put in the prefix cache
         self.window_pages: list[int] = []
-        self.num_passed_pages = 0  # the first of `window_pages`, which are NO_PAGE
+        self.num_passed_pages = 0  # its first `window_pages`, which the window has left
         self.state_slot = 0
         self.resume_points: list[int] = []  # in order, from where it started; see caches.py
         self.rolling_keys: list[bytes] = []  # of the latest snapshots of its reply
@@ -63,6 +63,7 @@ class Task:
 
     @property
     def num_pending(self) -> int:
+        """Tokens that it has, and that have not run yet."""
         return len(self.token_ids) - self.num_computed
 
     @property
@@ -72,6 +73,7 @@ class Task:
 
     @property
     def tokens_left(self) -> int:
+        """Tokens that it may still write."""
         return self.prompt_length + self.job.max_tokens - len(self.token_ids)
 
     @property
@@ -91,9 +93,9 @@ class Task:
         return len(self.token_ids) - 1
 
     @property
-    def longest_whole_run(self) -> int:
+    def longest_bidirectional_run(self) -> int:
         """The most image tokens that are still to come and must run in one step."""
-        runs = self.images.overlapping(self.num_computed, self.prompt_length) if self.images else ()
+        runs = self._image_runs(self.num_computed, self.prompt_length)
         return max((len(run.features) for run in runs if run.is_bidirectional), default=0)
 
     def pages_wanted(self, headroom_tokens: int) -> int:
@@ -119,12 +121,13 @@ class Task:
                 key = self._keys[-1]
                 if self.adapter and start <= self.adapter_start < start + PAGE_TOKENS:
                     key = adapter_key(key, self.adapter, self.adapter_start)
-                for run in (
-                    self.images.overlapping(start, start + PAGE_TOKENS) if self.images else ()
-                ):
+                for run in self._image_runs(start, start + PAGE_TOKENS):
                     key = image_key(key, run.digest, run.start)
                 self._keys.append(page_key(key, tokens))
             yield self._keys[index + 1]
+
+    def _image_runs(self, start: int, end: int) -> Sequence[ImageTokens]:
+        return self.images.overlapping(start, end) if self.images else ()
 
 
 def _last_match(token_ids: Sequence[int], wanted: Sequence[int]) -> int | None:

@@ -11,9 +11,9 @@ from .pages import PagePool, pages_for
 from .task import REWRITTEN_TOKENS, Task
 
 
-def pages_in_window(window: int, whole_run: int = 0) -> int:
-    """The most pages that a task needs at once, if `whole_run` of its tokens must run together."""
-    return pages_for(window - 1) + 2 + pages_for(whole_run)
+def pages_in_window(window: int, image_tokens: int = 0) -> int:
+    """The most pages that a task needs at once, if `image_tokens` must run in one step."""
+    return pages_for(window - 1) + 2 + pages_for(image_tokens)
 
 
 class WindowPages:
@@ -42,7 +42,7 @@ class WindowPages:
         """Whether all can fill their windows, if `task` joins them at `start`."""
 
         def wanted(each: Task) -> int:
-            most_held = pages_in_window(self.window, each.longest_whole_run)
+            most_held = pages_in_window(self.window, each.longest_bidirectional_run)
             return min(each.pages_wanted(headroom), most_held)
 
         needed = wanted(task) - sum(page in self.pool.holders for page in self._seen(task, start))
@@ -51,6 +51,7 @@ class WindowPages:
         return needed <= self.pool.num_available
 
     def start(self, task: Task) -> None:
+        """Give the task the cached pages that its first new token sees."""
         shared = self._seen(task, task.num_computed)
         self.pool.share(shared)
         task.num_passed_pages = self.first_seen(task.num_computed)

@@ -46,7 +46,9 @@ class ImageEncoder:
         cache_bytes: int,
     ) -> None:
         # The most tokens of an image that must run in one step.
-        self.longest_whole_run = 0 if attention is ImageAttention.CAUSAL else processor.gemma_tokens
+        self.longest_bidirectional_run = (
+            0 if attention is ImageAttention.CAUSAL else processor.gemma_tokens
+        )
         self.is_model_busy: Callable[[], bool] = lambda: False
         self._processor = processor
         self._tower = tower

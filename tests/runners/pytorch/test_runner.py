@@ -256,7 +256,7 @@ def test_the_default_budget_is_half_of_the_spare_ram_and_not_resident(monkeypatc
     model.attach = lambda pool: setattr(model, "pool", pool)
     resident = psutil.Process().memory_info().rss
     monkeypatch.setattr(memory, "spare_ram", lambda: 400 << 20)
-    assert memory.make_cache(model, RunnerConfig(model="")).caches.pages.num_pages == 200
+    assert memory.make_caches(model, RunnerConfig(model="")).caches.pages.num_pages == 200
     assert psutil.Process().memory_info().rss - resident < 50 << 20
 
 

@@ -205,7 +205,7 @@ def test_random_turns_cancels_and_failures_leave_every_output_and_pool_right(kin
 def sized(spec, context, **settings):
     model = ToyModel(context=context)
     model.cache, model.attach = spec, lambda memory: None
-    return memory.make_cache(model, RunnerConfig(model="", **settings))
+    return memory.make_caches(model, RunnerConfig(model="", **settings))
 
 
 @pytest.mark.parametrize("is_asked_for", [True, False])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from runners.pytorch.loop import batcher, draft_model
-from runners.pytorch.loop.memory import make_cache
+from runners.pytorch.loop.memory import make_caches
 from tests.runners.pytorch.loop.test_caches import run_right
 from tests.runners.pytorch.loop.test_scheduler import fail, job
 from tests.support.grammars import json_grammar
@@ -141,5 +141,5 @@ def test_the_drafts_cache_stays_right_through_turns_cancels_and_preemptions(make
 
 def test_both_models_pages_come_out_of_one_budget():
     model, draft = ToyModel(context=64), ToyModel()
-    make_cache(model, RunnerConfig(model="", kv_cache_bytes=5120), draft)
+    make_caches(model, RunnerConfig(model="", kv_cache_bytes=5120), draft)
     assert model.slots.nbytes == draft.slots.nbytes == 2560

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from runners.pytorch.loop.speculation import PromptLookup
+from runners.pytorch.loop.prompt_lookup import PromptLookup
 from tests.support.grammars import json_grammar
 from tests.support.toy import END, VOCABULARY, Rig, ToyModel, copier, greedy, noise, prompt
 from tokenline.contract import Job, Sampling

@@ -13,11 +13,11 @@ CHANCE_PER_CONFIDENCE = 0.76
 FIRST_CONFIDENCE = 0.7
 CONFIDENCE_MEMORY_TOKENS = 12
 PRIOR_TOKENS = 4.0  # that rule counts as much as this many tokens of a task's own record
-FADE_PER_STEP = 0.97
+DECAY_PER_STEP = 0.97
 
 
 class StepCost:
-    """The seconds that a model's step takes: a line through its recent steps, by their rows."""
+    """Predicts a step's seconds from its rows, by a linear fit to the model's recent steps."""
 
     def __init__(self, free_rows: float) -> None:
         """The first guess is that rows cost their full share of a step from `free_rows` on."""
@@ -35,7 +35,7 @@ class StepCost:
     def seconds(self, rows: int) -> float:
         return self._seconds + self.per_row * (rows - self._rows)
 
-    def doubt(self) -> None:
+    def discount_history(self) -> None:
         """Give the next step as much weight as all before it."""
         self.num_steps = min(self.num_steps, 1)
 
@@ -53,19 +53,20 @@ class StepCost:
 
 
 class Acceptance:
-    """One task's record: how its drafts have fared against what their confidence promised.
+    """Estimates the chance that a task's next drafted token is accepted.
 
-    An adapter, or a subject that the draft model does not know, lowers it. The record fades, so a
+    It compares how many were accepted so far with what the draft model's confidence predicted. An
+    adapter, or a subject that the draft model does not know, lowers it. The record decays, so a
     task that has stopped drafting tries again.
     """
 
     def __init__(self) -> None:
-        self._accepted = self._promised = 0.0
+        self._accepted = self._predicted = 0.0
         self._usual_confidence = FIRST_CONFIDENCE
 
     @property
     def usual_chance(self) -> float:
-        """That a pick which is not made yet is accepted, if all before it are."""
+        """The chance that a pick still to be made is accepted, if all before it are."""
         return self._chance(self._usual_confidence)
 
     def expect(self, confidence: float) -> float:
@@ -73,20 +74,20 @@ class Acceptance:
         self._usual_confidence += (confidence - self._usual_confidence) / CONFIDENCE_MEMORY_TOKENS
         return self._chance(confidence)
 
-    def fade(self) -> None:
-        self._accepted *= FADE_PER_STEP
-        self._promised *= FADE_PER_STEP
-        self._usual_confidence += (FIRST_CONFIDENCE - self._usual_confidence) * (1 - FADE_PER_STEP)
+    def decay(self) -> None:
+        self._accepted *= DECAY_PER_STEP
+        self._predicted *= DECAY_PER_STEP
+        self._usual_confidence += (FIRST_CONFIDENCE - self._usual_confidence) * (1 - DECAY_PER_STEP)
 
     def record(self, confidences: Sequence[float], num_accepted: int) -> None:
-        """Picks after the first wrong one say nothing."""
+        """Count a judged draft. Picks after the first rejected one were never judged."""
         self._accepted += num_accepted
-        self._promised += sum(map(_promise, confidences[: num_accepted + 1]))
+        self._predicted += sum(map(_prior_chance, confidences[: num_accepted + 1]))
 
     def _chance(self, confidence: float) -> float:
-        trust = (self._accepted + PRIOR_TOKENS) / (self._promised + PRIOR_TOKENS)
-        return min(trust * _promise(confidence), 1.0)
+        trust = (self._accepted + PRIOR_TOKENS) / (self._predicted + PRIOR_TOKENS)
+        return min(trust * _prior_chance(confidence), 1.0)
 
 
-def _promise(confidence: float) -> float:
+def _prior_chance(confidence: float) -> float:
     return LEAST_CHANCE + CHANCE_PER_CONFIDENCE * confidence

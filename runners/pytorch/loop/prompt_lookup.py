@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 MATCH_LENGTHS = (4, 2)  # tokens that must match, best first
 FIRST_DRAFT_TOKENS = 2
-LONGEST_REST_STEPS = 16
+LONGEST_PAUSE_STEPS = 16
 
 
 class Draft(NamedTuple):
-    """Tokens that may come next, and whom to tell how many were drafted and accepted."""
+    """Tokens that may come next. `report` is called with the counts drafted and accepted."""
 
     token_ids: Sequence[int]
     report: Callable[[int, int], None]
@@ -28,15 +28,15 @@ class PromptLookup:
         self._follower: dict[tuple[int, ...], int] = {}  # tokens -> position of the next one
         self._num_indexed = 0
         self._source = 0  # where the last draft was copied from
-        self._on_track = False
+        self._on_track = False  # all of that draft was accepted
         self._length = FIRST_DRAFT_TOKENS
-        self._rest_steps = 0
-        self._next_rest_steps = 0
+        self._pause_steps = 0
+        self._next_pause_steps = 0
 
     def propose(self, limit: int, *, long_match_only: bool = False) -> list[int]:
         """Up to `limit` tokens. If there are any, `report` must be told how they fared."""
-        if self._rest_steps:
-            self._rest_steps -= 1
+        if self._pause_steps:
+            self._pause_steps -= 1
             return []
         tokens = self._token_ids
         if not (self._on_track and tokens[self._source - 1] == tokens[-1]):
@@ -46,15 +46,15 @@ class PromptLookup:
         return tokens[self._source : self._source + self._length]
 
     def report(self, num_drafted: int, num_accepted: int) -> None:
-        """Draft further after a success, and rest for longer after each outright miss."""
+        """Draft further after a success, and pause for longer after each wholly rejected draft."""
         self._on_track = num_accepted == num_drafted
         self._source += num_accepted + 1
         self._length = 2 * self._length if self._on_track else max(FIRST_DRAFT_TOKENS, num_accepted)
         if num_accepted:
-            self._next_rest_steps = 0
+            self._next_pause_steps = 0
         else:
-            self._rest_steps = self._next_rest_steps
-            self._next_rest_steps = min(2 * self._next_rest_steps + 1, LONGEST_REST_STEPS)
+            self._pause_steps = self._next_pause_steps
+            self._next_pause_steps = min(2 * self._next_pause_steps + 1, LONGEST_PAUSE_STEPS)
 
     def _search(self, lengths: Sequence[int]) -> int:
         """The position after the latest earlier match, or the end if there is none."""
