@@ -43,7 +43,7 @@ def check_span(span: Span, cache: CacheSpec, limits: Limits, vocab_size: int) ->
 
 
 def _check_images(images: PromptImages, start: int, end: int, width: int) -> None:
-    if images.whole_run_at(end):
+    if images.bidirectional_run_at(end):
         raise ValueError(f"position {end} is inside an image whose tokens must run together")
     for _, features in images.features(start, end):
         is_plain = features.is_cpu and features.dtype == torch.float32 and features.is_contiguous()
