@@ -7,6 +7,7 @@ import shutil
 # Resolves to the test's own loopback server, but the browser does not count it as secure.
 PLAIN_HOST = "playground.test"
 PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
+LANDSCAPE = PHONE | {"viewport": {"width": 844, "height": 390}}
 _TIMEOUT_MS = 60_000
 
 
@@ -46,6 +47,11 @@ class Playground:
         self.message = self.field("Message")
         self.replies = page.get_by_role("article")
         self.texts = self.replies.locator(".text")
+        self.headings = self.replies.get_by_role("heading", level=3)
+        self.alerts = page.get_by_role("alert")
+        self.notice = page.locator("#notice")
+        self.saved_list = page.locator("#conversations")
+        self.titles = self.saved_list.get_by_role("link")
         self.requests = []
         self.faults = []
         page.on("request", lambda request: self.requests.append(request))
@@ -60,6 +66,11 @@ class Playground:
     def sent(self):
         return [request.post_data_json for request in self.requests if request.method == "POST"]
 
+    @property
+    def histories(self):
+        """The contents of the messages of each request."""
+        return [[message["content"] for message in body["messages"]] for body in self.sent]
+
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
 
@@ -70,12 +81,26 @@ class Playground:
         await self.page.goto(f"{url}/chat")
         await expect(self.page.locator("#model")).not_to_be_empty()
 
+    async def saved(self):
+        await expect(self.saved_list).to_have_attribute("aria-busy", "false")
+
+    async def reload(self):
+        await self.saved()
+        await self.page.reload()
+        await expect(self.page.locator("#model")).not_to_be_empty()
+
+    async def menu(self, title, action):
+        """Choose from the menu of a conversation in the list."""
+        row = self.saved_list.get_by_role("listitem").filter(has_text=title)
+        await row.get_by_label("Rename, export or delete").click()
+        await self.button(action).click()
+
     async def start(self, text="Hi"):
         await self.message.fill(text)
-        await self.message.press("Enter")
+        await self.message.press("Control+Enter")  # which sends on a phone too
 
     async def finish(self):
-        await expect(self.button("Send")).to_be_visible()
+        await expect(self.button("Send")).to_be_enabled()
 
     async def say(self, text="Hi"):
         await self.start(text)

@@ -48,6 +48,45 @@ async def test_a_dropped_stream_is_resumed_with_nothing_lost_or_repeated(ui, fak
     assert await ui.page.get_by_role("alert").count() == 0
 
 
+async def test_reconnecting_is_said_in_a_band_of_its_own_until_the_stream_is_back(chat):
+    resumes = asyncio.Queue()
+    await chat.page.route("**/v1/stream", lambda r: r.fulfill(body=lines(START, delta(1, 0, "a"))))
+    await chat.page.route("**/v1/stream/gen-1?*", resumes.put)
+    await chat.start()
+    band = chat.replies.get_by_role("status")
+    await expect(band).to_have_text("The connection dropped. Reconnecting…")
+    await expect(band).to_have_css("font-weight", "600")
+    await expect(band).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
+    await (await resumes.get()).fulfill(body=lines(delta(2, 1, "b"), {"type": "done", "seq": 3}))
+    await chat.finish()
+    await expect(band).to_be_hidden()
+    await expect(chat.texts).to_have_text("ab")
+
+
+async def test_after_a_failed_first_load_the_page_recovers_by_itself(ui, tuned):
+    await ui.page.route("**/v1/models", lambda route: route.abort())
+    await ui.page.goto(tuned.url)
+    await expect(ui.alerts).to_contain_text("cannot be reached")
+    options = ui.field("Adapter of column 1").locator("option")
+    await expect(options).to_have_text(["Base model", "The adapters have not loaded yet"])
+    await ui.page.unroute("**/v1/models")
+    await expect(options).to_have_text(["Base model", "butler", "pirate", "Blend…"])
+    await expect(ui.alerts).to_have_count(0)
+
+
+async def test_only_models_that_generate_are_offered(ui, fake):
+    [base] = httpx.get(f"{fake.url}/v1/models").json()["data"]
+    embedder = base | {"id": "embedder", "task": "embed"}
+    models = [embedder, embedder | {"id": "legal", "parent": "embedder"}]
+    await ui.page.route("**/v1/models", lambda route: route.fulfill(json={"data": models}))
+    await ui.page.goto(fake.url)
+    await expect(ui.alerts).to_contain_text("no model that writes text")
+    models += [base, base | {"id": "poet", "parent": base["id"]}]
+    await expect(ui.page.locator("#model")).to_have_text(base["id"])
+    options = ui.field("Adapter of column 1").locator("option")
+    await expect(options).to_have_text(["Base model", "poet", "Blend…"])
+
+
 async def test_lines_are_whole_wherever_the_bytes_are_cut(chat):
     whole = ["你好🙂", "a\u2028b\u0085c\rd", "end"]
     found = await chat.page.evaluate(
@@ -120,10 +159,12 @@ async def test_the_key_is_asked_for_and_kept_by_this_tab_alone(ui):
         await ui.field("API key").fill(f" {KEY} ")
         await ui.button("Continue").click()
         await expect(ui.texts).to_have_text("Welcome")
-        await ui.open(locked.url)
+        await ui.finish()
+        await ui.reload()
         await ui.say()
-        assert await ui.texts.inner_text() == "Welcome"
-        assert await ui.page.context.storage_state() == {"cookies": [], "origins": []}
+        assert await ui.texts.all_inner_texts() == ["Welcome"] * 2
+        assert KEY[-1] not in str(await ui.page.context.storage_state(indexed_db=True))
+        assert await ui.page.context.cookies() == []
 
 
 @pytest.mark.parametrize("key", [None, "open-sesame"])

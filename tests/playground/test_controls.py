@@ -5,9 +5,10 @@ import re
 
 import pytest
 
-from tests.playground.browser import expect
+from tests.playground.browser import PHONE, expect
 from tests.support.fake import eventually, serve_fake
 from tests.support.models import hub_folder, load_tokenizer
+from tokenline.errors import TokenlineError
 
 pytestmark = pytest.mark.browser
 
@@ -87,6 +88,86 @@ async def test_regenerate_replaces_the_last_turn_and_clear_forgets_all(chat, fak
     assert chat.sent[3]["messages"] == [{"role": "user", "content": "Why is the sky blue?"}]
 
 
+async def test_a_regenerate_that_fails_keeps_the_earlier_reply(chat, fake):
+    fake.says("Keep me")
+    await chat.say()
+    await chat.field("Max tokens").fill("9000")
+    await chat.button("Regenerate").click()
+    await expect(chat.alerts).to_contain_text("does not fit the model’s context")
+    await expect(chat.texts).to_have_text(["Keep me"])
+
+    await chat.field("Max tokens").fill("20")
+    fake.says("Half")
+    fake.runner.script.append(TokenlineError("it broke"))
+    await chat.button("Regenerate").click()
+    await expect(chat.alerts).to_contain_text("it broke")
+    await chat.reload()
+    await expect(chat.texts).to_have_text(["Keep me"])
+    await chat.say("More")
+    assert chat.histories[-1] == ["Hi", "Keep me", "More"]
+
+
+async def test_a_message_that_failed_can_be_edited_and_a_draft_is_not_lost(chat, fake):
+    too_long = "word " * 3000
+    await chat.say(too_long)
+    await expect(chat.alerts).to_contain_text("does not fit")
+    await chat.message.fill("draft")
+    await chat.button("Edit").click()
+    await expect(chat.message).to_have_value(f"{too_long}\n\ndraft")
+    await chat.button("Undo").click()
+    await expect(chat.message).to_have_value("draft")
+    await chat.button("Edit").click()
+    fake.says("Better")
+    await chat.say("Short")
+    await expect(chat.texts).to_have_text(["Better"])
+    assert chat.histories[-1] == ["Short"]
+
+
+async def test_clear_can_be_undone(chat, fake):
+    fake.says("Hello")
+    await chat.say()
+    await chat.button("Clear").click()
+    await expect(chat.replies).to_have_count(0)
+    await chat.button("Undo").click()
+    await chat.reload()
+    await chat.say("More")
+    assert chat.histories[-1] == ["Hi", "Hello", "More"]
+
+
+async def test_a_second_click_on_send_or_stop_does_nothing(chat, fake):
+    async def centre(name):
+        box = await chat.button(name).bounding_box()
+        return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+    fake.says("Whole")
+    fake.runner.paused = True
+    await chat.message.fill("Hi")
+    await chat.page.mouse.dblclick(*await centre("Send"), delay=30)
+    await asyncio.to_thread(eventually, lambda: fake.runner.running == 1)
+    fake.runner.paused = False
+    await chat.finish()
+    await expect(chat.texts).to_have_text(["Whole"])
+
+    fake.runner.paused = True
+    await chat.start("Again")
+    await chat.message.fill("A draft")
+    stop = await centre("Stop")
+    await chat.page.mouse.click(*stop)
+    await chat.finish()
+    await chat.page.mouse.click(*stop)
+    await expect(chat.message).to_have_value("A draft")
+    await expect(chat.replies).to_have_count(2)
+
+
+@pytest.mark.parametrize("ui", [PHONE], indirect=True)
+async def test_on_a_phone_enter_makes_a_new_line(chat):
+    await chat.message.press_sequentially("a\nb")
+    await expect(chat.message).to_have_attribute("enterkeyhint", "enter")
+    await chat.button("Send").tap()
+    await expect(chat.replies).to_contain_text("token")
+    assert chat.histories == [["a\nb"]]
+
+
 @pytest.fixture(scope="module")
 def patient():
     """Its replies never come, and outlive their connection until someone sends DELETE."""
@@ -102,18 +183,20 @@ async def test_stopping_ends_the_work_on_the_server(ui, patient, way):
     await expect(ui.page.locator(".figures")).to_be_empty()  # started, so no longer "waiting"
     await asyncio.to_thread(eventually, lambda: patient.runner.running == 1)
     if way == "leaving":
-        await ui.page.reload()
+        await ui.reload()
     else:
         await (ui.message.press(way) if way == "Escape" else ui.button(way).click())
     await asyncio.to_thread(eventually, lambda: patient.runner.running == 0)
     await ui.finish()
     notes = await ui.page.locator(".figures").all_inner_texts()
-    assert notes == (["stopped"] if way in ("Stop", "Escape") else [])
+    assert notes == ([] if way == "Clear" else ["stopped"])
 
 
 async def test_speeds_are_worked_out_from_when_the_tokens_came(chat):
     figures = await chat.page.evaluate("""async () => {
-      const { Reply } = await import("./chat/reply.js");
+      const { newReply } = await import("./chat/conversation.js");
+      const { figuresOf } = await import("./chat/figures.js");
+      const { Generation } = await import("./chat/generation.js");
       const { Stream } = await import("./chat/stream.js");
       let now = 1000;
       performance.now = () => now;
@@ -123,9 +206,9 @@ async def test_speeds_are_worked_out_from_when_the_tokens_came(chat):
           yield { type: "delta", text: "", token_ids, finish_reason: "length" };
         }
       };
-      const reply = new Reply("", { prompt: "", max_tokens: 5 });
-      await reply.run();
-      return reply.node.querySelector(".figures").textContent;
+      const reply = newReply({}, { max_tokens: 5 }, []);
+      await new Generation(reply, {}).run(() => {});
+      return figuresOf({ ...reply, isRunning: false }).join(" · ");
     }""")
     assert figures == "250 ms to first token · 40 tokens/s · 5 tokens · reached Max tokens"
 
@@ -152,16 +235,16 @@ async def test_it_works_by_keyboard_alone(chat):
     for key in ("Enter", "a", "Shift+Enter", "b", "Enter"):
         await keyboard.press(key)
     await chat.finish()
-    for key in ("Tab", "Tab", "Enter"):  # past Clear, to Regenerate
+    for key in ("Tab", "Tab", "Tab", "Enter"):  # past Clear and Edit, to Regenerate
         await keyboard.press(key)
     await chat.finish()
     await expect(chat.message).to_be_focused()
     assert [body["messages"][0]["content"] for body in chat.sent] == ["a\nb", "a\nb"]
     reached = []
-    for _ in range(9):
+    for _ in range(14):
         await keyboard.press("Shift+Tab")
         reached.append(await chat.page.locator(":focus").aria_snapshot())
-    names = {re.search(r'"(.*?)"', control)[1] for control in reached}
+    names = set(re.findall(r'"(.*?)"', "".join(reached)))
     assert names >= {"Copy as curl", "+ Compare", "Adapter of column 1", "Settings", "Tokens"}
 
 

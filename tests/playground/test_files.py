@@ -19,6 +19,7 @@ def test_the_policy_allows_nothing_inline_or_from_another_site(fake):
     sources = dict(rule.split(" ", 1) for rule in policy.split("; "))
     assert sources["default-src"] == "'none'"
     assert sources.pop("require-trusted-types-for") == "'script'"
+    assert sources.pop("img-src") == "'self' blob:"  # attached images
     assert set(sources.values()) == {"'none'", "'self'"}
 
 
@@ -26,7 +27,7 @@ def test_every_file_is_served_and_used(fake):
     files = {
         path: httpx.get(fake.url + path).raise_for_status().text for path in PATHS - {"/", "/chat/"}
     }
-    named = re.findall(r'"(?:chat|\.)/([\w.]+)"', "".join(files.values()))
+    named = re.findall(r'"(?:chat|\.)/([\w./-]+)"', "".join(files.values()))
     assert {f"/chat/{name}" for name in named} == files.keys() - {"/chat"}
 
 

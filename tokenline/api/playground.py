@@ -14,18 +14,19 @@ _MEDIA_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
     ".js": "text/javascript",
+    ".mjs": "text/javascript",
     ".svg": "image/svg+xml",
 }
 _FILES = {
-    "/chat" if file.name == "index.html" else f"/chat/{file.name}": file
-    for file in _FOLDER.iterdir()
+    "/chat" if file.name == "index.html" else f"/chat/{file.relative_to(_FOLDER).as_posix()}": file
+    for file in _FOLDER.rglob("*")
     if file.suffix in _MEDIA_TYPES
 }
 _REDIRECTS = {"/": "chat", "/chat/": "../chat"}
 _HEADERS = {
     # With trusted types and no policy, the browser refuses to parse any string as HTML.
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; "
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'; trusted-types 'none'"
     ),

@@ -42,9 +42,3 @@ export async function call(path, options = {}) {
   const foreign = { code: "http_error", message: `HTTP ${response.status} ${response.statusText}` };
   throw new ServiceError(body?.error?.code ? body.error : foreign, response.status);
 }
-
-export async function describeModel() {
-  const [base, ...others] = (await (await call("v1/models")).json()).data;
-  const adapters = others.filter((model) => model.parent); // the rest are the base's aliases
-  return { name: base.id, contextLength: base.max_model_len, adapters: adapters.map((a) => a.id) };
-}

@@ -1,201 +1,306 @@
-// The page: it joins the controls to the conversations. One turn runs at a time.
+// The page: it joins the controls to the open conversation. Each conversation runs one turn at a
+// time, and goes on while another is open.
 
-import { describeModel, setKey } from "./api.js";
+import { Catalog } from "./catalog.js";
 import { Columns } from "./columns.js";
-import { Conversation } from "./conversation.js";
-import { button } from "./dom.js";
-import { explain } from "./problems.js";
+import { Composer } from "./composer.js";
+import { endReply, isRunning, newConversation, newTurn, titleOf } from "./conversation.js";
+import { $, button } from "./dom.js";
+import { download } from "./export.js";
+import { Generation } from "./generation.js";
+import { addReplies, requestOf } from "./history.js";
+import { askForKey, setUpKeyDialog } from "./key-dialog.js";
+import { Library } from "./library.js";
+import { dismissOnSending, notify } from "./notice.js";
+import { openPanel, setUpPanels, uncoverConversation } from "./panels.js";
+import { explain, explainUnsaved } from "./problems.js";
+import { Settings } from "./settings.js";
+import { Sidebar } from "./sidebar.js";
+import { Transcript } from "./transcript.js";
 
-const $ = (id) => document.getElementById(id);
-const [message, settings, scroller] = [$("message"), $("settings"), $("scroller")];
-const columns = new Columns($("columns"), $("compare"));
-const conversations = {
-  chat: new Conversation($("chat"), { isChat: true }),
-  completion: new Conversation($("completion"), { isChat: false }),
-};
-const wideScreen = matchMedia("(width >= 60rem)"); // as in style.css
+const SAVE_WHILE_STREAMING_MS = 500;
 
-let conversation = conversations.chat;
-let running = [];
-let showsTokens = false;
-let followsEnd = true;
+let current = null; // the open conversation
+const lastOfMode = new Map(); // mode -> the id of the conversation that was last open in it
+const generations = new Map(); // running reply -> its Generation
+
+const catalog = new Catalog(showCatalog);
+const library = new Library({
+  onChange: showLibrary,
+  onOutdated: (conversation) => conversation === current && open(conversation.id),
+  onCopied: (conversation) => {
+    const text = "Another tab changed this conversation too, so this one is now a copy.";
+    notify(text, { isLasting: true });
+    if (conversation === current) history.replaceState(null, "", `#${current.id}`);
+  },
+});
+const sidebar = new Sidebar({
+  onRename: rename,
+  onExport: async (id) => download(await library.get(id)),
+  onDelete: remove,
+});
+const settings = new Settings(() => library.save(current));
+const columns = new Columns(() => changed(current));
+const composer = new Composer({
+  onChange: (conversation = current) => library.save(conversation),
+  onSend: sendDraft,
+  onStop: () => stop(current),
+});
+const transcript = new Transcript({
+  remedies,
+  onResultChange: () => library.save(current, current.turns.length - 1),
+  onSendResults: () => send({ isToolResults: true }),
+});
 
 // Sending
 
-/** `takeText` is called only if the turn can start, so nothing that the user wrote is lost. */
-async function send(takeText) {
-  if (running.length || !$("pickers").reportValidity()) return;
-  if (!settings.checkValidity()) {
-    showSettings(true);
-    settings.reportValidity();
-    return;
-  }
-  const replies = (running = conversation.ask(takeText(), columns.list, readSettings()));
-  for (const reply of replies) reply.showTokens(showsTokens);
+function canSend() {
+  if (isRunning(current) || !columns.reportValidity()) return false;
+  if (settings.isValid) return true;
+  openPanel("settings");
+  settings.pointAtProblem();
+  return false;
+}
+
+function sendDraft() {
+  if (!canSend()) return;
+  const message = current.draft;
+  current.draft = { text: "", images: [] };
+  composer.show(current);
+  send(message);
+}
+
+function send(message) {
+  if (!canSend()) return;
+  current.turns.push(newTurn(message));
+  answerLastTurn(current);
+}
+
+function regenerate() {
+  if (canSend()) answerLastTurn(current);
+}
+
+async function answerLastTurn(conversation) {
+  const turn = conversation.turns.at(-1);
+  const replies = addReplies(conversation, settings.read());
+  if (!turn.replies.length) conversation.turns.pop(); // results for a column that is gone
+  const ends = replies.map((reply) => runReply(conversation, turn, reply));
+  dismissOnSending();
   columns.fold();
-  followsEnd = true;
+  transcript.followEnd();
+  changed(conversation, conversation.turns.length - 1);
+  composer.focus();
   $("status").textContent = "Writing";
-  showControls();
-  focusMessage();
-  await Promise.all(replies.map((reply) => reply.run(remedy)));
-  running = [];
-  $("status").textContent = replies.some((reply) => reply.error) ? "Failed" : "Finished";
-  if (document.activeElement === $("stop")) focusMessage();
-  showControls();
+  await Promise.all(ends);
+  const errors = replies.map((reply) => reply.error).filter(Boolean);
+  $("status").textContent = errors.length ? "Failed" : "Finished";
+  if (errors.some(({ code }) => code === "invalid_api_key")) askForKey();
+  else if (errors.length || catalog.error) catalog.refresh();
 }
 
-function readSettings() {
-  const fields = {};
-  for (const { name, type, value } of settings.elements) {
-    if (value) fields[name] = type === "number" ? Number(value) : value;
-  }
-  fields.stop &&= fields.stop.split("\n").filter(Boolean).map((s) => s.replaceAll("\\n", "\n"));
-  if (!showsTokens) delete fields.logprobs; // they cost time, which would show in the speeds
-  return fields;
+async function runReply(conversation, turn, reply) {
+  const generation = new Generation(reply, requestOf(conversation, turn, reply));
+  const turnIndex = conversation.turns.length - 1;
+  let saveTimer = null;
+  generations.set(reply, generation);
+  await generation.run(() => {
+    transcript.update(reply, generation.phase);
+    saveTimer ??= setTimeout(() => {
+      saveTimer = null;
+      library.save(conversation, turnIndex);
+    }, SAVE_WHILE_STREAMING_MS);
+  });
+  clearTimeout(saveTimer);
+  generations.delete(reply);
+  endReply(turn, reply);
+  changed(conversation, turnIndex);
 }
 
-function takeMessage() {
-  const text = message.value;
-  message.value = "";
-  fitMessage();
-  return text;
+function stop({ turns }) {
+  for (const reply of turns.at(-1)?.replies ?? []) generations.get(reply)?.stop();
 }
 
-function remedy(error) {
-  if (error.code === "invalid_api_key") $("key-dialog").showModal();
+function remedies(error) {
   if (error.code !== "no_chat_template") return [];
   const complete = () => {
-    const text = conversation.turns.at(-1).text;
-    setMode("completion");
-    send(() => text);
+    const { text } = current.turns.at(-1);
+    show(library.add(newConversation({ ...current, mode: "completion" })));
+    send({ text });
   };
   return [button("Use raw completion", complete)];
 }
 
-function stop() {
-  for (const reply of running) reply.stop();
+// Changes that can be undone
+
+function clear() {
+  const conversation = current;
+  stop(conversation);
+  const before = { mode: conversation.mode, turns: conversation.turns.splice(0) };
+  changed(conversation, 0);
+  composer.focus();
+  offerUndo("The conversation was cleared.", conversation, () => Object.assign(conversation, before));
 }
 
-$("composer").onsubmit = (event) => {
-  event.preventDefault();
-  if (message.value.trim()) send(takeMessage);
-};
-message.onkeydown = (event) => {
-  // Safari ends a composition before the Enter that confirms it, and marks that key only by 229.
-  if (event.isComposing || event.keyCode === 229) return;
-  if (event.key === "Escape") stop();
-  if (event.key !== "Enter" || event.shiftKey) return;
-  event.preventDefault();
-  $("composer").requestSubmit();
-};
-$("stop").onclick = stop;
-addEventListener("pagehide", stop);
-$("regenerate").onclick = () => send(() => conversation.takeBack());
-$("clear").onclick = () => {
-  while (conversation.turns.length) conversation.takeBack();
-  showControls();
-  focusMessage();
-};
-for (const example of document.querySelectorAll(".examples button")) {
-  example.onclick = () => send(() => example.textContent);
+/** Takes the last message back into the composer, in front of any draft. */
+function editLastMessage() {
+  const conversation = current;
+  const { draft, mode } = conversation;
+  const index = conversation.turns.findLastIndex((turn) => !turn.isToolResults);
+  const turns = conversation.turns.splice(index);
+  conversation.draft = {
+    text: [turns[0].text, draft.text].filter(Boolean).join("\n\n"),
+    images: [...turns[0].images, ...draft.images],
+  };
+  composer.show(conversation);
+  changed(conversation, index);
+  composer.focus();
+  offerUndo("Your last message is back in the box.", conversation, () => {
+    conversation.turns.push(...turns);
+    Object.assign(conversation, { draft, mode });
+  });
+}
+
+async function remove(id) {
+  const conversation = await library.get(id);
+  if (!conversation) return;
+  stop(conversation);
+  library.remove(conversation);
+  if (conversation === current) show(library.add(newConversation(current)));
+  offerUndo(`“${titleOf(conversation)}” was deleted.`, conversation);
+}
+
+function offerUndo(text, conversation, restore = () => {}) {
+  const undo = () => {
+    restore();
+    show(library.add(conversation));
+    library.save(conversation, 0);
+  };
+  notify(text, { undo });
+}
+
+// Choosing a conversation
+
+/** With an id that is not stored, it starts a conversation with the latest one's settings. */
+async function open(id) {
+  const stored = id && (await library.get(id));
+  const model = current ?? library.entries[0];
+  show(stored || library.add(newConversation(model)));
+}
+
+function startConversation() {
+  history.pushState(null, "");
+  show(library.add(newConversation(current)));
+  uncoverConversation();
+  composer.focus();
+}
+
+/** A conversation has one mode, so the other mode is another conversation. */
+async function setMode(mode) {
+  const earlier = lastOfMode.has(mode) && (await library.get(lastOfMode.get(mode)));
+  if (earlier && earlier.mode === mode) return show(earlier);
+  if (current.turns.length || current.draft.images.length) {
+    return show(library.add(newConversation({ ...current, mode })));
+  }
+  current.mode = mode;
+  show(current);
+  library.save(current);
+}
+
+async function rename(id, name) {
+  const conversation = await library.get(id);
+  if (conversation) library.save(Object.assign(conversation, { name }));
 }
 
 // The view
 
-function showControls() {
-  $("send").hidden = running.length > 0;
-  $("stop").hidden = running.length === 0;
-  $("clear").disabled = conversation.turns.length === 0;
-  $("regenerate").disabled = $("clear").disabled || running.length > 0;
+function show(conversation) {
+  current = conversation;
+  lastOfMode.set(current.mode, current.id);
+  history.replaceState(null, "", `#${current.id}`); // so that each tab reloads its own
+  for (const part of [columns, settings, composer]) part.show(current);
+  showTurns();
+  showLibrary();
 }
 
-function setMode(mode) {
-  conversation = conversations[mode];
-  for (const other of Object.values(conversations)) other.node.hidden = other !== conversation;
-  for (const radio of $("modes").querySelectorAll("input")) radio.checked = radio.value === mode;
-  settings.elements.system.disabled = !conversation.isChat;
-  message.placeholder = conversation.isChat ? "Message" : "The start of a text";
-  showControls();
+function changed(conversation, firstChangedTurn) {
+  library.save(conversation, firstChangedTurn);
+  if (conversation === current) showTurns();
 }
 
-function showSettings(isOpen) {
-  settings.hidden = !isOpen;
-  $("show-settings").ariaExpanded = String(isOpen);
-}
-
-function fitMessage() {
-  message.style.height = "auto";
-  message.style.height = `${message.scrollHeight}px`;
-}
-
-function focusMessage() {
-  // On a touch screen, focus would raise the keyboard over the reply.
-  if (!matchMedia("(pointer: coarse)").matches) message.focus();
-}
-
-message.oninput = fitMessage;
-$("modes").onchange = (event) => setMode(event.target.value);
-$("show-settings").onclick = () => showSettings(settings.hidden);
-wideScreen.onchange = () => showSettings(wideScreen.matches);
-$("pickers").onsubmit = (event) => event.preventDefault();
-$("token-view").onclick = () => {
-  showsTokens = !showsTokens;
-  $("token-view").ariaPressed = String(showsTokens);
-  for (const { replies } of Object.values(conversations)) {
-    for (const reply of replies) reply.showTokens(showsTokens);
-  }
-};
-
-// The view follows a growing reply until the reader scrolls up, and again once they scroll down.
-let lastScrollTop = 0;
-scroller.onscroll = () => {
-  const { scrollTop, scrollHeight, clientHeight } = scroller;
-  if (scrollHeight - scrollTop - clientHeight < 4) followsEnd = true;
-  else if (scrollTop < lastScrollTop) followsEnd = false;
-  lastScrollTop = scrollTop;
-};
-new ResizeObserver(() => {
-  if (followsEnd && conversation.turns.length) scroller.scrollTop = scroller.scrollHeight;
-}).observe($("transcript"));
-
-// The server and its key
-
-/** Returns the error, if there is one. */
-async function connect() {
-  try {
-    const { name, contextLength, adapters } = await describeModel();
-    $("model").textContent = $("model").title = name;
-    columns.setAdapters(adapters);
-    // The server refuses a limit that the context cannot hold.
-    settings.elements.max_tokens.defaultValue = Math.min(512, Math.ceil(contextLength / 4));
-    $("unready").hidden = true;
-    return null;
-  } catch (error) {
-    $("unready").replaceChildren(...explain(error), button("Try again", connect));
-    $("unready").hidden = false;
-    remedy(error);
-    return error;
+function showTurns() {
+  transcript.show(current);
+  const isBusy = isRunning(current);
+  if (!isBusy && document.activeElement === $("stop")) composer.focus();
+  // Send and Stop each keep a place of their own, so a second click never lands on the other.
+  $("send").disabled = isBusy;
+  $("stop").disabled = !isBusy;
+  $("clear").disabled = current.turns.length === 0;
+  $("regenerate").disabled = $("edit").disabled = isBusy || current.turns.length === 0;
+  $("token-view").ariaPressed = String(current.showsTokens);
+  for (const radio of $("modes").querySelectorAll("input")) {
+    radio.checked = radio.value === current.mode;
   }
 }
 
-$("key-form").onsubmit = async (event) => {
-  event.preventDefault();
-  setKey($("key").value.trim());
-  const error = await connect();
-  $("key-problem").hidden = !error;
+function showLibrary() {
+  sidebar.show(library.entries, current?.id);
+  $("conversations").ariaBusy = String(library.isBusy);
+  const words = library.error ? explainUnsaved(library.error) : "";
+  if ($("unsaved").textContent !== words) $("unsaved").textContent = words;
+}
+
+function showCatalog() {
+  const { model, error } = catalog;
+  $("unready").hidden = !error;
   if (error) {
-    const isWrong = error.code === "invalid_api_key";
-    const words = isWrong ? ["That key was not accepted."] : explain(error);
-    $("key-problem").replaceChildren(...words);
-    $("key").select();
+    const remedy =
+      error.code === "invalid_api_key"
+        ? button("Enter the key", askForKey)
+        : button("Try again", () => catalog.refresh());
+    const words = explain(error);
+    // An alert is read out each time that it is written.
+    const text = [...words, remedy].map((node) => node.textContent).join("");
+    if ($("unready").textContent !== text) $("unready").replaceChildren(...words, remedy);
     return;
   }
-  $("key").value = "";
-  $("key-dialog").close();
-  const last = conversation.replies.at(-1);
-  if (last?.error?.code === "invalid_api_key") send(() => conversation.takeBack());
-};
+  $("model").textContent = $("model").title = model.name;
+  columns.offer(model.adapters);
+  composer.allowImages(model.imageLimits);
+  settings.fitContext(model.contextLength);
+}
+
+// The start
 
 $("unloaded").remove();
-showSettings(wideScreen.matches);
-connect();
+setUpPanels();
+await library.refresh();
+await open(location.hash.slice(1) || library.entries[0]?.id);
+document.body.inert = false; // what was typed before now would have been overwritten
+composer.focus();
+
+$("regenerate").onclick = regenerate;
+$("edit").onclick = editLastMessage;
+$("clear").onclick = clear;
+$("new-conversation").onclick = startConversation;
+$("conversation-list").onclick = ({ target }) => target.closest("a") && uncoverConversation();
+$("modes").onchange = ({ target }) => setMode(target.value);
+$("pickers").addEventListener("focusin", () => catalog.refresh());
+$("token-view").onclick = () => {
+  current.showsTokens = !current.showsTokens;
+  changed(current);
+};
+for (const example of document.querySelectorAll(".examples button")) {
+  example.onclick = () => send({ text: example.textContent });
+}
+addEventListener("hashchange", () => open(location.hash.slice(1)));
+addEventListener("pagehide", () => generations.forEach((generation) => generation.stop()));
+setUpKeyDialog({
+  check: () => catalog.refresh().then(() => catalog.error),
+  onAccepted: () => {
+    const needsKey = (reply) => (reply.regenerateError ?? reply.error)?.code === "invalid_api_key";
+    if (current.turns.at(-1)?.replies.some(needsKey)) regenerate();
+  },
+});
+
+await catalog.refresh();
+if (catalog.error?.code === "invalid_api_key") askForKey();

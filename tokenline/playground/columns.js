@@ -1,115 +1,194 @@
-// The pickers above the conversation: for each column, the base model, an adapter or a blend.
+// The pickers above the conversation: for each column, the base model, an adapter, one version of
+// an adapter, or a blend. They edit the conversation's `columns` in place.
 
-import { button, element } from "./dom.js";
+import { readVersions } from "./catalog.js";
+import { labelOf, newColumn } from "./conversation.js";
+import { $, button, element, setOptions } from "./dom.js";
 
 const MOST_COLUMNS = 3;
 const MOST_PARTS = 4; // the server's limit for a blend
-const BASE = "Base model";
 const BLEND = "/blend"; // no adapter's name has a slash
 
 export class Columns {
-  list = [];
-  #adapters = [];
+  #conversation;
+  #pickers = [];
+  #adapters = null; // until the server has answered
+  #onChange;
 
-  constructor(node, addButton) {
-    this.node = node;
-    this.addButton = addButton;
-    addButton.onclick = () => this.#add().select.focus();
-    this.#add();
+  constructor(onChange) {
+    this.#onChange = onChange;
+    $("compare").onclick = () => this.#add();
+    $("pickers").onsubmit = (event) => event.preventDefault();
   }
 
-  setAdapters(names) {
-    if (String(names) === String(this.#adapters)) return;
-    this.#adapters = names;
-    for (const column of this.list) column.offer(names, column.select.value);
+  show(conversation) {
+    this.#conversation = conversation;
+    const { columns } = conversation;
+    this.#pickers = columns.map(
+      (column, index) =>
+        new Picker(column, index + 1, {
+          onChange: this.#onChange,
+          onRemove: columns.length > 1 && (() => this.#remove(index)),
+        }),
+    );
+    $("columns").replaceChildren(...this.#pickers.map((picker) => picker.node));
+    $("compare").hidden = columns.length === MOST_COLUMNS;
+    this.offer(this.#adapters);
+  }
+
+  offer(adapters) {
+    this.#adapters = adapters;
+    for (const picker of this.#pickers) picker.offer(adapters);
+  }
+
+  /** Points at a weight that is not a number, if there is one. */
+  reportValidity() {
+    return $("pickers").reportValidity();
   }
 
   /** Gives the room that the blends take back to the replies. */
   fold() {
-    for (const column of this.list) column.blend.open = false;
+    for (const picker of this.#pickers) picker.fold();
   }
 
+  /** A column that was removed comes back first. After that comes a model that is not yet shown. */
   #add() {
-    const column = new Column(() => {
-      this.list = this.list.filter((other) => other !== column);
-      column.node.remove();
-      this.#number();
-      this.addButton.focus();
-    });
-    const taken = this.list.map((other) => other.select.value);
-    column.offer(this.#adapters, ["", ...this.#adapters].find((name) => !taken.includes(name)));
-    this.list.push(column);
-    this.node.append(column.node);
-    this.#number();
-    return column;
+    const { columns, turns } = this.#conversation;
+    const earlier = turns.flatMap((turn) => turn.replies.map((reply) => reply.column)).reverse();
+    const removed = earlier.filter(({ id }) => !columns.some((column) => column.id === id));
+    const fresh = ["", ...(this.#adapters ?? [])].map((adapter) => newColumn(adapter));
+    const isNew = (candidate) => !columns.map(labelOf).includes(labelOf(candidate));
+    columns.push(structuredClone([...removed, ...fresh].find(isNew) ?? newColumn()));
+    this.show(this.#conversation);
+    this.#pickers.at(-1).focus();
+    this.#onChange();
   }
 
-  #number() {
-    this.addButton.hidden = this.list.length === MOST_COLUMNS;
-    this.list.forEach((column, index) => {
-      column.select.ariaLabel = `Adapter of column ${index + 1}`;
-      column.removeButton.ariaLabel = `Remove column ${index + 1}`;
-      column.removeButton.hidden = this.list.length === 1;
-    });
+  #remove(index) {
+    this.#conversation.columns.splice(index, 1);
+    this.show(this.#conversation);
+    $("compare").focus();
+    this.#onChange();
   }
 }
 
-class Column {
-  #parts = [];
-  blend = element("details", { className: "blend" });
-  select = element("select");
+class Picker {
+  #column;
+  #adapters = null;
+  #versions = [];
+  #adapterSelect = element("select");
+  #versionSelect = element("select", { className: "version" });
+  #parts = Array.from({ length: MOST_PARTS }, (_, index) => blendPart(index + 1));
+  #blend = element("details", { className: "blend" });
 
-  constructor(onRemove) {
-    this.removeButton = button("×", onRemove, { className: "quiet" });
-    const row = element("div", { className: "row" }, this.select, this.removeButton);
-    this.node = element("div", { className: "picker" }, row, this.blend);
-    this.node.onchange = () => this.#showParts();
-    this.blend.addEventListener("invalid", () => this.#showParts(), { capture: true });
-  }
-
-  offer(names, chosen = "") {
-    this.select.replaceChildren(new Option(BASE, ""), ...options(names));
-    if (names.length) this.select.append(new Option("Blend…", BLEND));
-    else this.select.append(element("option", { disabled: true }, "This server has no adapters"));
-    this.select.value = names.includes(chosen) ? chosen : "";
-    this.#parts = Array.from({ length: MOST_PARTS }, (_, index) => blendPart(names, index));
+  constructor(column, number, { onChange, onRemove }) {
+    this.#column = column;
+    this.#adapterSelect.ariaLabel = `Adapter of column ${number}`;
+    this.#versionSelect.ariaLabel = `Version of column ${number}`;
+    const row = element("div", { className: "row" }, this.#adapterSelect, this.#versionSelect);
+    const remove = { className: "quiet", ariaLabel: `Remove column ${number}` };
+    if (onRemove) row.append(button("×", onRemove, remove));
     const summary = element("summary", {}, "Parts and weights");
-    this.blend.replaceChildren(summary, ...this.#parts.map((part) => part.node));
-    this.#showParts();
+    this.#blend.append(summary, ...this.#parts.map((part) => part.node));
+    this.#blend.addEventListener("invalid", () => (this.#blend.open = true), { capture: true });
+    this.node = element("div", { className: "picker" }, row, this.#blend);
+    this.#showWeights();
+
+    this.#adapterSelect.oninput = () => this.#readAdapter();
+    this.#versionSelect.oninput = () => (column.version = Number(this.#versionSelect.value) || null);
+    this.#blend.oninput = (event) => this.#readParts(event.target);
+    this.node.oninput = () => {
+      this.#draw();
+      onChange();
+    };
   }
 
-  /** The request's `adapter`, which is empty for the base model, and a label for it. */
-  get choice() {
-    const name = this.select.value;
-    if (name !== BLEND) return { adapter: name, label: name || BASE };
-    const weights = new Map();
-    for (const { select, weight } of this.#parts.filter((part) => part.select.value)) {
-      weights.set(select.value, (weights.get(select.value) ?? 0) + weight.valueAsNumber);
-    }
-    const label = [...weights].map(([part, weight]) => `${weight} ${part}`).join(" + ");
-    return { adapter: Object.fromEntries(weights), label };
+  focus() {
+    this.#adapterSelect.focus();
   }
 
-  /** The parts in use, and one more to fill in. */
-  #showParts() {
-    const isBlend = this.select.value === BLEND;
-    this.blend.hidden = !isBlend;
-    this.blend.open = true;
-    const numUsed = this.#parts.findLastIndex((part) => part.select.value) + 1;
-    this.#parts.forEach(({ node, select, weight }, index) => {
-      node.hidden = !isBlend || index > numUsed;
-      weight.disabled = node.hidden || !select.value;
+  fold() {
+    this.#blend.open = false;
+  }
+
+  offer(adapters) {
+    this.#adapters = adapters;
+    this.#draw();
+    this.#loadVersions();
+  }
+
+  async #loadVersions() {
+    const { adapter } = this.#column;
+    const versions = this.#adapters?.includes(adapter) ? await readVersions(adapter) : [];
+    if (adapter !== this.#column.adapter) return;
+    this.#versions = versions;
+    this.#draw();
+  }
+
+  #readAdapter() {
+    const { value } = this.#adapterSelect;
+    const halves = () => this.#adapters.slice(0, 2).map((name) => ({ name, weight: 0.5 }));
+    const choice = value === BLEND ? { adapter: "", blend: halves() } : { adapter: value, blend: null };
+    Object.assign(this.#column, choice, { version: null });
+    this.#blend.open = true;
+    this.#versions = [];
+    this.#showWeights();
+    this.#loadVersions();
+  }
+
+  #readParts(changed) {
+    this.#column.blend = this.#parts
+      .filter(({ select }) => select.value)
+      .map(({ select, weight }) => ({ name: select.value, weight: Number(weight.value) }));
+    if (changed.localName === "select") this.#showWeights(); // later parts may have moved up
+  }
+
+  /** Apart from `#draw`, which must not rewrite a number that is being typed. */
+  #showWeights() {
+    this.#parts.forEach(({ weight }, index) => {
+      weight.value = this.#column.blend?.[index]?.weight ?? 0.5;
     });
+  }
+
+  #draw() {
+    const { adapter, version, blend } = this.#column;
+    const models = [["", "Base model"], ...this.#adapterOptions(adapter)];
+    if (blend || this.#adapters?.length) models.push([BLEND, "Blend…"]);
+    else if (this.#adapters) models.push([null, "This server has no adapters"]);
+    else models.push([null, "The adapters have not loaded yet"]);
+    setOptions(this.#adapterSelect, models, blend ? BLEND : adapter);
+
+    const versions = new Map([["", "By traffic"]]);
+    for (const { version, traffic } of this.#versions) {
+      versions.set(String(version), `v${version} · ${traffic}%`);
+    }
+    if (version && !versions.has(String(version))) versions.set(String(version), `v${version}`);
+    setOptions(this.#versionSelect, [...versions], String(version ?? ""));
+    this.#versionSelect.hidden = !version && this.#versions.length < 2;
+
+    this.#blend.hidden = !blend;
+    this.#parts.forEach(({ node, select, weight }, index) => {
+      const name = blend?.[index]?.name ?? "";
+      node.hidden = !blend || index > blend.length; // the parts in use, and one more to fill in
+      weight.disabled = !name;
+      const options = node.hidden ? [] : this.#adapterOptions(name);
+      setOptions(select, index ? [["", "None"], ...options] : options, name);
+    });
+  }
+
+  /** A chosen adapter stays chosen when it is gone, or the base model would answer in its name. */
+  #adapterOptions(chosen) {
+    const options = (this.#adapters ?? []).map((name) => [name, name]);
+    if (chosen && !this.#adapters?.includes(chosen)) {
+      options.push([chosen, this.#adapters ? `${chosen} (no longer served)` : chosen]);
+    }
+    return options;
   }
 }
 
-const options = (names) => names.map((name) => new Option(name, name));
-
-function blendPart(names, index) {
-  const select = element("select", { ariaLabel: `Blend part ${index + 1}` }, ...options(names));
-  if (index > 0) select.prepend(new Option("None", ""));
-  select.value = (index < 2 && names[index]) || "";
-  const weight = element("input", { type: "number", step: "any", value: 0.5, required: true });
-  weight.ariaLabel = `Weight of part ${index + 1}`;
+function blendPart(number) {
+  const select = element("select", { ariaLabel: `Blend part ${number}` });
+  const weight = element("input", { type: "number", step: "any", required: true });
+  weight.ariaLabel = `Weight of part ${number}`;
   return { select, weight, node: element("div", { className: "row" }, select, weight) };
 }

@@ -1,111 +1,139 @@
-// Markdown as it streams: fenced code, lists, headings, rules, inline code and emphasis. All else,
-// links and HTML included, stays text.
-//
-// A line adds at most one node and gives a new state, so the unfinished line is redrawn by removing
-// its node. Finished lines are never touched again, which keeps the work linear.
+// Draws Markdown while it streams. Elements are built from the parser's tokens, never from HTML.
 
 import { copyButton, element } from "./dom.js";
+import { parser } from "./markdown-parser.js";
 
-const LONGEST_REDRAWN_LINE = 1000; // a longer one grows as plain text, and is drawn at its end
-const DEEPEST_LIST = 8;
-const FENCE = /^(`{3,}|~{3,})([^`]*)$/;
-const ITEM = /^(?:[-*+]|(\d{1,9})[.)]) (.*)$/s;
-const HEADING = /^#{1,6} (.*)$/s;
-const RULE = /^(-{3,}|\*{3,}|_{3,})\s*$/;
-const INLINE = /`([^`]+)`|(?<![\w*])(\*\*?)([^\s*](?:[^*]*[^\s*])?)\2(?![\w*])/g;
+// The text is parsed again each time it has grown by this share, so the total work stays linear.
+// Until then, what is new shows as plain text.
+const GROWTH_BETWEEN_PARSES = 0.01;
 
 export class Markdown {
-  #state = { lists: [], paragraph: null, fence: null };
-  #line = "";
-  #draft = null;
+  #root;
+  #text = "";
+  #parsedLength = 0;
+  #blocks = []; // {source, node} for each top-level block on the page
+  #unparsed = element("span");
 
   constructor(root) {
-    this.root = root;
+    this.#root = root;
   }
 
   append(text) {
-    const pieces = text.split("\n");
-    const unfinished = pieces.pop();
-    for (const piece of pieces) {
-      this.#state = this.#redraw(this.#line + piece);
-      this.#line = "";
-      this.#draft = null;
-    }
-    const isLong = this.#line.length > LONGEST_REDRAWN_LINE;
-    this.#line += unfinished;
-    if (isLong && this.#draft) {
-      (this.#draft.matches("ul, ol") ? this.#draft.lastChild : this.#draft).append(unfinished);
-    } else if (this.#line) {
-      this.#redraw(this.#line);
-    }
+    this.#text += text;
+    if (this.#text.length >= this.#parsedLength * (1 + GROWTH_BETWEEN_PARSES)) return this.flush();
+    if (!this.#unparsed.parentNode) lastTextHolder(this.#root).append(this.#unparsed);
+    this.#unparsed.append(text);
   }
 
-  finish() {
-    if (this.#line) this.append("\n");
-  }
-
-  #redraw(line) {
-    this.#draft?.remove();
-    const { parent, node = null, ...state } = draw(line.replace(/\r$/, ""), this.#state);
-    if (node) (parent ?? this.root).append(node);
-    this.#draft = node;
-    return state;
+  /** Parses all that has come. Blocks that did not change stay, and so does a selection in them. */
+  flush() {
+    if (this.#parsedLength === this.#text.length) return;
+    this.#parsedLength = this.#text.length;
+    this.#unparsed.remove();
+    this.#unparsed.replaceChildren();
+    const lines = this.#text.split(/\r\n?|\n/);
+    const blocks = topLevelBlocks(parser.parse(this.#text, {})).map((tokens, index) => {
+      const source = lines.slice(...tokens[0].map).join("\n");
+      const old = this.#blocks[index];
+      if (old?.source === source) return old;
+      const node = dropsCells(tokens, lines) ? element("p", {}, source) : build(tokens).firstChild;
+      if (old) old.node.replaceWith(node);
+      else this.#root.append(node);
+      return { source, node };
+    });
+    for (const { node } of this.#blocks.slice(blocks.length)) node.remove();
+    this.#blocks = blocks;
   }
 }
 
-/** The node for a line and its parent (none is the root), with the state for the next line. */
-function draw(line, { lists, paragraph, fence }) {
-  const text = line.trimStart();
-  const indent = line.length - text.length;
-  if (fence) {
-    const [, marker, rest] = FENCE.exec(text) ?? [];
-    const isEnd = marker?.startsWith(fence.marker) && !rest.trim() && indent < fence.indent + 4;
-    if (isEnd) return { lists };
-    const node = element("span", {}, fence.lineBreak + line.slice(Math.min(indent, fence.indent)));
-    return { parent: fence.code, node, lists, fence: { ...fence, lineBreak: "\n" } };
+function topLevelBlocks(tokens) {
+  const blocks = [];
+  for (const token of tokens) {
+    if (token.level === 0 && token.nesting >= 0) blocks.push([]);
+    blocks.at(-1).push(token);
   }
-  if (!text) return { lists };
-
-  const outer = lists.filter((list) => list.indent + 2 <= indent).slice(0, DEEPEST_LIST);
-  const inside = { parent: outer.at(-1)?.item, lists: outer };
-  let match;
-  if ((match = FENCE.exec(text))) {
-    const code = element("code");
-    const node = codeBlock(match[2].trim(), code);
-    return { ...inside, node, fence: { marker: match[1], indent, code, lineBreak: "" } };
-  }
-  if (RULE.test(text)) return { ...inside, node: element("hr") };
-  if ((match = HEADING.exec(text))) return { ...inside, node: element("h4", {}, inline(match[1])) };
-  if ((match = ITEM.exec(text))) {
-    const [, number, content] = match;
-    const item = element("li", number ? { value: Number(number) } : {}, inline(content));
-    const tag = number ? "ol" : "ul";
-    const open = lists[outer.length]?.list;
-    const list = open?.localName === tag ? open : element(tag, {}, item);
-    const place = list === open ? { parent: list, node: item } : { ...inside, node: list };
-    return { ...place, lists: [...outer, { indent, list, item }] };
-  }
-  if (paragraph && outer.length === lists.length) {
-    return { parent: paragraph, node: element("span", {}, "\n", inline(line)), lists, paragraph };
-  }
-  const node = element("p", { dir: "auto" }, inline(outer.length ? text : line));
-  return { ...inside, node, paragraph: node };
+  return blocks;
 }
 
-function codeBlock(language, code) {
+/** The parser cuts a table's rows to the width of its header, which would lose text. */
+function dropsCells(tokens, lines) {
+  let width = 0;
+  return tokens.some((token, index) => {
+    if (token.type !== "tr_open") return false;
+    const row = lines[token.map[0]].replace(/^[\s>]*\|?/, "").trimEnd();
+    const cells = row.split(/(?<!\\)\|/);
+    const numCells = cells.findLastIndex((cell) => cell.trim()) + 1;
+    if (tokens[index - 1].type === "thead_open") width = cells.length - (cells.at(-1) ? 0 : 1);
+    return numCells > width;
+  });
+}
+
+function build(tokens) {
+  const open = [document.createDocumentFragment()];
+  for (const token of tokens) {
+    if (token.hidden) continue; // the paragraphs of a tight list
+    if (token.nesting < 0) {
+      open.pop();
+      continue;
+    }
+    const node = token.nesting > 0 ? container(token) : leaf(token);
+    open.at(-1).append(node);
+    if (token.nesting > 0) open.push(node);
+  }
+  return open[0];
+}
+
+function container(token) {
+  switch (token.type) {
+    case "heading_open": // h1 to h3 belong to the page
+      return element(`h${Math.min(6, Number(token.tag[1]) + 3)}`, { dir: "auto" });
+    case "link_open": {
+      const href = token.attrGet("href");
+      const title = [token.attrGet("title"), href].filter(Boolean).join("\n");
+      return element("a", { href, title, target: "_blank", rel: "noopener noreferrer" });
+    }
+    case "list_item_open": // it keeps the number that was written
+      return element("li", token.info ? { value: Number(token.info) } : {});
+    case "th_open":
+    case "td_open": // the page's policy allows no style attribute
+      return element(token.tag, { className: token.attrGet("style")?.split(":")[1] ?? "" });
+    case "paragraph_open":
+      return element("p", { dir: "auto" });
+    default:
+      return element(token.tag);
+  }
+}
+
+function leaf(token) {
+  switch (token.type) {
+    case "inline":
+      return build(token.children);
+    case "fence":
+    case "code_block":
+      return codeBlock(token.info.trim(), token.content.replace(/\n$/, ""));
+    case "code_inline":
+      return element("code", {}, token.content);
+    case "hr":
+      return element("hr");
+    case "softbreak":
+    case "hardbreak":
+      return "\n";
+    default:
+      return token.content;
+  }
+}
+
+function codeBlock(language, text) {
+  const code = element("code", {}, text);
   const copy = copyButton("Copy code", () => code.textContent);
   const caption = element("figcaption", {}, element("span", {}, language), copy);
   return element("figure", {}, caption, element("pre", { tabIndex: 0 }, code));
 }
 
-function inline(text) {
-  const nodes = document.createDocumentFragment();
-  let end = 0;
-  for (const { 0: whole, 1: code, 2: stars, 3: content, index } of text.matchAll(INLINE)) {
-    const tag = code ? "code" : stars === "*" ? "em" : "strong";
-    nodes.append(text.slice(end, index), element(tag, {}, code ?? inline(content)));
-    end = index + whole.length;
+function lastTextHolder(root) {
+  let node = root;
+  while (node.lastChild?.matches?.(":not(hr, a, em, strong, s, :not(pre) > code)")) {
+    node = node.lastChild;
   }
-  nodes.append(text.slice(end));
-  return nodes;
+  return node;
 }

@@ -1,128 +1,133 @@
-// One column's reply to one prompt: it runs the stream, and draws what is new once a frame.
+// One reply on the page: as Markdown, as raw text or as tokens, with its figures and problems.
 
-import { copyButton, element } from "./dom.js";
+import { labelOf, textOf } from "./conversation.js";
+import { button, copyButton, element } from "./dom.js";
+import { figuresOf } from "./figures.js";
 import { Markdown } from "./markdown.js";
 import { explain } from "./problems.js";
 import { asCurl, asPython } from "./snippets.js";
-import { Stream } from "./stream.js";
 import { TokenView } from "./tokens.js";
+import { ToolCallsView } from "./tool-calls.js";
 
-const SHORTEST_TIMED_MS = 50; // tokens that came in one burst say nothing of the model's speed
+const RECONNECTING = "The connection dropped. Reconnecting…";
 
-export class Reply {
-  text = "";
-  error = null;
-
-  #deltas = [];
+export class ReplyView {
+  #reply;
+  #remedies;
+  #phase = "waiting";
+  #place = { showsTokens: false, isLast: true };
+  #showsRaw = false;
   #numDrawn = 0;
+  #drawnError = null;
   #frame = null;
-  #showsTokens = false;
-  #note = "waiting";
-  #numTokens = 0;
-  #times = { sent: 0, first: 0, last: 0 };
 
-  #stream;
-  #markdown;
-  #tokens = new TokenView(this.#deltas);
+  #markdown = null;
+  #tokens;
+  #toolCalls;
   #thoughts = element("p", { dir: "auto" });
-  #reasoning = element("details", { className: "reasoning", open: true, hidden: true });
-  #body = element("div", { className: "text" });
+  #reasoning = element("details", { className: "reasoning", open: true });
+  #rendered = element("div", { className: "text" });
+  #raw = element("div", { className: "raw", dir: "auto" });
+  #rawButton = button("Raw", () => this.#toggleRaw(), { className: "quiet copy" });
+  #reconnecting = element("p", { className: "warning", role: "status" }, RECONNECTING);
+  #problem = element("div", { className: "problem", role: "alert" });
   #figures = element("p", { className: "figures" });
 
-  constructor(label, request) {
-    this.#stream = new Stream(request);
-    if (request.messages) this.#markdown = new Markdown(this.#body);
-    else this.#body.append(element("span", { className: "prompt" }, request.prompt));
+  /** `prompt` is null in a chat. `remedies(error)` gives the buttons to show with an error. */
+  constructor(reply, { prompt, getRequest, remedies, ...toolActions }) {
+    this.#reply = reply;
+    this.#remedies = remedies;
+    this.#tokens = new TokenView(reply.deltas);
+    this.#toolCalls = new ToolCallsView(reply, toolActions);
+    if (prompt === null) this.#markdown = new Markdown(this.#rendered);
+    else this.#rendered.append(element("span", { className: "prompt" }, prompt));
     this.#reasoning.append(element("summary", {}, "Reasoning"), this.#thoughts);
     const copies = element(
       "div",
       { className: "copies" },
-      copyButton("Copy text", () => this.text),
-      copyButton("Copy as curl", () => asCurl(request)),
-      copyButton("Copy as Python", () => asPython(request)),
+      this.#rawButton,
+      copyButton("Copy text", () => textOf(reply)),
+      copyButton("Copy as curl", async () => asCurl(await getRequest())),
+      copyButton("Copy as Python", async () => asPython(await getRequest())),
     );
+    const label = labelOf(reply.column);
     this.node = element(
       "article",
-      { className: "reply", ariaLabel: label, ariaBusy: "true" },
+      { className: "reply", ariaLabel: label },
       element("h3", {}, label),
       this.#reasoning,
-      this.#body,
+      this.#rendered,
+      this.#raw,
       this.#tokens.node,
+      this.#toolCalls.node,
+      this.#reconnecting,
+      this.#problem,
       element("footer", {}, this.#figures, copies),
     );
   }
 
-  /** Resolves at the end, however it comes. `remedy(error)` gives buttons to show with an error. */
-  async run(remedy) {
-    this.#times.sent = performance.now();
-    try {
-      for await (const event of this.#stream.events()) {
-        this.#note = event.type === "reconnecting" ? "reconnecting" : "";
-        if (event.type === "delta") this.#add(event);
-        this.#frame ??= requestAnimationFrame(() => this.#draw());
-      }
-      this.#note = this.#ending();
-    } catch (error) {
-      this.error = error;
-      this.#note = "";
-      const problem = element("div", { className: "problem", role: "alert" }, ...explain(error));
-      problem.append(...remedy(error));
-      this.#tokens.node.after(problem);
-    }
-    this.#draw();
-    this.#markdown?.finish();
-    this.node.ariaBusy = "false";
-  }
-
-  stop() {
-    if (this.node.ariaBusy === "true") this.#stream.stop();
-  }
-
-  showTokens(isOn) {
-    this.#showsTokens = isOn;
+  /** `place` is {showsTokens, isLast}. */
+  show(place) {
+    this.#place = place;
     this.#draw();
   }
 
-  #add(delta) {
-    this.#deltas.push(delta);
-    this.text += delta.text;
-    if (!delta.token_ids.length) return;
-    this.#times.last = performance.now();
-    this.#times.first ||= this.#times.last;
-    this.#numTokens += delta.token_ids.length;
+  update(phase) {
+    this.#phase = phase;
+    this.#frame ??= requestAnimationFrame(() => this.#draw());
+  }
+
+  #toggleRaw() {
+    this.#showsRaw = !this.#showsRaw;
+    this.#draw();
   }
 
   #draw() {
     cancelAnimationFrame(this.#frame);
     this.#frame = null;
-    const fresh = this.#deltas.slice(this.#numDrawn);
-    this.#numDrawn = this.#deltas.length;
-    const reasoning = fresh.map((delta) => delta.reasoning ?? "").join("");
-    const text = fresh.map((delta) => delta.text).join("");
-    if (reasoning) this.#thoughts.append(reasoning);
-    if (text) (this.#markdown ?? this.#body).append(text);
-    if (this.#showsTokens) this.#tokens.update();
-    this.#tokens.node.hidden = !this.#showsTokens;
-    this.#body.hidden = this.#showsTokens;
-    this.#reasoning.hidden = this.#showsTokens || !this.#thoughts.firstChild;
-    const figures = [...this.#speeds(), this.#note].filter(Boolean);
+    const { isRunning } = this.#reply;
+    const { showsTokens, isLast } = this.#place;
+    this.#drawNewDeltas();
+    if (!isRunning) this.#markdown?.flush();
+    if (showsTokens) this.#tokens.update();
+    this.#toolCalls.allowResults(isLast && !isRunning);
+    this.#drawProblem();
+
+    this.node.ariaBusy = String(isRunning);
+    this.#tokens.node.hidden = !showsTokens;
+    this.#reasoning.hidden = showsTokens || !this.#thoughts.firstChild;
+    this.#rendered.hidden = showsTokens || this.#showsRaw;
+    this.#raw.hidden = showsTokens || !this.#showsRaw;
+    this.#rawButton.hidden = showsTokens || !this.#markdown;
+    this.#rawButton.ariaPressed = String(this.#showsRaw);
+    this.#reconnecting.hidden = !isRunning || this.#phase !== "reconnecting";
+
+    const figures = isRunning && this.#phase === "waiting" ? ["waiting"] : figuresOf(this.#reply);
     const parts = figures.flatMap((figure) => [" · ", element("span", {}, figure)]);
     this.#figures.replaceChildren(...parts.slice(1));
   }
 
-  #ending() {
-    const length = this.#stream.request.max_tokens ? "reached Max tokens" : "filled the context";
-    return { length, cancelled: "stopped" }[this.#deltas.at(-1)?.finish_reason ?? "cancelled"];
+  #drawNewDeltas() {
+    const deltas = this.#reply.deltas.slice(this.#numDrawn);
+    this.#numDrawn += deltas.length;
+    const reasoning = deltas.map((delta) => delta.reasoning ?? "").join("");
+    const text = deltas.map((delta) => delta.text).join("");
+    if (reasoning) this.#thoughts.append(reasoning);
+    if (text) {
+      (this.#markdown ?? this.#rendered).append(text);
+      this.#raw.append(text);
+    }
+    this.#toolCalls.append(deltas.flatMap((delta) => delta.tool_calls ?? []));
   }
 
-  #speeds() {
-    const { sent, first, last } = this.#times;
-    if (!first) return [];
-    const rate = (1000 * (this.#numTokens - this.#deltas[0].token_ids.length)) / (last - first);
-    return [
-      `${Math.round(first - sent)} ms to first token`,
-      last - first >= SHORTEST_TIMED_MS && `${rate.toFixed(rate < 10 ? 1 : 0)} tokens/s`,
-      `${this.#numTokens} ${this.#numTokens === 1 ? "token" : "tokens"}`,
-    ];
+  #drawProblem() {
+    const { error, regenerateError } = this.#reply;
+    const latest = regenerateError ?? error;
+    this.#problem.hidden = !latest;
+    if (!latest || latest === this.#drawnError) return;
+    this.#drawnError = latest;
+    const kept = regenerateError ? "Regenerate failed, so the earlier reply is kept." : "";
+    const remedies = this.#remedies(latest);
+    this.#problem.replaceChildren(...explain(latest), element("span", {}, kept), ...remedies);
   }
 }

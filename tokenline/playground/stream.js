@@ -7,14 +7,16 @@ const RETRY_WAITS_MS = [0, 250, 500, 1000, 2000, 4000, 4000, 4000, 4000, 4000, 4
 const SILENCE_MS = 25_000; // the server pings every 10 s
 
 export class Stream {
+  #request;
   #id = null;
   #seq = -1;
   #offset = 0;
   #isStopped = false;
   #connection = new AbortController();
 
+  /** `request` may be a promise. */
   constructor(request) {
-    this.request = request;
+    this.#request = request;
   }
 
   /** Yields the server's events, and `{type: "reconnecting"}` before each new attempt. */
@@ -57,10 +59,10 @@ export class Stream {
     setTimeout(hangUp, 2000); // in case the connection is dead
   }
 
-  #connect() {
+  async #connect() {
     const { signal } = this.#connection;
     if (this.#id !== null) return call(`v1/stream/${this.#id}?after=${this.#seq}`, { signal });
-    const body = JSON.stringify({ ...this.request, resumable: true });
+    const body = JSON.stringify({ ...(await this.#request), resumable: true });
     return call("v1/stream", { method: "POST", body, signal });
   }
 

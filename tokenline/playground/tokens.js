@@ -3,26 +3,36 @@
 import { element } from "./dom.js";
 
 const NO_PROBABILITIES = "For probabilities, regenerate with Tokens on and Alternatives set.";
+const LEGEND = { high: "50% or more", middle: "10% to 50%", low: "under 10%" };
 
 export class TokenView {
   #deltas;
   #selected = 0;
+  #isHeld = false; // by a click or a key, so that the pointer can move on to the details
   #chips = element("div", { className: "chips", tabIndex: 0, role: "group" });
   #details = element("div", { className: "details", ariaLive: "polite" });
-  node = element("div", { className: "tokens" }, this.#chips, this.#details);
+  node = element("div", { className: "tokens" }, legend(), this.#chips, this.#details);
 
   /** `deltas` is the reply's own list, which grows. */
   constructor(deltas) {
     this.#deltas = deltas;
     this.#chips.ariaLabel = "Deltas; the arrow keys move between them";
-    this.#chips.onclick = this.#chips.onpointermove = ({ target }) => {
-      if (target.dataset.index) this.#select(Number(target.dataset.index));
+    this.#chips.onpointermove = ({ target }) => {
+      if (target.dataset.index && !this.#isHeld) this.#select(Number(target.dataset.index));
+    };
+    this.#chips.onclick = ({ target }) => {
+      if (!target.dataset.index) return;
+      const index = Number(target.dataset.index);
+      this.#hold(!this.#isHeld || index !== this.#selected);
+      this.#select(index);
     };
     this.#chips.onkeydown = (event) => {
+      if (event.key === "Escape") this.#hold(false);
       const [now, last] = [this.#selected, deltas.length - 1];
       const index = { ArrowLeft: now - 1, ArrowRight: now + 1, Home: 0, End: last }[event.key];
       if (!deltas[index]) return;
       event.preventDefault();
+      this.#hold(true);
       this.#select(index).scrollIntoView({ block: "nearest" });
     };
   }
@@ -36,6 +46,11 @@ export class TokenView {
     if (drawn === 0 && this.#deltas.length) this.#select(0);
   }
 
+  #hold(isHeld) {
+    this.#isHeld = isHeld;
+    this.#chips.classList.toggle("held", isHeld);
+  }
+
   #select(index) {
     const node = this.#chips.children[index];
     if (node.ariaCurrent) return node;
@@ -47,8 +62,30 @@ export class TokenView {
   }
 }
 
+function legend() {
+  const keys = Object.entries(LEGEND).map(([odds, words]) => {
+    const key = element("span", {}, words);
+    key.dataset.odds = odds;
+    return key;
+  });
+  const unknown = element("span", {}, "not asked for");
+  return element("p", { className: "legend" }, "Probability", ...keys, unknown);
+}
+
+/** The server gives `bytes` for a token that is only part of a character. */
+function spelling({ text, bytes }) {
+  if (!bytes) return JSON.stringify(text);
+  return `<${bytes.map((byte) => byte.toString(16).toUpperCase().padStart(2, "0")).join(" ")}>`;
+}
+
+function writtenBy(delta) {
+  const calls = (delta.tool_calls ?? []).map((call) => call.arguments || call.name);
+  return (delta.reasoning ?? "") + delta.text + calls.join("");
+}
+
 function chip(delta, index) {
-  const text = (delta.reasoning ?? "") + delta.text;
+  const parts = (delta.logprobs ?? []).filter((token) => token.bytes);
+  const text = writtenBy(delta) || parts.map(spelling).join("");
   const node = element("span", {}, text.replaceAll("\n", "↵\n"));
   node.dataset.index = index;
   node.classList.toggle("thought", Boolean(delta.reasoning));
@@ -63,7 +100,7 @@ function details(delta) {
   const ids = delta.token_ids.join(", ");
   const facts = [`seq ${delta.seq}`, `offset ${delta.offset}`, `ids [${ids}]`];
   if (delta.finish_reason) facts.push(delta.finish_reason);
-  const text = element("code", {}, JSON.stringify(delta.reasoning ?? delta.text));
+  const text = element("code", {}, JSON.stringify(writtenBy(delta)));
   const heading = element("p", {}, text, " ", facts.join(" · "));
   if (!delta.logprobs) return [heading, element("p", {}, NO_PROBABILITIES)];
   return [heading, ...delta.logprobs.map(alternatives)];
@@ -76,7 +113,7 @@ function alternatives(token) {
     return element(
       "tr",
       { ariaCurrent: isChosen(other) ? "true" : null },
-      element("th", { scope: "row" }, JSON.stringify(other.text)),
+      element("th", { scope: "row" }, spelling(other)),
       element("td", {}, element("progress", { value, ariaHidden: "true" })),
       element("td", {}, value < 0.001 ? "<0.1%" : `${(100 * value).toFixed(1)}%`),
     );
