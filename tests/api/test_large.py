@@ -52,7 +52,7 @@ def test_a_large_body_is_worked_on_by_the_thread_for_large_ones(fake, monkeypatc
 
     watch(parsing, "from_json")
     watch(SamplingFields, "build_request")
-    watch(ChatMessage, "normalised")
+    watch(ChatMessage, "to_message")
     watch(fake.engine.codec, "encode")
     assert fake.post(path, None, content=json.dumps(body).ljust(300_000)).status_code == 200
     assert threads == {"large-work_0"}

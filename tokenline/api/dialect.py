@@ -12,8 +12,8 @@ from tokenline.api.body import Body, field_names, unknown_field
 from tokenline.api.exchange import Exchange
 from tokenline.api.fields.chat import ChatFields, ChatMessage
 from tokenline.api.fields.generation import SamplingFields
-from tokenline.api.fields.near_miss import meant_field
 from tokenline.api.fields.options import GENERATION_OPTIONS
+from tokenline.api.fields.typos import intended_field
 from tokenline.api.replies import dump, dump_rendered
 from tokenline.api.streaming import Chunks, Framing, StreamedReply
 from tokenline.engine import Engine
@@ -39,7 +39,7 @@ class DialectBody(Body):
     def _check_names(cls, data: dict[str, Any]) -> None:
         super()._check_names(data)
         for name in islice(cls._unknown_names(data), MAX_SPELL_CHECKS):
-            if name not in GENERATION_OPTIONS and (meant := meant_field(name, cls._options())):
+            if name not in GENERATION_OPTIONS and (meant := intended_field(name, cls._options())):
                 raise unknown_field(name, meant)
 
     @classmethod
@@ -62,7 +62,7 @@ class DialectSampling(SamplingFields, DialectBody):
 
 
 class TemplateFields(ChatFields):
-    """vLLM takes two of a chat template's arguments as fields of their own."""
+    """The chat fields, and the two arguments of a template that vLLM takes as fields."""
 
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -74,12 +74,12 @@ class TemplateFields(ChatFields):
 
 
 def adapter_named(model: str | None, engine: Engine) -> str | None:
-    """A `model` field names the base model, under any of its names, or an adapter."""
+    """Return the adapter that a `model` field names, or None for a name of the base model."""
     return model if model and model not in engine.settings.model_names else None
 
 
 def unknown_model(name: object, engine: Engine) -> NotFoundError:
-    """It names no adapter that exists, as that could be another tenant's."""
+    """Make the 404 for a model. It lists no adapters, as they could be another tenant's."""
     message = f"model {shown(name)} is neither {shown(engine.model_name)} nor one of its adapters"
     return NotFoundError(message, param="model")
 
@@ -87,7 +87,7 @@ def unknown_model(name: object, engine: Engine) -> NotFoundError:
 async def model_events(
     exchange: Exchange, request: Request, *, is_whole: bool
 ) -> AsyncGenerator[Event, None]:
-    """The engine's stream. It takes an unknown name for an adapter's; here it is a `model`."""
+    """Yield the engine's events, and report an unknown adapter as an unknown `model`."""
     try:
         async with aclosing(exchange.events(request, is_whole=is_whole)) as events:
             async for event in events:
@@ -106,12 +106,18 @@ async def model_codec(exchange: Exchange, model: str | None) -> Codec:
 
 
 def finish_reason(delta: Delta) -> str | None:
-    """No other dialect knows `cancelled`; `length` also tells of a reply that was cut short."""
+    """Return a delta's finish reason in OpenAI's words.
+
+    No other dialect knows `cancelled`; `length` also tells of a reply that was cut short.
+    """
     return "length" if delta.finish_reason == "cancelled" else delta.finish_reason
 
 
 def spelling(piece: bytes) -> str:
-    """Parts of characters are written as OpenAI does, so that two of them stay two keys."""
+    """Return a token's bytes as text.
+
+    Parts of characters are written as OpenAI does, so that two of them stay two keys.
+    """
     try:
         return piece.decode()
     except UnicodeDecodeError:
@@ -127,6 +133,9 @@ async def sse_rendered(size_bytes: int, render: Callable[[], Any]) -> str:
 
 
 def sse_reply(chunks: Chunks) -> Response:
-    """No event has an `id:`, after which the OpenAI SDK would fail on the heartbeat."""
+    """Stream the chunks as server-sent events.
+
+    No event has an `id:`, after which the OpenAI SDK would fail on the heartbeat.
+    """
     framing = Framing(SSE, ": ping\n\n", lambda error, _: sse({"error": error.body()}))
     return StreamedReply(chunks, framing)

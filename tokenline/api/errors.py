@@ -24,6 +24,8 @@ _HEADERS = {
 
 
 class ErrorDetail(BaseModel):
+    """What went wrong. `param` names the request's field, if one is the cause."""
+
     message: str
     type: str
     param: str | None
@@ -31,16 +33,18 @@ class ErrorDetail(BaseModel):
 
 
 class ErrorReply(BaseModel):
+    """The body of a reply with an error status."""
+
     error: ErrorDetail
 
 
-def counted(scope: Scope, error: TokenlineError) -> TokenlineError:
+def count_error(scope: Scope, error: TokenlineError) -> TokenlineError:
     scope[METRICS].errors[error.code] += 1
     return error
 
 
 def error_response(scope: Scope, error: TokenlineError) -> Response:
-    counted(scope, error)
+    count_error(scope, error)
     body = error_body(error) if speaks_anthropic(scope) else {"error": error.body()}
     headers = _HEADERS.get(error.status)
     if error.retry_after_seconds is not None:

@@ -1,4 +1,4 @@
-"""Tells the client, and once the operator, what a request asked for that was passed over."""
+"""Names the ignored fields of a request: to the client in a header, and once in the log."""
 
 import logging
 import re

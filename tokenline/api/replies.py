@@ -16,6 +16,8 @@ from tokenline.engine.offload import LOGPROB_BYTES, TINY_BYTES, offload_unless_t
 from tokenline.errors import BadRequestError
 from tokenline.events import Delta
 
+Json = dict[str, Any]
+
 MAX_ECHOED_CHARS = 1 << 24
 CHUNK_BYTES = 1 << 20
 _ITEMS_PER_PIECE = 64
@@ -43,7 +45,10 @@ def dump(value: Any) -> str:
 
 
 def finite(logprob: float) -> float:
-    """JSON has no -inf; OpenAI's API writes -9999 for a token that cannot occur."""
+    """Return a logprob that JSON can hold.
+
+    JSON has no -inf; OpenAI's API writes -9999 for a token that cannot occur.
+    """
     return logprob if logprob > -9999.0 else -9999.0
 
 
@@ -78,7 +83,10 @@ async def dump_rendered(size_bytes: int, render: Callable[[], Any]) -> str:
 
 
 async def json_reply(size_bytes: int, render: Callable[[], Any]) -> Response:
-    """A large reply is written as the client reads it, so it is never in memory as a whole."""
+    """Reply with the JSON of `render()`, which is about `size_bytes` long.
+
+    A large reply is written as the client reads it, so it is never in memory as a whole.
+    """
     if size_bytes <= TINY_BYTES:
         return Response(dump(render()), media_type=_JSON)
     pieces = _pieces(await offload_unless_tiny(size_bytes, render))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenline.api.errors import counted
+from tokenline.api.errors import count_error
 from tokenline.errors import TokenlineError
 
 HEARTBEAT_SECONDS = 10.0
@@ -56,7 +56,7 @@ async def relay(chunks: Chunks, framing: Framing, scope: Scope, write: Write) ->
                     await write(chunk)
         except TokenlineError as error:
             beating.cancel()
-            await write(framing.error(counted(scope, error), num_sent))
+            await write(framing.error(count_error(scope, error), num_sent))
         finally:
             beating.cancel()
 

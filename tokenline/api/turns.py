@@ -21,7 +21,10 @@ def assistant_message(text: str, reasoning: str, calls: Sequence[Message]) -> di
 
 
 def check_length(messages: Sequence[Message], settings: Settings, param: str) -> None:
-    """The guards count only what they see in the shape of a chat completion."""
+    """Refuse a chat with too many messages or past calls.
+
+    The guards count only what they see in the shape of a chat completion.
+    """
     num_calls = sum(len(message.get("tool_calls", ())) for message in messages)
     settings.check("max_messages", num_calls, "the number of past calls", param)
     settings.check("max_messages", len(messages), "the number of turns and results", param)

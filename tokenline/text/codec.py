@@ -164,7 +164,7 @@ class Codec:
             elif request.messages is not None:
                 ids, images, plan = self._encode_chat(request, max_tokens, runs_lark, truncation)
                 check_image_tokens(ids, images)
-                ids = self._encoder.framed(ids) if add_special_tokens else ids
+                ids = self._encoder.with_special_tokens(ids) if add_special_tokens else ids
             elif isinstance(request.prompt, str):
                 ids = self._encode_text(request, max_tokens, truncation, add_special_tokens)
             else:
@@ -185,17 +185,23 @@ class Codec:
         )
 
     def _encode_text(
-        self, request: Request, max_tokens: int, truncation: Truncation | None, framed: bool | None
+        self,
+        request: Request,
+        max_tokens: int,
+        truncation: Truncation | None,
+        add_special: bool | None,
     ) -> list[int]:
         text, encoder = str(request.prompt), self._encoder
-        frame = list if framed is False else encoder.framed
+        add_tokens = list if add_special is False else encoder.with_special_tokens
         if truncation is None:
             self._refuse_if_huge(text, max_tokens, "prompt")
-            return frame(encoder.encode(text))
+            return add_tokens(encoder.encode(text))
         inner = truncation
         if request.truncation_side is None:  # the begin token stays, as in vLLM
-            inner = replace(truncation, num_tokens=max(truncation.num_tokens - len(frame([])), 0))
-        return truncation.cut(frame(inner.encode(text, encoder.encode, encoder)))
+            inner = replace(
+                truncation, num_tokens=max(truncation.num_tokens - len(add_tokens([])), 0)
+            )
+        return truncation.cut(add_tokens(inner.encode(text, encoder.encode, encoder)))
 
     def _encode_gap(
         self, request: Request, max_tokens: int, truncation: Truncation | None
@@ -227,15 +233,15 @@ class Codec:
             self._refuse_if_huge(chat.text, max_tokens, "messages")
         planner = self._chat_format_for(request).planner
         plan = planner.plan(request, chat.text, runs_lark=runs_lark)
-        hidden = {
-            name: map_strings(getattr(request, name), self._encoder.hide) for name in _CHAT_FIELDS
+        escaped = {
+            name: map_strings(getattr(request, name), self._encoder.escape) for name in _CHAT_FIELDS
         }
         encode = self._encoder.encode
-        if any(hidden[name] != map_strings(getattr(request, name), str) for name in _CHAT_FIELDS):
+        if any(escaped[name] != map_strings(getattr(request, name), str) for name in _CHAT_FIELDS):
             if isinstance(request.tool_choice, NamedTool):
-                hidden["tool_choice"] = NamedTool(self._encoder.hide(request.tool_choice.name))
-            chat = self.render(replace(request, allowed_tools=None, **hidden))
-            encode = self._encoder.encode_hidden
+                escaped["tool_choice"] = NamedTool(self._encoder.escape(request.tool_choice.name))
+            chat = self.render(replace(request, allowed_tools=None, **escaped))
+            encode = self._encoder.encode_escaped
         if plan.reply_spec.response_template:
             plan = replace(plan, reply_spec=replace(plan.reply_spec, prompt_text=chat.text))
         plan = replace(plan, ignored=[*chat.ignored, *plan.ignored])
@@ -255,13 +261,13 @@ class Codec:
         """Return the ids that transformers' processor gives, and the images that remain in them."""
         text, begin = with_markup(text, images), self._tokenizer.bos_token
         # Unlike a tokenizer, a processor adds special tokens unless the template wrote the first.
-        frame = list if begin and text.startswith(begin) else self._encoder.framed
+        add_tokens = list if begin and text.startswith(begin) else self._encoder.with_special_tokens
         if truncation is None:
-            return frame(encode(text)), images
+            return add_tokens(encode(text)), images
         margin = max(len(self._encoder.encode(image.markup)) for image in images) + 2
         wider = replace(truncation, num_tokens=truncation.num_tokens + margin)
         return cut_between_images(
-            frame(wider.encode(text, encode, self._encoder)),
+            add_tokens(wider.encode(text, encode, self._encoder)),
             images,
             truncation.num_tokens,
             keeps_end=truncation.keeps_end,

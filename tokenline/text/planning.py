@@ -31,7 +31,7 @@ class ReplyPlan:
 
 
 class ReplyPlanner:
-    """Knows how one model, under one template, writes its reasoning and its calls."""
+    """Makes a `ReplyPlan` for each chat, from how the model writes its reasoning and its calls."""
 
     def __init__(
         self,
@@ -55,13 +55,13 @@ class ReplyPlanner:
         )
 
     def plan(self, request: Request, prompt_text: str, *, runs_lark: bool) -> ReplyPlan:
-        """Unless the runner `runs_lark`, an enforced reply can only be one JSON value."""
+        """Plan a reply. Unless the runner `runs_lark`, a grammar can allow only one JSON value."""
         tools = callable_tools(request)
         must_call = request.tool_choice not in ("auto", "none")
         answer = None if must_call else answer_constraint(request)
         has_no_text = must_call or answer is not None
         is_strict = any(function.get("strict") for _, function in tools.values())
-        # We have no grammar for a declared format, and in any other the model would hardly call.
+        # We have no grammar for a response template, and the model hardly calls in other formats.
         can_be_strict = runs_lark and self._response_template is None
         is_narrowed = 0 < len(tools) < len(request.tools)
         is_enforced = has_no_text or is_narrowed or (is_strict and can_be_strict)
@@ -78,8 +78,8 @@ class ReplyPlanner:
             is_verbatim=answer is not None,
         )
         if not is_enforced:
-            declared = self._response_template
-            spec = replace(spec, call_format=self._format, response_template=declared)
+            response_template = self._response_template
+            spec = replace(spec, call_format=self._format, response_template=response_template)
             return ReplyPlan(spec, None, suffix, ["tools.function.strict"] if is_strict else ())
         needs_header = self._format is HARMONY and runs_lark and not spec.is_continued
         if not (tools or spec.think_tag or needs_header) or (pattern and not runs_lark):
@@ -107,7 +107,7 @@ class ReplyPlanner:
         return ReplyPlan(spec, whole, suffix, after_reasoning=rest)
 
     def closings(self, spec: ReplySpec) -> tuple[str, str] | None:
-        """The text that closes reasoning, and the one that leaves no way back into it."""
+        """Return the text that closes reasoning, and one that also leaves no way back into it."""
         if spec.call_format is HARMONY:
             closing = harmony.END + harmony.NEXT_MESSAGE
             to_answer = closing if spec.is_enforced else closing + harmony.ANSWER_HEADER
@@ -122,7 +122,7 @@ class ReplyPlanner:
     def _reasoning(
         self, request: Request, prompt_text: str, skips_reasoning: bool, is_enforced: bool
     ) -> tuple[ReplySpec, str]:
-        """Whether the reply may reason, and the prompt's suffix."""
+        """Return a spec that says whether the reply may reason, and a suffix for the prompt."""
         is_continued = bool(request.chat_template_kwargs.get("continue_final_message"))
         is_thinking, suffix = self._is_thinking(request, prompt_text), ""
         if skips_reasoning and is_thinking and not is_continued:
@@ -146,19 +146,22 @@ class ReplyPlanner:
         return turn.rfind(tag) > turn.rfind(self._think_closer)
 
     def _rules_out_reasoning(self, prompt_text: str) -> bool:
-        """Many models that never reason have the tokens for it, so the template decides."""
+        """Return whether the template has no reasoning, or has closed it. Tokens prove nothing."""
         return not self._template_thinks or prompt_text.rstrip().endswith(self._think_closer)
 
 
 def reasoning_budget(request: Request) -> int | None:
-    """Off is a budget of none at all, since not every model or template obeys a switch."""
+    """Return the most tokens of reasoning. Off is 0, since not every model obeys a switch."""
     if request.wants_reasoning is False and not _is_switched_on(request):
         return 0
     return request.reasoning_budget
 
 
 def _skips_reasoning(request: Request, is_answer_alone: bool) -> bool:
-    """A caller who only wants JSON has set `max_tokens` for that, unless they ask for reasoning."""
+    """Return whether the reply should not reason.
+
+    A caller who wants only JSON has set `max_tokens` for that, so by default it gets no reasoning.
+    """
     if _is_switched_on(request):
         return False
     return is_answer_alone if request.wants_reasoning is None else not request.wants_reasoning

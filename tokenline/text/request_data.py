@@ -8,13 +8,15 @@ from tokenline.errors import BadRequestError
 _MAX_DEPTH = 128
 
 
-def mapped(value: Any, change: Callable[[str], str]) -> Any:
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     """Return JSON data with `change` applied to each string, keys included."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):
-        return {mapped(key, change): mapped(item, change) for key, item in value.items()}
-    return [mapped(item, change) for item in value] if isinstance(value, list | tuple) else value
+        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
+    return (
+        [map_strings(item, change) for item in value] if isinstance(value, list | tuple) else value
+    )
 
 
 def check_data(value: Any, param: str, depth: int = 0) -> None:

@@ -39,7 +39,7 @@ def change_context(exchange: Exchange, **conditions: str | None) -> "ChangeConte
     return context
 
 
-async def _checked_terms(
+async def _checked_change(
     name: str,
     exchange: CurrentExchange,
     if_match: Annotated[str | None, Header(description="The ETag, version or digest.")] = None,
@@ -49,11 +49,11 @@ async def _checked_terms(
     return change_context(exchange, if_match=if_match, if_none_match=if_none_match)
 
 
-CheckedTerms = Annotated[Any, Depends(_checked_terms)]
+CheckedChange = Annotated[Any, Depends(_checked_change)]
 
 
 def check_new_name(exchange: Exchange, name: str) -> None:
-    if name in exchange.engine.settings.model_names:
+    if exchange.engine.catalog.named(name):
         raise BadRequestError(f"{shown(name)} is the name of the base model", param="name")
 
 
@@ -89,7 +89,7 @@ async def list_versions(name: str, exchange: CurrentExchange, response: Response
     ),
 )
 async def put_traffic(
-    name: str, context: CheckedTerms, exchange: CurrentExchange, response: Response
+    name: str, context: CheckedChange, exchange: CurrentExchange, response: Response
 ) -> VersionList:
     """Split, promote or roll back. Requests with the same `user` stay on one version."""
     body = await exchange.validate(TrafficBody)
@@ -108,7 +108,7 @@ async def put_traffic(
 )
 async def put_adapter(
     name: str,
-    context: CheckedTerms,
+    context: CheckedChange,
     exchange: CurrentExchange,
     http: HttpRequest,
     response: Response,
@@ -131,7 +131,7 @@ async def put_adapter(
 
 
 @router.delete("/{name:path}", status_code=204)
-async def delete_adapter(name: str, context: CheckedTerms, exchange: CurrentExchange) -> None:
+async def delete_adapter(name: str, context: CheckedChange, exchange: CurrentExchange) -> None:
     """Remove a name and its versions. Running requests finish on the weights that they have."""
     await exchange.engine.adapters.remove(name, context)
 

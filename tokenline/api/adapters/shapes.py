@@ -24,6 +24,8 @@ ETag = Annotated[str | None, Field(description="For If-Match. Each change gives 
 
 
 class AdapterBody(Body):
+    """A new version of an adapter, given by where its files are."""
+
     model_config = ConfigDict(str_strip_whitespace=True)
 
     source: Source
@@ -47,7 +49,7 @@ class TrafficBody(Body):
 
 
 class AdapterEntry(BaseModel):
-    """In a listing, it describes the version with the most traffic; after a push, the new one."""
+    """An adapter, described by its version with the most traffic, or after a push the new one."""
 
     model_config = ConfigDict(from_attributes=True)
 
@@ -63,10 +65,14 @@ class AdapterEntry(BaseModel):
 
 
 class AdapterList(BaseModel):
+    """The adapters that a key may name."""
+
     data: list[AdapterEntry]
 
 
 class VersionEntry(BaseModel):
+    """One version of an adapter."""
+
     version: int
     digest: str
     rank: int
@@ -76,6 +82,8 @@ class VersionEntry(BaseModel):
 
 
 class VersionList(BaseModel):
+    """An adapter's versions, and how its traffic is split between them."""
+
     data: list[VersionEntry]
     rollback_version: int | None = Field(description="Where a rollback would send all traffic.")
     etag: ETag

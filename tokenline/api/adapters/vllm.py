@@ -15,6 +15,8 @@ router = APIRouter(prefix="/v1", tags=["adapters"], route_class=ParsedRoute)
 
 
 class LoadBody(Body):
+    """vLLM's request to load an adapter under a name."""
+
     is_strict = False
     accepted = ("is_3d_lora_weight",)  # the tensors' own shapes tell
 
@@ -24,6 +26,8 @@ class LoadBody(Body):
 
 
 class UnloadBody(Body):
+    """vLLM's request to remove an adapter."""
+
     is_strict = False
     accepted = ("lora_int_id", "lora_path")
 

@@ -11,15 +11,17 @@ from tokenline.api.anthropic.signature import omitted_reasoning
 from tokenline.api.body import Body
 from tokenline.api.turns import assistant_message, past_call
 from tokenline.errors import UnsupportedError, shown
-from tokenline.request import ImageUrl, Message, joined_content
-from tokenline.request import Part as ContentPart
+from tokenline.request import ImageUrl, Message, Part, joined_content
 
 # Claude Code opens its instructions with this line, and some versions change it on each request.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
-class Part(Body):
-    """An object whose `content` or `system` may be a string, which stands for one text block."""
+class Cacheable(Body):
+    """An object that may carry `cache_control`.
+
+    Its `content` or `system` may be a string, which stands for one text block.
+    """
 
     accepted: ClassVar[Collection[str]] = ("cache_control",)  # every prefix is cached anyway
 
@@ -46,8 +48,14 @@ def blocks_of(*kinds: str) -> BeforeValidator:
     return BeforeValidator(validate)
 
 
-class Text(Part):
-    accepted = (*Part.accepted, "citations", "parsed_output")  # the SDK sends back what it parsed
+class Text(Cacheable):
+    """A block of plain text."""
+
+    accepted = (
+        *Cacheable.accepted,
+        "citations",
+        "parsed_output",
+    )  # the SDK sends back what it parsed
 
     type: Literal["text"]
     text: str
@@ -56,7 +64,9 @@ class Text(Part):
 Texts = Annotated[list[Text], Field(fail_fast=True), blocks_of("text")]
 
 
-class DocumentSource(Part):
+class DocumentSource(Cacheable):
+    """A document's body, as one string or as text blocks."""
+
     accepted = ("media_type",)
 
     type: Literal["text", "content"]
@@ -64,7 +74,9 @@ class DocumentSource(Part):
     content: Texts = []
 
 
-class Document(Part):
+class Document(Cacheable):
+    """A text document. The model reads its title, its context and its body."""
+
     type: Literal["document"]
     source: DocumentSource
     title: str = ""
@@ -76,7 +88,9 @@ class Document(Part):
         return "\n".join(filter(None, [self.title, self.context, body]))
 
 
-class SearchResult(Part):
+class SearchResult(Cacheable):
+    """A passage that the client found. The model reads its title, source and text."""
+
     type: Literal["search_result"]
     source: str
     title: str
@@ -87,14 +101,14 @@ class SearchResult(Part):
         return "\n".join([self.title, self.source, _text_of(self.content)])
 
 
-class ToolReference(Part):
+class ToolReference(Cacheable):
     """What a search for tools found. The model has been shown every tool, so a name is enough."""
 
     type: Literal["tool_reference"]
     text: str = Field(alias="tool_name")
 
 
-class ImageSource(Part):
+class ImageSource(Cacheable):
     """An image's file, as base64 or by its URL. The file's own bytes say what format it has."""
 
     accepted = ("media_type", "file_id")  # with only an id, the engine says what is lacking
@@ -104,7 +118,7 @@ class ImageSource(Part):
     url: str = ""
 
 
-class Image(Part):
+class Image(Cacheable):
     """An image from the user, or in a tool's result."""
 
     type: Literal["image"]
@@ -120,7 +134,9 @@ Readable = Text | Document | SearchResult | ToolReference
 _READABLE = ("text", "document", "search_result", "tool_reference")
 
 
-class ToolResult(Part):
+class ToolResult(Cacheable):
+    """What a tool returned for an earlier call."""
+
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[
@@ -139,8 +155,10 @@ class ToolResult(Part):
         return {"role": "tool", "content": joined_content(parts), "tool_call_id": self.tool_use_id}
 
 
-class ToolUse(Part):
-    accepted = (*Part.accepted, "caller")
+class ToolUse(Cacheable):
+    """A call that the assistant made in an earlier turn."""
+
+    accepted = (*Cacheable.accepted, "caller")
 
     type: Literal["tool_use"]
     id: str
@@ -148,7 +166,7 @@ class ToolUse(Part):
     input: dict[str, Any] = {}
 
 
-class Thinking(Part):
+class Thinking(Cacheable):
     """The `data` of a redacted block is for another server to read, and is named as ignored."""
 
     type: Literal["thinking", "redacted_thinking"]
@@ -164,7 +182,7 @@ _BLOCKS_BY_ROLE = {
 }
 
 
-class Turn(Part):
+class Turn(Cacheable):
     """One entry of `messages`."""
 
     role: Literal["user", "assistant", "system"]
@@ -183,7 +201,10 @@ class Turn(Part):
 
 
 def chat_messages(system: Sequence[Text], turns: Sequence[Turn]) -> list[Message]:
-    """Neighbouring turns of one role count as one, as they do for Anthropic."""
+    """Return the chat in OpenAI's shape.
+
+    Neighbouring turns of one role count as one, as they do for Anthropic.
+    """
     messages = _instructions(system)
     for role, run in groupby(enumerate(turns), key=lambda numbered: numbered[1].role):
         by_path = {
@@ -225,7 +246,7 @@ def _reply(blocks: Sequence[Block]) -> Message:
     return assistant_message(text, reasoning, calls)
 
 
-def _parts_of(blocks_with_paths: Iterable[tuple[str, Block]]) -> list[ContentPart]:
+def _parts_of(blocks_with_paths: Iterable[tuple[str, Block]]) -> list[Part]:
     return [
         ImageUrl(block.url, f"{path}.source") if isinstance(block, Image) else block.text
         for path, block in blocks_with_paths

@@ -18,7 +18,10 @@ _TYPES = {
 
 
 def speaks_anthropic(scope: Scope) -> bool:
-    """OpenAI's API has `/v1/models` too. There, a header of Anthropic's clients decides."""
+    """Whether a request is to be answered in Anthropic's shapes.
+
+    OpenAI's API has `/v1/models` too. There, a header of Anthropic's clients decides.
+    """
     path: str = scope["path"]
     if path.startswith("/v1/models"):
         return "anthropic-version" in Headers(scope=scope)
@@ -26,7 +29,7 @@ def speaks_anthropic(scope: Scope) -> bool:
 
 
 def error_body(error: TokenlineError) -> dict[str, Any]:
-    """With our `param` and `code` as well, which Anthropic's clients pass over."""
+    """Return an error in Anthropic's shape, with our `param` and `code` added."""
     kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
     message = error.message
     if isinstance(error, ContextLengthError):

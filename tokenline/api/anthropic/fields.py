@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from tokenline.api.anthropic.content import Part, Texts, Turn, chat_messages
+from tokenline.api.anthropic.content import Cacheable, Texts, Turn, chat_messages
 from tokenline.api.body import Body
 from tokenline.api.dialect import DialectSampling
 from tokenline.api.fields.chat import FunctionName
@@ -19,11 +19,11 @@ from tokenline.settings import Settings
 _HELLO: Any = [{"role": "user", "content": "Hello!"}]
 
 
-class Tool(Part):
+class Tool(Cacheable):
     """A function, or with a `type` of its own one of Anthropic's tools, which is left out."""
 
     # A deferred tool is shown from the start, so the prompt's prefix stays the same.
-    accepted = (*Part.accepted, "defer_loading", "eager_input_streaming")
+    accepted = (*Cacheable.accepted, "defer_loading", "eager_input_streaming")
 
     type: str = "custom"
     name: FunctionName | None = None
@@ -56,6 +56,8 @@ class Tool(Part):
 
 
 class ToolChoice(Body):
+    """Whether the model may, must or must not call a tool."""
+
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -75,6 +77,8 @@ class ToolChoice(Body):
 
 
 class ThinkingConfig(Body):
+    """Whether the model reasons, for how long, and whether the reply shows it."""
+
     type: Literal["enabled", "disabled", "adaptive", "between_tools"]
     budget_tokens: int | None = Field(None, ge=0, description="Then the block is closed.")
     display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
@@ -87,24 +91,30 @@ class ThinkingConfig(Body):
 
 
 class OutputFormat(Body):
+    """The JSON schema that the answer must follow."""
+
     type: Literal["json_schema"]
     schema_: dict[str, Any] = Field(alias="schema")
 
 
 class OutputConfig(Body):
+    """The effort of reasoning, and the format of the answer."""
+
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     format: OutputFormat | None = None
 
 
 class Metadata(Body):
+    """Who the request is for."""
+
     user_id: str | None = Field(None, description="A user stays on one version of an adapter.")
 
 
-class TokenCountBody(DialectSampling, Part):
+class TokenCountBody(DialectSampling, Cacheable):
     """All of a request for a message, but with no need for `max_tokens`."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"messages": _HELLO}]})
-    accepted = (*Part.accepted, "service_tier", "speed", "inference_geo")
+    accepted = (*Cacheable.accepted, "service_tier", "speed", "inference_geo")
 
     model: str | None = Field(None, description="The base model, by default, or an adapter.")
     system: Texts = []
@@ -120,7 +130,7 @@ class TokenCountBody(DialectSampling, Part):
     chat_template_kwargs: dict[str, Any] = {}
     n: Literal[1] = 1
 
-    def left_out_tools(self) -> list[str]:
+    def ignored_tools(self) -> list[str]:
         tools = enumerate(self.tools)
         return [f"tools[{i}].{tool.type}" for i, tool in tools if not tool.is_function]
 
@@ -154,6 +164,8 @@ class TokenCountBody(DialectSampling, Part):
 
 
 class MessageBody(TokenCountBody):
+    """A request for the assistant's next message."""
+
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"messages": _HELLO, "max_tokens": 32}]}
     )

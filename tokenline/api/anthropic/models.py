@@ -31,12 +31,12 @@ def model_info(name: str, created: int, context: int) -> dict[str, Any]:
 
 def page(models: Sequence[dict[str, Any]], paging: Paging) -> dict[str, Any]:
     names = [model["id"] for model in models]
-    start = 0 if paging.after_id is None else _place(names, paging.after_id, "after_id") + 1
+    start = 0 if paging.after_id is None else _index_of(names, paging.after_id, "after_id") + 1
     if paging.before_id is None:
         rest = models[start:]
         data = rest[: paging.limit]
     else:
-        rest = models[start : _place(names, paging.before_id, "before_id")]
+        rest = models[start : _index_of(names, paging.before_id, "before_id")]
         data = rest[-paging.limit :]
     return {
         "data": data,
@@ -46,7 +46,7 @@ def page(models: Sequence[dict[str, Any]], paging: Paging) -> dict[str, Any]:
     }
 
 
-def _place(names: list[str], name: str, param: str) -> int:
+def _index_of(names: list[str], name: str, param: str) -> int:
     if name not in names:
         raise BadRequestError(f"{param}: {shown(name)} is not in the list", param=param)
     return names.index(name)

@@ -8,10 +8,9 @@ from typing import Any, Literal
 from pydantic_core import from_json
 
 from tokenline.api.anthropic.signature import signature
-from tokenline.api.replies import dump
+from tokenline.api.replies import Json, dump
 from tokenline.events import Delta, Event, Start, ToolCallDelta, Usage
 
-Json = dict[str, Any]
 Kind = Literal["thinking", "text", "tool_use"]
 
 PING = {"type": "ping"}
@@ -43,7 +42,7 @@ class _Block:
 
 
 class MessageWriter:
-    """Is given one reply's events in turn. Blocks keep the order in which the model wrote them."""
+    """Builds one message from the engine's events, with its blocks in the order written."""
 
     def __init__(self, *, omits_thinking: bool) -> None:
         self.size_bytes = 0  # of the content so far

@@ -7,10 +7,10 @@ from fastapi import APIRouter, Response
 
 from tokenline.api.anthropic.errors import error_body
 from tokenline.api.anthropic.fields import MessageBody, TokenCountBody
-from tokenline.api.anthropic.reply import PING, Json, MessageWriter
+from tokenline.api.anthropic.reply import PING, MessageWriter
 from tokenline.api.dialect import SSE, SSE_OR_JSON, adapter_named, model_codec, model_events
 from tokenline.api.exchange import CurrentExchange, Exchange, ParsedRoute
-from tokenline.api.replies import dump, json_reply
+from tokenline.api.replies import Json, dump, json_reply
 from tokenline.api.streaming import Chunks, Framing, StreamedReply
 from tokenline.api.tokenize import prompt_ids
 from tokenline.events import Event
@@ -47,7 +47,7 @@ async def _request(body: TokenCountBody, exchange: Exchange) -> Request:
     engine = exchange.engine
     adapter = adapter_named(body.model, engine)
     request = await exchange.run(lambda: body.to_request(adapter, engine.settings))
-    exchange.ignore(*body.left_out_tools())
+    exchange.ignore(*body.ignored_tools())
     # Each result has become a message, and some templates compare each with all the others.
     exchange.size_bytes = max(exchange.size_bytes, len(request.messages or ()) ** 2)
     return request

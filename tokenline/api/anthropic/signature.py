@@ -7,12 +7,15 @@ _PREFIX = "tokenline.1."  # the format's version
 
 
 def signature(omitted: str = "") -> str:
-    """Never empty, as some clients drop an unsigned block from the history."""
+    """Make a signature that carries the omitted reasoning.
+
+    Never empty, as some clients drop an unsigned block from the history.
+    """
     return _PREFIX + base64.b64encode(omitted.encode()).decode()
 
 
 def omitted_reasoning(signature: str) -> str:
-    """Nothing, if another server signed the block."""
+    """Return the reasoning in a signature, or nothing if another server signed the block."""
     if signature.startswith(_PREFIX):
         with contextlib.suppress(ValueError):
             return base64.b64decode(signature.removeprefix(_PREFIX)).decode()

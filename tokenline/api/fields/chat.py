@@ -16,16 +16,22 @@ FunctionName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
 
 
 class TextPart(Body):
+    """A piece of a message's text."""
+
     type: Literal["text"]
     text: str
 
 
 class RefusalPart(Body):
+    """A refusal in an earlier reply. The model reads it as text."""
+
     type: Literal["refusal"]
     text: str = Field(alias="refusal")
 
 
 class ImageSource(Body):
+    """Where an image's file is."""
+
     accepted = ("detail",)  # the model's processor alone chooses the resolution
 
     url: str = Field(min_length=1, description="A data URL, or an address on a listed host.")
@@ -42,10 +48,12 @@ class ImagePart(Body):
         return self.image_url if isinstance(self.image_url, str) else self.image_url.url
 
 
-Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
+ContentPart = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
 
 
 class CalledFunction(Body):
+    """The name and the arguments of an earlier call."""
+
     name: str
     arguments: Annotated[str | dict[str, Any], expecting("a JSON object, or one as a string")] = {}
     parsed_arguments: Any = None  # the OpenAI SDK sends back what it added itself
@@ -68,6 +76,8 @@ class CalledFunction(Body):
 
 
 class ToolCall(Body):
+    """A call that the assistant made in an earlier turn."""
+
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
@@ -81,7 +91,7 @@ class ChatMessage(Body):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        str | Annotated[list[Part], Field(fail_fast=True)] | None,
+        str | Annotated[list[ContentPart], Field(fail_fast=True)] | None,
         expecting(
             'a string, or a list of parts like {"type": "text", "text": ...} and '
             '{"type": "image_url", "image_url": {"url": ...}}'
@@ -106,7 +116,7 @@ class ChatMessage(Body):
             raise ValueError(f"a message from the {self.role} cannot hold an image")
         return self
 
-    def normalised(self, index: int) -> Message:
+    def to_message(self, index: int) -> Message:
         """Return the message as a `Request` holds it. `index` is its place in `messages`."""
         content: object = self.content
         if isinstance(self.content, list):
@@ -137,6 +147,8 @@ Messages = Annotated[list[ChatMessage], Field(fail_fast=True), Field(min_length=
 
 
 class Function(Body):
+    """A function that the model may call, with a JSON schema of its parameters."""
+
     no_ops = {"defer_loading": [False]}
 
     name: FunctionName
@@ -146,6 +158,8 @@ class Function(Body):
 
 
 class Tool(Body):
+    """One entry of `tools`."""
+
     no_ops = Function.no_ops
 
     type: Literal["function"] = "function"
@@ -153,15 +167,21 @@ class Tool(Body):
 
 
 class ChosenFunction(Body):
+    """A function, by its name in `tools`."""
+
     name: str
 
 
 class ChosenTool(Body):
+    """`tool_choice` when it names one tool, or an entry of `allowed_tools`."""
+
     type: Literal["function"] = "function"
     function: ChosenFunction
 
 
 class AllowedTools(Body):
+    """The tools that may be called, and whether one of them must be."""
+
     mode: Literal["auto", "required"] = "auto"
     tools: Annotated[list[ChosenTool], Field(fail_fast=True)]
 
@@ -190,7 +210,7 @@ class ChatFields(FormatFields, ReasoningFields):
     def chat_fields(self, messages: list[ChatMessage] | None) -> dict[str, Any]:
         """These fields and the messages, as arguments for `build_request`."""
         return {
-            "messages": messages and [m.normalised(i) for i, m in enumerate(messages)],
+            "messages": messages and [m.to_message(i) for i, m in enumerate(messages)],
             "chat_template_kwargs": self.chat_template_kwargs,
             "tools": [tool.model_dump(exclude_none=True) for tool in self.tools],
             "parallel_tool_calls": self.parallel_tool_calls,

@@ -70,7 +70,10 @@ class StructuredFields(Body):
     guided_json: Schema | None = Field(None, description=_OLDER)
 
     def structured_fields(self, other_param: str | None = None) -> dict[str, Any]:
-        """As arguments for `build_request`. `other_param` names a constraint that is set too."""
+        """Return these fields as arguments for `build_request`.
+
+        `other_param` names a constraint that is set too.
+        """
         given = self.structured_outputs
         found: dict[str, dict[str, Any]] = {}
         sources: list[tuple[Literal["choice", "regex", "grammar", "json"], Any, Any]] = [
@@ -95,6 +98,8 @@ class StructuredFields(Body):
 
 
 class JsonSchema(Body):
+    """The schema that the answer must follow. With `strict`, all of it must be enforceable."""
+
     name: str | None = None
     description: str | None = None
     schema_: dict[str, Any] = Field(alias="schema")
@@ -102,6 +107,8 @@ class JsonSchema(Body):
 
 
 class ResponseFormat(Body):
+    """Whether the answer is free text, any JSON object, or JSON that follows a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -118,7 +125,7 @@ class FormatFields(StructuredFields):
     response_format: ResponseFormat = ResponseFormat(type="text")
 
     def format_fields(self) -> dict[str, Any]:
-        """As arguments for `build_request`."""
+        """Return these fields as arguments for `build_request`."""
         if self.response_format.type == "text":
             return self.structured_fields()
         self.structured_fields("response_format")

@@ -62,7 +62,7 @@ class ReasoningFields(BudgetFields):
     include_reasoning: bool = Field(True, description="If false, the reasoning is not sent.")
 
     def reasoning_fields(self) -> dict[str, Any]:
-        """As arguments for `build_request`."""
+        """Return these fields as arguments for `build_request`."""
         reasoning, thinking = self.reasoning, self.thinking
         is_on = thinking.type != "disabled" if isinstance(thinking, Thinking) else thinking
         budget = thinking.budget_tokens if isinstance(thinking, Thinking) else None

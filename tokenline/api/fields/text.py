@@ -30,7 +30,7 @@ class TextFields(Body):
         return count
 
     def text_fields(self) -> dict[str, Any]:
-        """As arguments for `build_request`."""
+        """Return these fields as arguments for `build_request`."""
         return {
             "truncate_prompt_tokens": self.truncate_prompt_tokens,
             "truncation_side": self.truncation_side,

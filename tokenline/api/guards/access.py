@@ -24,14 +24,17 @@ def is_listed_origin(headers: Headers, settings: Settings) -> bool:
 
 
 def check_origin(headers: Headers, settings: Settings) -> None:
-    """Any body is read as JSON, so a browser would post here from any page without asking."""
+    """Refuse a request from another site's page, unless that site is listed.
+
+    Any body is read as JSON, so a browser would post here from any page without asking.
+    """
     origin = headers.get("origin")
     if origin is None or is_listed_origin(headers, settings):
         return
     hosts = [headers.get("host", ""), *headers.get("x-forwarded-host", "").split(",")]
     scheme = origin.partition("://")[0]
-    place = _host_and_port(origin)
-    if place is None or all(place != _host_and_port(f"{scheme}://{h.strip()}") for h in hosts):
+    address = _host_and_port(origin)
+    if address is None or all(address != _host_and_port(f"{scheme}://{h.strip()}") for h in hosts):
         raise ForbiddenError(
             f"pages from {shown(origin)} may not call this service (TOKENLINE_ALLOWED_ORIGINS)",
             code="origin_not_allowed",
@@ -45,7 +48,7 @@ def is_open(path: str) -> bool:
 def check_key(
     method: str, path: str, headers: Headers, settings: Settings, keys: KeysFile | None
 ) -> Caller:
-    """Who calls. Which adapters a tenant may change is left to the routes, which know the name."""
+    """Return the caller, or refuse. The routes check which adapters a tenant may change."""
     caller = _identify(headers, settings, keys)
     if is_open(path):
         return caller or (STRANGER if keys else ANYONE)

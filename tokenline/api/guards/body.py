@@ -40,15 +40,19 @@ class Inbox:
         return await self._messages.get()
 
     async def fill_until_hangup(self, receive: Receive) -> None:
-        """An archive is read only as fast as the route takes it."""
+        """Pass an archive's chunks on, and return when the client hangs up.
+
+        An archive is read only as fast as the route takes it.
+        """
         while (message := await receive())["type"] != "http.disconnect":
             if self.is_archive:
                 await self._messages.put(message)
 
 
 class BodyReader:
-    """A body counts from its first byte until its reply ends, as what was made of it lives on.
+    """Reads each request's body, and holds all open bodies to one budget of bytes.
 
+    A body counts from its first byte until its reply ends, as what was made of it lives on.
     When the budget is full, the largest unfinished upload is dropped. So uploads that stall
     cannot keep a smaller one out.
     """

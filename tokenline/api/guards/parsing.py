@@ -15,7 +15,7 @@ _DEPTH_STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
 def parse_json(content: bytes | bytearray, settings: Settings) -> dict[str, Any]:
-    """A blank body is an empty object."""
+    """Parse a body within the limits of the settings. A blank body is an empty object."""
     if not content or content.isspace():
         return {}
     try:

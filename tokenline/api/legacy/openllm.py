@@ -33,6 +33,7 @@ from tokenline.layout import choose_backend
 from tokenline.request import Request
 
 ADVISED_TIMEOUT_SECONDS = 3600  # the metadata must name one; the service cuts no reply short
+_JSON_BYTES_PER_ID = 6
 
 router = APIRouter(tags=["OpenLLM"], route_class=ParsedRoute)
 
@@ -66,7 +67,7 @@ class LlmConfig(DialectSampling):
 
 
 def _flatten(config: Any) -> Any:
-    """OpenLLM also took its options grouped as it prints them."""
+    """Move options out of the two groups in which OpenLLM prints them, and also accepts them."""
     for group in ("generation_config", "sampling_config"):
         if isinstance(config, dict) and isinstance(config.get(group), dict):
             config = {k: v for k, v in config.items() if k != group} | config[group]
@@ -74,6 +75,8 @@ def _flatten(config: Any) -> Any:
 
 
 class GenerationBody(DialectBody):
+    """A prompt to continue, with its options in `llm_config`."""
+
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [{"prompt": "Once upon a time", "llm_config": {"max_new_tokens": 16}}]
@@ -112,6 +115,8 @@ class GenerationBody(DialectBody):
 
 
 class MessagesBody(DialectBody):
+    """Messages to render with the chat template."""
+
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}]}]}
     )
@@ -126,7 +131,7 @@ async def generate(body: GenerationBody, exchange: CurrentExchange) -> Response:
     """Continue a prompt."""
     request = await exchange.run(body.to_request)
     whole = await collect(exchange.events(request, is_whole=True))
-    outputs = _Outputs(body, whole.start)
+    outputs = _OutputRenderer(body, whole.start)
     return await json_reply(
         outputs.size_bytes(whole.choices), lambda: outputs.render(whole.choices)
     )
@@ -165,7 +170,7 @@ async def render_messages(body: MessagesBody, exchange: CurrentExchange) -> Resp
 
     def to_request() -> Request:
         return Request(
-            messages=[message.normalised(i) for i, message in enumerate(body.messages)],
+            messages=[message.to_message(i) for i, message in enumerate(body.messages)],
             chat_template_kwargs={"add_generation_prompt": body.add_generation_prompt},
         )
 
@@ -180,7 +185,7 @@ async def _chunks(
     async with aclosing(events):
         async for event in events:
             if isinstance(event, Start):
-                outputs = _Outputs(body, event)
+                outputs = _OutputRenderer(body, event)
                 yield ""
             elif not isinstance(event, Delta):
                 yield SSE_DONE
@@ -192,17 +197,18 @@ async def _chunks(
                 raise GoneError("the request was cancelled")
 
 
-class _Outputs:
+class _OutputRenderer:
     """Renders one request's deltas, and keeps the sums that run across them."""
 
     def __init__(self, body: GenerationBody, start: Start) -> None:
         self._body = body
         self._start = start
         self._num_open = body.llm_config.n
-        self._sums: dict[int, float] = defaultdict(float)
+        self._cumulative_logprobs: dict[int, float] = defaultdict(float)
 
     def size_bytes(self, deltas: Sequence[Delta]) -> int:
-        return len(self._body.prompt) + 6 * len(self._start.prompt_ids) + json_size(deltas)
+        prompt_bytes = len(self._body.prompt) + _JSON_BYTES_PER_ID * len(self._start.prompt_ids)
+        return prompt_bytes + json_size(deltas)
 
     def render(self, deltas: Sequence[Delta]) -> dict[str, Any]:
         self._num_open -= sum(delta.finish_reason is not None for delta in deltas)
@@ -218,12 +224,12 @@ class _Outputs:
 
     def _output(self, delta: Delta) -> dict[str, Any]:
         entries = delta.logprobs or ()
-        self._sums[delta.index] += sum(finite(entry.logprob) for entry in entries)
+        self._cumulative_logprobs[delta.index] += sum(finite(entry.logprob) for entry in entries)
         return {
             "index": delta.index,
             "text": delta.text,
             "token_ids": delta.token_ids,
-            "cumulative_logprob": self._sums[delta.index],
+            "cumulative_logprob": self._cumulative_logprobs[delta.index],
             "logprobs": map(_by_id, entries) if self._body.llm_config.logprobs else None,
             "finish_reason": finish_reason(delta),
         }

@@ -29,6 +29,8 @@ router = APIRouter(tags=["LlamaIndex"], route_class=ParsedRoute)
 
 
 class DemoBody(DialectSampling):
+    """A prompt to continue, with vLLM's sampling options beside it."""
+
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_tokens": 16}]}
     )
@@ -64,9 +66,11 @@ async def answer(exchange: Exchange, request: Request, *, stream: bool) -> Respo
 async def _snapshots(
     events: AsyncGenerator[Event, None], prompt: str, n: int
 ) -> AsyncGenerator[str, None]:
-    """As a snapshot repeats every choice, there is one per round of steps, not one per delta."""
+    """Yield all the text so far. It repeats every choice, so it goes out once a round of steps."""
     outputs: dict[int, str] = {}
-    num_open, num_unsent, size = n, 0, n * len(prompt)
+    num_open = n
+    num_unsent = 0
+    size_bytes = n * len(prompt)
 
     def snapshot() -> dict[str, list[str]]:
         return {"text": [prompt + outputs.get(i, "") for i in range(n)]}
@@ -77,9 +81,11 @@ async def _snapshots(
                 yield ""
                 continue
             outputs[event.index] = outputs.get(event.index, "") + event.text
-            num_open -= event.finish_reason is not None
-            num_unsent += bool(event.text)
-            size += len(event.text)
+            if event.finish_reason:
+                num_open -= 1
+            if event.text:
+                num_unsent += 1
+            size_bytes += len(event.text)
             if num_unsent >= num_open:
                 num_unsent = 0
-                yield await dump_rendered(size, snapshot) + END
+                yield await dump_rendered(size_bytes, snapshot) + END

@@ -8,7 +8,7 @@ import json
 from contextlib import aclosing
 from typing import NamedTuple
 
-from tokenline.api.kept import KeptStream
+from tokenline.api.replay import ReplayableStream
 from tokenline.api.streaming import Chunks
 from tokenline.callers import Caller
 from tokenline.errors import GoneError, NotFoundError, TokenlineError
@@ -18,7 +18,7 @@ from tokenline.settings import Settings
 class Resumable(NamedTuple):
     """A kept stream, and what the header of a reply that resumes it has to say."""
 
-    lines: KeptStream
+    lines: ReplayableStream
     adapter_digest: str | None
 
 
@@ -47,7 +47,7 @@ class ResumableStreams:
                     settings.resume_seconds, lambda: self._streams.pop(key).lines.close()
                 )
 
-        stream = KeptStream(
+        stream = ReplayableStream(
             first, lines, max_bytes=settings.resume_buffer_bytes, on_readers=expire_when_unread
         )
         self._streams[key] = Resumable(stream, start.get("adapter_digest"))
@@ -62,5 +62,8 @@ class ResumableStreams:
 
 
 def no_stream(message: str, caller: Caller) -> TokenlineError:
-    """A tenant gets 404 for another's stream. So it does for one that is gone, or it could tell."""
+    """Make the error for a stream that the caller cannot reach.
+
+    A tenant gets 404 for another's stream. So it does for one that is gone, or it could tell.
+    """
     return NotFoundError(message, code=GoneError.code) if caller.tenant else GoneError(message)

@@ -101,4 +101,6 @@ def _choice_fields(delta: Delta) -> dict[str, Any]:
 
 
 def _logprob(entry: TokenLogprob) -> dict[str, Any]:
-    return {"token_id": entry.token_id, "text": entry.text, "logprob": finite(entry.logprob)}
+    fields = {"token_id": entry.token_id, "text": entry.text, "logprob": finite(entry.logprob)}
+    is_part_of_a_character = entry.text.encode() != entry.piece
+    return fields | {"bytes": list(entry.piece)} if is_part_of_a_character else fields

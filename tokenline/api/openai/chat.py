@@ -16,8 +16,8 @@ from tokenline.api.exchange import CurrentExchange, ParsedRoute
 from tokenline.api.fields.chat import Messages
 from tokenline.api.fields.text import ID_BYTES
 from tokenline.api.openai import envelope, logprobs
-from tokenline.api.openai.envelope import Json, OpenAIFields
-from tokenline.api.replies import json_reply, json_size
+from tokenline.api.openai.envelope import OpenAIFields
+from tokenline.api.replies import Json, json_reply, json_size
 from tokenline.events import Completion, Delta, ToolCallDelta, collect
 from tokenline.request import Request
 
@@ -25,6 +25,8 @@ router = APIRouter(route_class=ParsedRoute)
 
 
 class ChatBody(OpenAIFields, TemplateFields):
+    """A request for the assistant's next message."""
+
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}]

@@ -17,9 +17,9 @@ from tokenline.api.fields.output_format import FormatFields
 from tokenline.api.fields.text import ID_BYTES
 from tokenline.api.legacy import vllm_demo
 from tokenline.api.openai import envelope, logprobs
-from tokenline.api.openai.envelope import Json, OpenAIFields
+from tokenline.api.openai.envelope import OpenAIFields
 from tokenline.api.openai.merge import merge
-from tokenline.api.replies import check_echo, json_reply, json_size
+from tokenline.api.replies import Json, check_echo, json_reply, json_size
 from tokenline.engine.offload import offload_unless_tiny
 from tokenline.errors import BadRequestError
 from tokenline.events import Delta, Event, Start, collect
@@ -30,6 +30,8 @@ router = APIRouter(route_class=ParsedRoute)
 
 
 class CompletionBody(OpenAIFields, FormatFields):
+    """A request to continue one prompt, or each of a list."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time"}]})
 
     prompt: Annotated[
@@ -124,12 +126,12 @@ class _Choices:
         events = merge(streams, body.n) if count > 1 else streams[0]
         return self._reading_prompts(events) if self._needs_texts else events
 
-    async def _run(self, place: int, request: Request) -> AsyncGenerator[Event, None]:
+    async def _run(self, prompt_index: int, request: Request) -> AsyncGenerator[Event, None]:
         is_whole = not self._body.stream
         async with aclosing(model_events(self._exchange, request, is_whole=is_whole)) as events:
             async for event in events:
                 if isinstance(event, Start):
-                    self._ids[place] = event.prompt_ids
+                    self._ids[prompt_index] = event.prompt_ids
                 yield event
 
     async def _reading_prompts(
@@ -145,9 +147,9 @@ class _Choices:
                 yield event
 
     def _read_texts(self) -> None:
-        for place, prompt in enumerate(self._prompts):
+        for prompt_index, prompt in enumerate(self._prompts):
             if self._body.truncate_prompt_tokens and not self._body.suffix:
-                prompt = list(self._ids[place])
+                prompt = list(self._ids[prompt_index])
             # A character that a prompt of ids only begins belongs to the reply.
             text = prompt if isinstance(prompt, str) else self._codec.decode(prompt, final=False)
             self._texts.append(text)
@@ -156,9 +158,9 @@ class _Choices:
     def size_bytes(self, delta: Delta) -> int:
         body, size = self._body, json_size([delta])
         if delta.index not in self._begun:
-            place = delta.index // body.n
-            size += len(self._texts[place]) if body.echo else 0
-            size += ID_BYTES * len(self._ids[place]) if body.return_token_ids else 0
+            prompt_index = delta.index // body.n
+            size += len(self._texts[prompt_index]) if body.echo else 0
+            size += ID_BYTES * len(self._ids[prompt_index]) if body.return_token_ids else 0
         return size
 
     def render(self, delta: Delta) -> Json:

@@ -11,13 +11,13 @@ from pydantic import Field, field_validator, model_validator
 from tokenline.api.body import Body
 from tokenline.api.dialect import SSE_DONE, DialectSampling, finish_reason, sse, sse_rendered
 from tokenline.api.fields.text import ID_BYTES, TextFields
-from tokenline.api.replies import dump, json_size
+from tokenline.api.replies import Json, dump, json_size
 from tokenline.events import Delta, Event, Start, Usage
-
-Json = dict[str, Any]
 
 
 class StreamOptions(Body):
+    """Where a stream reports its token counts."""
+
     accepted = ("include_obfuscation",)
 
     include_usage: bool = False

@@ -13,16 +13,17 @@ from tokenline.api.replies import finite
 from tokenline.events import TokenLogprob
 
 
-def for_chat(entries: Sequence[TokenLogprob]) -> dict[str, Any]:
-    def token(entry: TokenLogprob) -> dict[str, Any]:
-        return {
-            "token": spelling(entry.piece),
-            "logprob": finite(entry.logprob),
-            "bytes": [*entry.piece],
-        }
+def token_logprob(entry: TokenLogprob) -> dict[str, Any]:
+    """Return one token with its alternatives, as chats and Responses write it."""
 
-    content = (token(entry) | {"top_logprobs": [*map(token, entry.top)]} for entry in entries)
-    return {"content": content, "refusal": None}
+    def token(of: TokenLogprob) -> dict[str, Any]:
+        return {"token": spelling(of.piece), "logprob": finite(of.logprob), "bytes": [*of.piece]}
+
+    return token(entry) | {"top_logprobs": [*map(token, entry.top)]}
+
+
+def for_chat(entries: Sequence[TokenLogprob]) -> dict[str, Any]:
+    return {"content": map(token_logprob, entries), "refusal": None}
 
 
 def for_completion(
@@ -47,16 +48,19 @@ def for_completion(
 def for_vllm_prompt(
     entries: Sequence[TokenLogprob], num_top: int
 ) -> Iterator[dict[int, Any] | None]:
-    """The rank of a token that is not among the alternatives is unknown, and so null."""
+    """Return a prompt's logprobs in vLLM's shape.
 
-    def place(entry: TokenLogprob) -> dict[int, Any]:
+    The rank of a token that is not among the alternatives is unknown, and so null.
+    """
+
+    def by_token_id(entry: TokenLogprob) -> dict[int, Any]:
         ranked = [(None, entry), *enumerate(entry.top[:num_top], 1)]
         return {
             t.token_id: {"logprob": finite(t.logprob), "rank": rank, "decoded_token": t.text}
             for rank, t in ranked
         }
 
-    return chain([None], map(place, entries[1:]))
+    return chain([None], map(by_token_id, entries[1:]))
 
 
 class TextOffsets:
@@ -77,7 +81,10 @@ class TextOffsets:
         return offsets
 
     def follow(self, entries: Sequence[TokenLogprob], text: str, text_offset: int) -> list[int]:
-        """`text`, which begins at `text_offset`, shows what the tokenizer added or left out."""
+        """Return each token's offset, and move past the tokens.
+
+        `text`, which begins at `text_offset`, shows what the tokenizer added or left out.
+        """
         offsets = []
         for entry in entries:
             is_special = entry.token_id in self._special_ids

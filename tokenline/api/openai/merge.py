@@ -13,7 +13,7 @@ from tokenline.events import Delta, Done, Event, Start, Usage
 async def merge(
     streams: Sequence[AsyncGenerator[Event, None]], n: int
 ) -> AsyncGenerator[Event, None]:
-    """Choice `i` of stream `s` becomes choice `s * n + i`.
+    """Interleave streams of `n` choices. Choice `i` of stream `s` becomes choice `s * n + i`.
 
     `Start` comes once every stream has started, with all their prompts' ids. If one stream
     fails, the others are closed.
@@ -37,7 +37,7 @@ async def merge(
         while len(usages) < len(streams):
             position, event = await inbox.get()
             if isinstance(event, Exception):
-                raise _placed(event, position)
+                raise _with_prompt_index(event, position)
             if isinstance(event, Delta):
                 yield replace(event, index=position * n + event.index)
             elif isinstance(event, Done):
@@ -54,7 +54,7 @@ async def merge(
             task.cancel()
 
 
-def _placed(error: Exception, position: int) -> Exception:
+def _with_prompt_index(error: Exception, position: int) -> Exception:
     """Say which prompt an error is about, if it is about one."""
     if isinstance(error, BadRequestError) and error.param in ("prompt", "max_tokens"):
         return type(error)(

@@ -20,7 +20,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class CustomInput:
-    """Is fed the arguments as they arrive. Those of the expected shape are passed on at once."""
+    """Reads a custom tool's text out of its JSON arguments, piece by piece as they arrive."""
 
     def __init__(self) -> None:
         self._unread: list[str] = []

@@ -9,7 +9,7 @@ from tokenline.api.body import Body, Validation, invalid_field
 from tokenline.api.dialect import DialectSampling
 from tokenline.api.fields.output_format import StructuredFields
 from tokenline.api.fields.reasoning import Reasoning, ReasoningFields
-from tokenline.api.openai.envelope import Json
+from tokenline.api.replies import Json
 from tokenline.api.responses.input_items import Input
 from tokenline.api.responses.tools import (
     EchoedSchema,
@@ -17,7 +17,7 @@ from tokenline.api.responses.tools import (
     Toolbox,
     ToolChoice,
     echoed,
-    passed_over,
+    ignored_tool_fields,
 )
 from tokenline.api.responses.unions import without_tags
 from tokenline.contract import Sampling
@@ -28,6 +28,8 @@ _LOGPROBS = "message.output_text.logprobs"
 
 
 class TextFormat(Body):
+    """Whether the answer is free text, any JSON object, or JSON that follows a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     name: str = "response"
     description: str | None = None
@@ -45,11 +47,15 @@ class TextFormat(Body):
 
 
 class TextOptions(Body):
+    """The options for the answer's text."""
+
     format: TextFormat = TextFormat(type="text", schema=None)
     verbosity: Literal["low", "medium", "high"] = "medium"
 
 
 class ReasoningOptions(Reasoning):
+    """The options for reasoning. It is always sent in full, and never as a summary."""
+
     accepted = ("context",)
 
     summary: Literal["none", "auto", "concise", "detailed"] | None = None
@@ -131,8 +137,11 @@ class ResponseBody(DialectSampling, ReasoningFields, StructuredFields):
         )
 
     def ignored(self) -> Iterator[str]:
-        """What agents send as a matter of course, so that a refusal would lock them out."""
-        yield from passed_over(self.tools, "tools")
+        """Yield the fields that are accepted, and have no effect.
+
+        Agents send them as a matter of course, so a refusal would lock them out.
+        """
+        yield from ignored_tool_fields(self.tools, "tools")
         if self.text.verbosity != "medium":
             yield "text.verbosity"
         if self.reasoning.summary in ("concise", "detailed"):
@@ -141,7 +150,10 @@ class ResponseBody(DialectSampling, ReasoningFields, StructuredFields):
             yield "truncation"
 
     def echoed(self, sampling: Sampling) -> Json:
-        """`sampling` has the model's defaults filled in."""
+        """Return the fields that a response repeats from its request.
+
+        `sampling` has the model's defaults filled in.
+        """
         repeated = {"instructions", "previous_response_id", "parallel_tool_calls", "max_tool_calls"}
         repeated |= {"top_logprobs", "store", "background", "metadata"}
         repeated |= {"user", "prompt_cache_key", "safety_identifier"}

@@ -7,8 +7,7 @@ from pydantic_core import from_json
 from tokenline.api.body import Validation
 from tokenline.api.fields.chat import CalledFunction
 from tokenline.api.guards.image_data import size_without_images
-from tokenline.api.openai.envelope import Json
-from tokenline.api.replies import dump
+from tokenline.api.replies import Json, dump
 from tokenline.api.responses import ids
 from tokenline.api.responses.input_items import (
     AdditionalTools,
@@ -18,7 +17,7 @@ from tokenline.api.responses.input_items import (
     MessageItem,
 )
 from tokenline.api.responses.store import ResponseStore, StoredResponse
-from tokenline.api.responses.tools import CUSTOM_INPUT, Tool, flat_name, passed_over
+from tokenline.api.responses.tools import CUSTOM_INPUT, Tool, flat_name, ignored_tool_fields
 from tokenline.api.turns import assistant_message, check_length, past_call
 from tokenline.callers import Caller
 from tokenline.errors import NotFoundError, shown
@@ -60,18 +59,18 @@ class History:
             else:
                 self._add(item.id, item.stored() | {"status": "completed"}, f"input[{i}]")
             if isinstance(item, AdditionalTools):
-                self.ignored += passed_over(item.tools, f"input[{i}].tools")
+                self.ignored += ignored_tool_fields(item.tools, f"input[{i}].tools")
 
     def chat(self, instructions: str | None, settings: Settings) -> tuple[list[Json], list[Tool]]:
         """The messages, and the tools that items offer."""
-        said, tools = [], []
+        chat_items, tools = [], []
         for item in map(from_json, self.items.values()):
             if item["type"] == "additional_tools":
                 tools += AdditionalTools.parse(item).tools
             else:
-                said.append(item)
+                chat_items.append(item)
         opening = [{"role": "system", "content": instructions}] if instructions else []
-        messages = opening + _messages(said, self._paths, Validation(settings))
+        messages = opening + _messages(chat_items, self._paths, Validation(settings))
         check_length(messages, settings, "input")
         return messages, tools
 

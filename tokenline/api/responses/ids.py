@@ -18,9 +18,12 @@ def new_response_id() -> str:
     return f"resp_{secrets.token_hex(_NUM_DIGITS // 2)}"
 
 
-def item_id(response_id: str, item_type: str, place: int) -> str:
-    """`place` counts the items before it, both of the input and of the output."""
-    return f"{_PREFIXES[item_type]}_{response_id.removeprefix('resp_')}{place:04x}"
+def item_id(response_id: str, item_type: str, index: int) -> str:
+    """Make the id of an item.
+
+    `index` counts the items before it, both of the input and of the output.
+    """
+    return f"{_PREFIXES[item_type]}_{response_id.removeprefix('resp_')}{index:04x}"
 
 
 def response_of(item_id: str) -> str:

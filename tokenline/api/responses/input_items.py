@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Discriminator, Field, model_validator
 
 from tokenline.api.body import Body
-from tokenline.api.openai.envelope import Json
+from tokenline.api.replies import Json
 from tokenline.api.responses.tools import Tool, echoed
 from tokenline.api.responses.unions import by_type, marked, tag
 from tokenline.request import LEFT_OUT_NOTE
@@ -22,6 +22,8 @@ _SENT_BACK: tuple[str, ...] = (
 
 
 class TextPart(Body):
+    """A piece of a message's text, or of a call's output."""
+
     accepted = ("annotations", "logprobs", "parsed")  # of a reply that is sent back
 
     type: Literal["input_text", "output_text", "text"]
@@ -29,6 +31,8 @@ class TextPart(Body):
 
 
 class RefusalPart(Body):
+    """A refusal in an earlier reply. The model reads it as text."""
+
     type: Literal["refusal"]
     text: str = Field(alias="refusal")
 
@@ -58,13 +62,16 @@ _Parts = (
     | Annotated[RefusalPart, tag("refusal")]
     | Annotated[ImagePart, tag("input_image")]
 )
-Part = Annotated[_Parts, by_type("a text or image part, as files and audio are not supported")]
+ContentPart = Annotated[
+    _Parts, by_type("a text or image part, as files and audio are not supported")
+]
 OutputPart = Annotated[
     _Parts | Annotated[FilePart, tag("input_file")],
     by_type("a text, image or file part"),
 ]
 Content = Annotated[
-    Annotated[str, tag("string")] | Annotated[list[Part], Field(fail_fast=True), tag("list")],
+    Annotated[str, tag("string")]
+    | Annotated[list[ContentPart], Field(fail_fast=True), tag("list")],
     by_type("a string or a list of parts"),
 ]
 Output = Annotated[
@@ -93,6 +100,8 @@ class Item(Body):
 
 
 class MessageItem(Item):
+    """One message of the chat."""
+
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
@@ -111,6 +120,8 @@ class MessageItem(Item):
 
 
 class FunctionCallItem(Item):
+    """A call of a function that the assistant made in an earlier turn."""
+
     type: Literal["function_call"]
     call_id: str
     name: str
@@ -122,6 +133,8 @@ class FunctionCallItem(Item):
 
 
 class CustomCallItem(Item):
+    """A call of a custom tool, whose input is free text."""
+
     type: Literal["custom_tool_call"]
     call_id: str
     name: str
@@ -133,6 +146,8 @@ class CustomCallItem(Item):
 
 
 class CallOutputItem(Item):
+    """What a tool returned for an earlier call."""
+
     accepted = (*_SENT_BACK, "name", "namespace")
 
     type: Literal["function_call_output", "custom_tool_call_output"]
@@ -145,11 +160,15 @@ class CallOutputItem(Item):
 
 
 class ReasoningPart(Body):
+    """A piece of earlier reasoning, or of its summary."""
+
     type: Literal["reasoning_text", "summary_text", "text"]
     text: str
 
 
 class ReasoningItem(Item):
+    """The reasoning of an earlier turn, which a client sends back."""
+
     type: Literal["reasoning"]
     summary: Annotated[list[ReasoningPart], Field(fail_fast=True)] = []
     content: Annotated[list[ReasoningPart], Field(fail_fast=True)] = []

@@ -5,16 +5,15 @@ from io import StringIO
 from itertools import islice
 from typing import Any
 
-from tokenline.api.dialect import spelling
-from tokenline.api.openai.envelope import Json
-from tokenline.api.replies import finite
+from tokenline.api.openai.logprobs import token_logprob
+from tokenline.api.replies import Json
 from tokenline.api.responses.custom_input import CustomInput
 from tokenline.api.responses.tools import Callee
 from tokenline.events import TokenLogprob
 
 
 class OutputItem:
-    """One text that grows. Its events lack only their sequence numbers."""
+    """An item of a reply, whose text grows. Its methods return events with no sequence number."""
 
     type: str
     events: str  # what the types of its delta and done events start with
@@ -76,7 +75,7 @@ class _ItemWithPart(OutputItem):
         raise NotImplementedError
 
 
-class Reasoning(_ItemWithPart):
+class OutputReasoning(_ItemWithPart):
     """The model's reasoning, in full. Nothing writes a summary of it."""
 
     type = "reasoning"
@@ -89,7 +88,7 @@ class Reasoning(_ItemWithPart):
         return {"type": "reasoning_text", "text": self._text.getvalue()}
 
 
-class Message(_ItemWithPart):
+class OutputMessage(_ItemWithPart):
     """The text of the answer, with the logprobs of its tokens."""
 
     type = "message"
@@ -104,7 +103,7 @@ class Message(_ItemWithPart):
 
     def write(self, text: str, logprobs: Sequence[TokenLogprob] = ()) -> list[Json]:
         self._logprobs += logprobs
-        return [event | {"logprobs": map(_logprob, logprobs)} for event in super().write(text)]
+        return [event | {"logprobs": map(token_logprob, logprobs)} for event in super().write(text)]
 
     def _closing_events(self) -> list[Json]:
         text_done, part_done = super()._closing_events()
@@ -116,7 +115,7 @@ class Message(_ItemWithPart):
 
     def _all_logprobs(self) -> Iterator[Json]:
         """Those up to now, though more may arrive before they are written out."""
-        return map(_logprob, islice(self._logprobs, len(self._logprobs)))
+        return map(token_logprob, islice(self._logprobs, len(self._logprobs)))
 
 
 class FunctionCall(OutputItem):
@@ -157,10 +156,3 @@ class CustomCall(FunctionCall):
 
     def close(self, status: str) -> list[Json]:
         return [*super().write(self._input.finish()), *super().close(status)]
-
-
-def _logprob(entry: TokenLogprob) -> Json:
-    def token(of: TokenLogprob) -> Json:
-        return {"token": spelling(of.piece), "logprob": finite(of.logprob), "bytes": [*of.piece]}
-
-    return token(entry) | {"top_logprobs": [*map(token, entry.top)]}

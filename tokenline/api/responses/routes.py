@@ -8,8 +8,7 @@ from fastapi import Request as HttpRequest
 
 from tokenline.api.dialect import SSE_OR_JSON, sse_reply
 from tokenline.api.exchange import CurrentExchange, ParsedRoute
-from tokenline.api.openai.envelope import Json
-from tokenline.api.replies import dump, json_reply
+from tokenline.api.replies import Json, dump, json_reply
 from tokenline.api.responses.fields import ResponseBody
 from tokenline.api.responses.run import ResponseRun, no_response
 from tokenline.api.responses.store import ResponseStore, StoredResponse

@@ -7,9 +7,8 @@ from fastapi import Response
 
 from tokenline.api.dialect import adapter_named, model_codec, model_events
 from tokenline.api.exchange import Exchange
-from tokenline.api.kept import KeptStream
-from tokenline.api.openai.envelope import Json
-from tokenline.api.replies import dump, dump_rendered, json_reply
+from tokenline.api.replay import ReplayableStream
+from tokenline.api.replies import Json, dump, dump_rendered, json_reply
 from tokenline.api.responses import ids
 from tokenline.api.responses.fields import ResponseBody
 from tokenline.api.responses.history import History
@@ -39,7 +38,7 @@ _PARAMS = {
 
 
 class ResponseRun:
-    """Is prepared, and then run once: `whole`, `streamed` or `in_background`."""
+    """Runs one request. Call `prepare`, and then just one of the other public methods."""
 
     _request: Request
     _writer: ResponseWriter
@@ -96,11 +95,14 @@ class ResponseRun:
         return await json_reply(self._size_bytes, self._writer.response)
 
     async def streamed(self) -> Chunks:
-        """A client that hangs up cancels the response, unless that runs in the background."""
+        """Yield the response's server-sent events.
+
+        A client that hangs up cancels the response, unless that runs in the background.
+        """
         chunks = self._chunks()
         first = await anext(chunks)
         if self._stored:
-            self._stored.events = KeptStream(first, chunks)
+            self._stored.events = ReplayableStream(first, chunks)
             chunks, first = self._stored.events.read(), ""
         try:
             async with aclosing(chunks):
@@ -148,11 +150,11 @@ class ResponseRun:
         """A refusal is raised before the first event. A later failure is told in events."""
         writer = self._writer
         # The last events repeat all logprobs, so even a stream holds them as a whole reply does.
-        steps = model_events(self._exchange, self._request, is_whole=True)
+        engine_events = model_events(self._exchange, self._request, is_whole=True)
         try:
-            async with aclosing(steps):
+            async with aclosing(engine_events):
                 with _own_params():
-                    start = await anext(steps)
+                    start = await anext(engine_events)
                 assert isinstance(start, Start)
                 if self._body.store:
                     self._store_start(start)
@@ -161,7 +163,7 @@ class ResponseRun:
                     for event in events:
                         yield event
                     try:
-                        events = writer.feed(await anext(steps))
+                        events = writer.feed(await anext(engine_events))
                     except TokenlineError as error:
                         events = writer.fail(error)
             await self._store_end()  # first, as a client goes on as soon as it sees the end
@@ -187,7 +189,7 @@ class ResponseRun:
         if self._store.add(stored, self._engine.settings):
             self._stored = stored
         elif not self._body.background:
-            self._writer.settings["store"] = False
+            self._writer.echoed_fields["store"] = False
             self._exchange.ignore("store")
         else:
             what = "the size of the response's input"
@@ -224,5 +226,8 @@ def _own_params() -> Iterator[None]:
 
 
 def no_response(response_id: str, param: str, code: str = "response_not_found") -> NotFoundError:
-    """The same whether it never was, is no longer kept, or is another caller's."""
+    """Make the 404 for a response.
+
+    It is the same whether the response never was, is no longer kept, or is another caller's.
+    """
     return NotFoundError(f"no response {shown(response_id)} is stored", param=param, code=code)

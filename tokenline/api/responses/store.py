@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from tokenline.api.kept import KeptStream
+from tokenline.api.replay import ReplayableStream
 from tokenline.api.responses.writer import ResponseWriter
 from tokenline.callers import Caller
 from tokenline.settings import Settings
@@ -27,7 +27,7 @@ class StoredResponse:
     items: Mapping[str, bytes]
     num_input_items: int
     state: ResponseWriter | bytes  # the writer while it runs, and then the response
-    events: KeptStream | None = None
+    events: ReplayableStream | None = None
     on_removal: Callable[[], object] | None = None  # stops work whose result nobody could read
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     items_bytes: int
@@ -54,9 +54,10 @@ class StoredResponse:
 
 
 class ResponseStore:
-    """When it is full, the caller who holds the most loses its oldest response.
+    """Keeps responses, so that their callers can read and continue them.
 
-    So a flood from one tenant does not push out the chats of the others.
+    When it is full, the caller who holds the most loses its oldest response. So a flood from one
+    tenant does not push out the chats of the others.
     """
 
     def __init__(self) -> None:

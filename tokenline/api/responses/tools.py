@@ -11,8 +11,7 @@ from pydantic import AfterValidator, Discriminator, Field
 
 from tokenline.api.body import Body
 from tokenline.api.fields.chat import FunctionName
-from tokenline.api.openai.envelope import Json
-from tokenline.api.replies import dump
+from tokenline.api.replies import Json, dump
 from tokenline.api.responses.unions import by_type, marked, tag
 from tokenline.request import NamedTool
 
@@ -36,6 +35,8 @@ def flat_name(namespace: str | None, name: str) -> str:
 
 
 class FunctionTool(Body):
+    """A function that the model may call, with a JSON schema of its parameters."""
+
     accepted = ("defer_loading", "output_schema")  # with no tool search, all are offered at once
 
     type: Literal["function"] = "function"
@@ -52,12 +53,16 @@ class FunctionTool(Body):
 
 
 class CustomFormat(Body):
+    """The form of a custom tool's input. The model is shown a grammar, and is not held to it."""
+
     type: Literal["text", "grammar"]
     syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""
 
 
 class CustomTool(Body):
+    """A tool that takes free text, in place of JSON arguments."""
+
     accepted = ("defer_loading",)
 
     type: Literal["custom"]
@@ -86,6 +91,8 @@ class CustomTool(Body):
 
 
 class Namespace(Body):
+    """A named group of tools."""
+
     type: Literal["namespace"]
     name: FunctionName
     description: str = ""
@@ -133,24 +140,28 @@ def echoed(tools: Sequence[Tool]) -> list[Json]:
     return [tool.echoed() for tool in tools if not isinstance(tool, HostedTool)]
 
 
-def passed_over(tools: Sequence[Tool], path: str) -> Iterator[str]:
+def ignored_tool_fields(tools: Sequence[Tool], path: str) -> Iterator[str]:
     """The paths of hosted tools, and of grammars, which the model is shown but not held to."""
     for i, tool in enumerate(tools):
         if isinstance(tool, HostedTool):
             yield f"{path}[{i}].{tool.type}"
         elif isinstance(tool, Namespace):
-            yield from passed_over(tool.tools, f"{path}[{i}].tools")
+            yield from ignored_tool_fields(tool.tools, f"{path}[{i}].tools")
         elif isinstance(tool, CustomTool) and tool.format.type == "grammar":
             yield f"{path}[{i}].format"
 
 
 class ChosenTool(Body):
+    """`tool_choice` when it names the one tool to call."""
+
     type: Literal["function", "custom"]
     name: str
     namespace: str | None = None
 
 
 class AllowedTool(Body):
+    """A tool or a namespace that may be called."""
+
     accepted = ("server_label",)
 
     type: str
@@ -159,6 +170,8 @@ class AllowedTool(Body):
 
 
 class AllowedTools(Body):
+    """`tool_choice` when only some of the tools on offer may be called."""
+
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: Annotated[list[AllowedTool], Field(fail_fast=True)]
@@ -196,11 +209,14 @@ class Toolbox:
         self.functions = [{"type": "function", "function": f} for f in (*earlier.values(), *own)]
 
     def callee(self, function_name: str) -> Callee:
-        """A model may call a function that it was not offered; the client can tell it so."""
+        """Return the tool behind a function's name.
+
+        A model may call a function that it was not offered; the client can tell it so.
+        """
         return self._callees.get(function_name) or Callee(function_name)
 
     def choice_fields(self, choice: ToolChoice) -> Json:
-        """As arguments for `build_request`."""
+        """Return these fields as arguments for `build_request`."""
         if isinstance(choice, AllowedTools):
             return {"tool_choice": choice.mode, "allowed_tools": [*self._allowed(choice)]}
         if isinstance(choice, ChosenTool):

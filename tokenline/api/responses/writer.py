@@ -4,15 +4,14 @@ import time
 from collections.abc import Collection, Sequence
 from itertools import count
 
-from tokenline.api.openai.envelope import Json
-from tokenline.api.replies import json_size
+from tokenline.api.replies import Json, json_size
 from tokenline.api.responses import ids
 from tokenline.api.responses.output_items import (
     CustomCall,
     FunctionCall,
-    Message,
     OutputItem,
-    Reasoning,
+    OutputMessage,
+    OutputReasoning,
 )
 from tokenline.api.responses.tools import Toolbox
 from tokenline.errors import TokenlineError
@@ -22,22 +21,23 @@ _STATUSES = {"length": "incomplete", "cancelled": "cancelled"}  # by finish reas
 
 
 class ResponseWriter:
-    """Is fed one reply. Items follow each other in the order in which the model wrote them.
+    """Builds one response, and the events of its stream, from the engine's events.
 
-    `settings` are the fields that a response repeats from its request.
+    Items follow each other in the order in which the model wrote them.
+    `echoed_fields` are the fields that a response repeats from its request.
     """
 
     def __init__(
         self,
         response_id: str,
-        settings: Json,
+        echoed_fields: Json,
         toolbox: Toolbox,
         *,
         num_input_items: int,
         special_ids: Collection[int],
     ) -> None:
         self.id = response_id
-        self.settings = settings
+        self.echoed_fields = echoed_fields
         self.items: list[OutputItem] = []
         self.size_bytes = 0  # roughly, of the output as JSON
         self.error: TokenlineError | None = None
@@ -46,7 +46,7 @@ class ResponseWriter:
         self._special_ids = special_ids
         self._sequence_numbers = count()
         self._open_item: OutputItem | None = None
-        self._unplaced: list[TokenLogprob] = []  # of tokens whose text is still held back
+        self._pending_logprobs: list[TokenLogprob] = []  # of tokens whose text is still held back
         self._final_status = "completed"
         self._state: Json = {
             "created_at": int(time.time()),
@@ -65,7 +65,7 @@ class ResponseWriter:
         """As it stands. It holds iterators, so it can be written out only once."""
         output = [item.as_json() for item in self.items]
         return {"id": self.id, "object": "response", **self._state, "output": output} | (
-            self.settings
+            self.echoed_fields
         )
 
     def feed(self, event: Event) -> list[Json]:
@@ -95,26 +95,28 @@ class ResponseWriter:
 
     def _write(self, delta: Delta) -> list[Json]:
         self.size_bytes += json_size([delta])
-        self._unplaced += [e for e in delta.logprobs or () if e.token_id not in self._special_ids]
+        self._pending_logprobs += [
+            e for e in delta.logprobs or () if e.token_id not in self._special_ids
+        ]
         events, calls = [], list(delta.tool_calls)
         if calls and self._continues_open_call(calls[0]):
             events += self._write_call(calls.pop(0))
         if delta.reasoning:
-            if not isinstance(item := self._open_item, Reasoning):
-                item = Reasoning(*self._next_place(Reasoning))
+            if not isinstance(item := self._open_item, OutputReasoning):
+                item = OutputReasoning(*self._next_id_and_index(OutputReasoning))
                 events += self._open(item)
             events += item.write(delta.reasoning)
         if delta.text:
-            logprobs: Sequence[TokenLogprob] = self._unplaced
-            if not isinstance(item := self._open_item, Message):
-                item = Message(*self._next_place(Message))
+            logprobs: Sequence[TokenLogprob] = self._pending_logprobs
+            if not isinstance(item := self._open_item, OutputMessage):
+                item = OutputMessage(*self._next_id_and_index(OutputMessage))
                 logprobs = _last_covering(logprobs, delta.text) if self.items else logprobs
                 events += self._open(item)
             events += item.write(delta.text, logprobs)
         for call in calls:
             events += self._write_call(call)
         if events:
-            self._unplaced = []
+            self._pending_logprobs = []
         if delta.finish_reason:
             events += self._finish(delta.finish_reason)
         return events
@@ -127,16 +129,18 @@ class ResponseWriter:
         if not self._continues_open_call(call):
             callee = self._toolbox.callee(call.name)
             kind = CustomCall if callee.is_custom else FunctionCall
-            events = self._open(kind(*self._next_place(kind), call.id, callee))
+            events = self._open(kind(*self._next_id_and_index(kind), call.id, callee))
         return events + self.items[-1].write(call.arguments)
 
     def _finish(self, reason: str) -> list[Json]:
         self._final_status = _STATUSES.get(reason, "completed")
         # Agents take a response with no items for a fault, so an empty answer is a message too.
-        events = [] if self.items else self._open(Message(*self._next_place(Message)))
+        events = (
+            [] if self.items else self._open(OutputMessage(*self._next_id_and_index(OutputMessage)))
+        )
         return events + self._close("incomplete" if reason in _STATUSES else "completed")
 
-    def _next_place(self, kind: type[OutputItem]) -> tuple[str, int]:
+    def _next_id_and_index(self, kind: type[OutputItem]) -> tuple[str, int]:
         index = len(self.items)
         return ids.item_id(self.id, kind.type, self._num_input_items + index), index
 

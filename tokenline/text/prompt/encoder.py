@@ -3,8 +3,8 @@
 A fast tokenizer is called below transformers' wrapper, which rewrites its settings on each call
 and so cannot be shared. Nothing here changes a tokenizer once it is set up.
 
-Special tokens spelled in a user's strings must stay text. `hide` swaps each such spelling for a
-number that no user can guess; the chat template runs on that; and `encode_hidden` takes only
+Special tokens spelled in a user's strings must stay text. `escape` swaps each such spelling for a
+number that no user can guess; the chat template runs on that; and `encode_escaped` takes only
 the spellings that the template wrote as control tokens.
 """
 
@@ -74,10 +74,12 @@ class Encoder:
 
         # Find the special tokens that the tokenizer puts before and after a text.
         bare = tokenizer.encode("a", add_special_tokens=False)
-        framed = tokenizer.encode("a", add_special_tokens=True)
-        start = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
-        self._prefix: list[int] = framed[:start]
-        self._suffix: list[int] = framed[start + len(bare) :]
+        with_special = tokenizer.encode("a", add_special_tokens=True)
+        start = next(
+            i for i in range(len(with_special) + 1) if with_special[i : i + len(bare)] == bare
+        )
+        self._prefix: list[int] = with_special[:start]
+        self._suffix: list[int] = with_special[start + len(bare) :]
 
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         if self._backend is not None:
@@ -95,7 +97,7 @@ class Encoder:
             return _tokenize(self._backend, text)
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def framed(self, ids: list[int]) -> list[int]:
+    def with_special_tokens(self, ids: list[int]) -> list[int]:
         """Add the special tokens that go around a text, but never a second BOS token."""
         has_prefix = ids[: len(self._prefix)] == self._prefix
         return [*([] if has_prefix else self._prefix), *ids, *self._suffix]
@@ -127,8 +129,8 @@ class Encoder:
                 )
         return False
 
-    def hide(self, text: str) -> str:
-        """Replace the special spellings in a user's text with stand-ins, for `encode_hidden`."""
+    def escape(self, text: str) -> str:
+        """Replace the special spellings in a user's text with stand-ins, for `encode_escaped`."""
         text = self._special.sub(lambda match: _stand_in(self._special_ids[match[0]]), text)
         # A template could finish a spelling, as `<parameter={{ key }}>` would `<|im_end|`.
         end = len(text.rstrip())
@@ -137,8 +139,8 @@ class Encoder:
             return text[:end] + _stand_in(_NO_TOKEN) + text[end:]
         return text
 
-    def encode_hidden(self, text: str) -> list[int]:
-        """As `encode`, but the spellings that `hide` hid come back as plain text."""
+    def encode_escaped(self, text: str) -> list[int]:
+        """As `encode`, but the spellings that `escape` replaced come back as plain text."""
         parts = self._special.split(text)  # text and the template's special tokens, in turn
         if self._backend is not None:
             parts[::2] = map(self._reveal, parts[::2])
@@ -161,8 +163,8 @@ class Encoder:
         return ids
 
     def encode_inner(self, text: str) -> list[int]:
-        """As `encode_hidden`, without the space that SentencePiece puts at the start of a text."""
-        return self.encode_hidden(self._anchor + text)[self._num_anchor_ids :]
+        """As `encode_escaped`, without the space that SentencePiece puts at the start of a text."""
+        return self.encode_escaped(self._anchor + text)[self._num_anchor_ids :]
 
     def _reveal(self, text: str) -> str:
         return _STAND_IN.sub(lambda match: self._spellings.get(int(match[1]), ""), text)

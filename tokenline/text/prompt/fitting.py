@@ -12,7 +12,7 @@ from tokenline.request import Message, Tool
 from tokenline.text import formats
 from tokenline.text.formats.base import CallFormat, PromptedFormat
 from tokenline.text.prompt import tool_history, tool_text, turns
-from tokenline.text.prompt.markers import MarkedChat
+from tokenline.text.prompt.probe import ProbeChat
 from tokenline.text.prompt.turns import Rewrite
 
 Render = Callable[[Sequence[Message], Sequence[Tool]], str]
@@ -88,7 +88,7 @@ class TemplateFit:
         return tool_text.with_missing_schemas(tools, self._try_render(_sample_chat("user"), tools))
 
     def _learn_tools(self) -> None:
-        chat = MarkedChat.like(_sample_chat("user"), [_sample_tool()])
+        chat = ProbeChat.like(_sample_chat("user"), [_sample_tool()])
         self.takes_tools = not chat.missing_from(self._try_render(chat.messages, chat.tools))
         carrier = {"role": "system", "content": "", "tools": chat.tools}
         self.takes_tools_in_message = not chat.missing_from(
@@ -111,7 +111,7 @@ class TemplateFit:
             for content in (tool_history.empty_content, tool_history.missing_content)
         ]
         if self._adopt_first_working(
-            ["user call"], *spellings, [tool_history.for_glm4], or_as_is=False
+            ["user call"], *spellings, [tool_history.for_glm4], try_unchanged=False
         ):
             self._fit_rendered_calls()
             return
@@ -125,13 +125,13 @@ class TemplateFit:
         calls_as_text = functools.partial(tool_text.calls_as_text, self.text_format)
         if not (
             knows_tools
-            and self._adopt_first_working(["user call"], [calls_as_text], or_as_is=False)
+            and self._adopt_first_working(["user call"], [calls_as_text], try_unchanged=False)
         ):
             self.takes_results = False
             self._rewrites.append(functools.partial(tool_text.history_as_text, self.text_format))
 
     def _fit_rendered_calls(self) -> None:
-        chat = MarkedChat.like(_sample_chat("user call"))
+        chat = ProbeChat.like(_sample_chat("user call"))
         self.call_format = formats.format_of(self._try_render(chat.messages, self._tools))
         if isinstance(self.call_format, PromptedFormat):
             self.text_format = self.call_format
@@ -145,7 +145,7 @@ class TemplateFit:
         with_text = ["user text+call", "user text+call assistant user"]
         self._adopt_first_working(with_text, [tool_history.text_apart_from_calls])
 
-    def _try_reasoning_as(self, key: str, chat: MarkedChat) -> None:
+    def _try_reasoning_as(self, key: str, chat: ProbeChat) -> None:
         self._rewrites.append(functools.partial(tool_history.reasoning_as, key))
         if chat.missing_from(self._try_render(chat.messages, self._tools)):
             self._rewrites.pop()
@@ -163,14 +163,14 @@ class TemplateFit:
             self._rewrites.append(turns.developer_as_system)
 
     def _adopt_first_working(
-        self, shapes: list[str], *options: list[Rewrite], or_as_is: bool = True
+        self, shapes: list[str], *options: list[Rewrite], try_unchanged: bool = True
     ) -> bool:
         """Add the first of `options` that makes the template keep chats of these shapes.
 
-        With `or_as_is`, nothing is added if it keeps them already. Return whether it now does.
+        With `try_unchanged`, nothing is added if it keeps them already. Return whether it now does.
         """
         before = self._rewrites
-        for option in [[], *options] if or_as_is else options:
+        for option in [[], *options] if try_unchanged else options:
             self._rewrites = before + option
             if self._keeps(shapes):
                 return True
@@ -180,7 +180,7 @@ class TemplateFit:
     def _keeps(self, shapes: list[str]) -> bool:
         """Return whether the template renders every text of such chats, in the right order."""
         for shape in shapes:
-            chat = MarkedChat.like(_sample_chat(shape))
+            chat = ProbeChat.like(_sample_chat(shape))
             text = self._try_render(chat.messages, self._tools)
             first_turn = turns.count_leading_instructions(chat.messages)
             order = [p.message_index for p in chat.found_in(text) if p.message_index >= first_turn]

@@ -1,7 +1,7 @@
 """Carries a chat's images through the template and into the prompt's ids.
 
 The rewrites that fit a chat to a template join and split strings. So until the template runs, an
-image is a marker in its message's text, which no user can guess.
+image is a stand-in in its message's text, which no user can guess.
 """
 
 import re
@@ -15,12 +15,12 @@ from tokenline.errors import BadRequestError
 from tokenline.request import Message
 
 _SECRET = secrets.token_hex(16)
-_MARKER = re.compile(rf"{_SECRET}(\d+);")
+_STAND_IN = re.compile(rf"{_SECRET}(\d+);")
 _MOVED_NOTE = "[See the image in the next message.]"
 
 
-def with_markers(messages: Sequence[Message]) -> tuple[list[Message], list[PreparedImage]]:
-    """Make each message's content a string. Also returns the images, by their markers' numbers."""
+def with_stand_ins(messages: Sequence[Message]) -> tuple[list[Message], list[PreparedImage]]:
+    """Make each message's content a string. Also returns the images, by their numbers."""
     images: list[PreparedImage] = []
 
     def as_text(part: str | PreparedImage) -> str:
@@ -29,22 +29,22 @@ def with_markers(messages: Sequence[Message]) -> tuple[list[Message], list[Prepa
         images.append(part)
         return f"{_SECRET}{len(images) - 1};"
 
-    marked = [
+    as_strings = [
         {**message, "content": "".join(map(as_text, message["content"]))}
         if isinstance(message.get("content"), list)
         else message
         for message in messages
     ]
-    return marked, images
+    return as_strings, images
 
 
 def with_image_parts(messages: Sequence[Message]) -> tuple[list[Message], list[int]]:
-    """Turn markers into the parts that templates read. Also returns their numbers, in order."""
+    """Turn stand-ins into the parts that templates read. Also returns their numbers, in order."""
     numbers: list[int] = []
 
     def parts(text: str) -> Iterator[dict[str, Any]]:
-        for place, piece in enumerate(_MARKER.split(text)):  # text and numbers, in turn
-            if place % 2:
+        for position, piece in enumerate(_STAND_IN.split(text)):  # text and numbers, in turn
+            if position % 2:
                 numbers.append(int(piece))
                 yield {"type": "image"}
             elif piece:
@@ -66,10 +66,12 @@ def result_images_as_user(messages: Sequence[Message]) -> list[Message]:
     rewritten: list[Message] = []
     for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
         run = list(group)
-        markers = "".join(found[0] for m in run for found in _MARKER.finditer(m["content"] or ""))
-        if are_results and markers:
-            run = [{**m, "content": _MARKER.sub(_MOVED_NOTE, m["content"] or "")} for m in run]
-            run.append({"role": "user", "content": markers})
+        stand_ins = "".join(
+            found[0] for m in run for found in _STAND_IN.finditer(m["content"] or "")
+        )
+        if are_results and stand_ins:
+            run = [{**m, "content": _STAND_IN.sub(_MOVED_NOTE, m["content"] or "")} for m in run]
+            run.append({"role": "user", "content": stand_ins})
         rewritten += run
     return rewritten
 
@@ -105,10 +107,10 @@ def cut_between_images(
     """
     step = -1 if keeps_end else 1  # with all in reverse, it is always the start that is kept
     ids, token_id = list(ids[::step]), images[0].token_id
-    places = [place for place, token in enumerate(ids) if token == token_id]
+    positions = [position for position, token in enumerate(ids) if token == token_id]
     kept: list[PreparedImage] = []
     for image in images[::step]:
-        own, places = places[: image.num_tokens], places[image.num_tokens :]
+        own, positions = positions[: image.num_tokens], positions[image.num_tokens :]
         if not own:
             break
         num_before, num_after = _delimiter_lengths(encode(image.markup)[::step], image, special_ids)
@@ -131,6 +133,6 @@ def _delimiter_lengths(
 
     Plain text at either edge is not counted, as it may merge with the text beside it.
     """
-    own = [place for place, token in enumerate(markup_ids) if token == image.token_id]
-    special = [*own, *(place for place, token in enumerate(markup_ids) if token in special_ids)]
+    own = [position for position, token in enumerate(markup_ids) if token == image.token_id]
+    special = own + [position for position, token in enumerate(markup_ids) if token in special_ids]
     return own[0] - min(special), max(special) - own[-1]

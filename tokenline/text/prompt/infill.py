@@ -48,14 +48,14 @@ class Infill:
     """Writes one model's prompts for a gap. Both sides are a file's text, with no control token."""
 
     def __init__(
-        self, spelling: _FimTokens, encoder: Encoder, vocabulary: TokenizerVocabulary
+        self, family: _FimTokens, encoder: Encoder, vocabulary: TokenizerVocabulary
     ) -> None:
-        self._spelling = spelling
+        self._family = family
         self._encoder = encoder
-        tokens = [*spelling.markers, *spelling.ends]
+        tokens = [*family.markers, *family.ends]
         self._ids = {t: vocabulary.added_ids[t] for t in tokens if t in vocabulary.added_ids}
         self.end_ids = frozenset(self._ids.values())
-        # The encoder hides only special tokens. A text is cut inside the spellings of the others.
+        # The encoder escapes only special tokens. A text is cut inside the spellings of the others.
         plain = [t for t, token_id in self._ids.items() if token_id not in vocabulary.special_ids]
         cuts = (f"(?<={re.escape(t[0])})(?={re.escape(t[1:])})" for t in plain)
         self._cuts = re.compile("|".join(cuts) or "(?!)")
@@ -63,33 +63,33 @@ class Infill:
     @classmethod
     def find(cls, encoder: Encoder, vocabulary: TokenizerVocabulary) -> "Infill | None":
         """Return the model's layout, or None if it has no tokens for fill-in-the-middle."""
-        for spelling in _FIM_TOKENS:
-            if all(marker in vocabulary.added_ids for marker in spelling.markers):
-                return cls(spelling, encoder, vocabulary)
+        for family in _FIM_TOKENS:
+            if all(marker in vocabulary.added_ids for marker in family.markers):
+                return cls(family, encoder, vocabulary)
         return None
 
     def encode(self, prefix: str, suffix: str, max_tokens: int | None) -> list[int]:
         """Encode the prompt. To fit `max_tokens`, each side loses what is furthest from the gap."""
-        spelling, ids, encoder = self._spelling, self._ids, self._encoder
+        family, ids, encoder = self._family, self._ids, self._encoder
         if max_tokens is None:
             before, after = self._text(prefix), self._inner_text(suffix)
         else:
-            room = max(max_tokens - len(encoder.framed([0] * len(spelling.markers))), 0)
+            room = max(max_tokens - len(encoder.with_special_tokens([0] * len(family.markers))), 0)
             before = Truncation(room, keeps_end=True).encode(prefix, self._text, encoder)
             room_after = max(room - len(before), int(room * _SUFFIX_SHARE))
             after = Truncation(room_after, keeps_end=False).encode(
                 suffix, self._inner_text, encoder
             )
             before = Truncation(room - len(after), keeps_end=True).cut(before)
-        before, after = [ids[spelling.prefix], *before], [ids[spelling.suffix], *after]
-        if spelling.middle is None:
-            return encoder.framed(after + before)
-        return encoder.framed([*before, *after, ids[spelling.middle]])
+        before, after = [ids[family.prefix], *before], [ids[family.suffix], *after]
+        if family.middle is None:
+            return encoder.with_special_tokens(after + before)
+        return encoder.with_special_tokens([*before, *after, ids[family.middle]])
 
     def _text(self, text: str, *, is_inner: bool = False) -> list[int]:
         encoder, ids = self._encoder, []
-        for place, part in enumerate(map(encoder.hide, self._cuts.split(text))):
-            encode = encoder.encode_inner if is_inner or place else encoder.encode_hidden
+        for index, part in enumerate(map(encoder.escape, self._cuts.split(text))):
+            encode = encoder.encode_inner if is_inner or index else encoder.encode_escaped
             ids += encode(part)
         return ids
 

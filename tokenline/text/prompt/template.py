@@ -16,7 +16,7 @@ from tokenline.text.formats import DEEPSEEK_V3, HARMONY, LFM2, harmony
 from tokenline.text.formats.base import PromptedFormat
 from tokenline.text.prompt import images, tool_history, tool_text, turns
 from tokenline.text.prompt.fitting import TemplateFit
-from tokenline.text.prompt.markers import MarkedChat
+from tokenline.text.prompt.probe import ProbeChat
 
 Source = str | Mapping[str, str]  # one template, or several by name
 
@@ -79,17 +79,18 @@ class ChatTemplate:
                 raise ValueError("it leaves out the user's message")
 
     def render(self, request: Request) -> RenderedChat:
+        """Render a chat in the first way that the template takes without losing any of it."""
         if not request.messages:
             raise BadRequestError("messages is empty", param="messages")
         options = self._options(request)
-        messages, chat_images = images.with_markers(request.messages)
+        messages, chat_images = images.with_stand_ins(request.messages)
         messages = tool_history.link_results([{"content": None, **m} for m in messages])
         num_past = len(messages) - bool(options.get("continue_final_message"))
         messages[:num_past] = map(_mask_think_tags, messages[:num_past])
         tools = self.fit.complete_tools([_with_defaults(tool) for tool in request.tools])
-        marked = MarkedChat.like(messages, tools)
+        probe = ProbeChat.like(messages, tools)
         refusal: Exception | None = None
-        for fallback, ignored in self._attempts(request, marked, options):
+        for fallback, ignored in self._attempts(request, probe, options):
             for moves_images in (False, True) if chat_images else (False,):
                 try:
                     way = replace(fallback, result_images=moves_images)
@@ -104,7 +105,7 @@ class ChatTemplate:
         raise BadRequestError(message, param="messages") from refusal
 
     def _attempts(
-        self, request: Request, marked: MarkedChat, options: Mapping[str, Any]
+        self, request: Request, probe: ProbeChat, options: Mapping[str, Any]
     ) -> Iterator[tuple[_Fallback, list[str]]]:
         """Yield each way to render the chat, with the fields that it leaves out.
 
@@ -113,8 +114,8 @@ class ChatTemplate:
         losses: list[list[str]] = []
         for fallback in _FALLBACKS:
             try:
-                chat = self._prepared(request, marked.messages, marked.tools, fallback)
-                missing = marked.missing_from(self._apply(*chat, options))
+                chat = self._prepared(request, probe.messages, probe.tools, fallback)
+                missing = probe.missing_from(self._apply(*chat, options))
             except Exception:
                 losses.append([])
                 continue
@@ -213,7 +214,7 @@ class ChatTemplate:
         options: Mapping[str, Any],
         chat_images: Sequence[PreparedImage],
     ) -> tuple[str, list[PreparedImage]]:
-        """Also returns the images in the text's order, since rewrites may move messages."""
+        """Run the template. Also returns the images in the text's order, which rewrites change."""
         if not chat_images:
             return self._apply(messages, tools, options), []
         messages, numbers = images.with_image_parts(messages)

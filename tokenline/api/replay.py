@@ -10,9 +10,10 @@ from tokenline.errors import BadRequestError, GoneError, TokenlineError
 from tokenline.events import EVENTS_PER_TURN
 
 
-class KeptStream:
-    """Drains `rest` in a task of its own, and keeps the latest `max_bytes` of the chunks.
+class ReplayableStream:
+    """Buffers a stream, so that readers can join it late or come back to it.
 
+    It drains `rest` in a task of its own, and keeps the latest `max_bytes` of the chunks.
     A chunk is one event, and its number is its place in the stream, counted from 0.
     `on_readers` is told the number of readers whenever one comes or goes.
     """

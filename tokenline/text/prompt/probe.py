@@ -20,7 +20,7 @@ class MarkedField:
 
 
 @dataclass
-class MarkedChat:
+class ProbeChat:
     """A chat of the same shape as another, with a marker for each text that is not blank."""
 
     messages: list[Message] = field(default_factory=list)
@@ -28,7 +28,7 @@ class MarkedChat:
     fields: list[MarkedField] = field(default_factory=list)  # by the marker's number
 
     @classmethod
-    def like(cls, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> "MarkedChat":
+    def like(cls, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> "ProbeChat":
         chat = cls()
         chat.messages = [chat._marked(message, index) for index, message in enumerate(messages)]
         for index, tool in enumerate(tools):
