@@ -8,12 +8,12 @@ import torch
 from runners.pytorch import ops
 from runners.pytorch.backends.cuda.kernels import attention, lora, recurrent, rowwise
 from runners.pytorch.backends.cuda.slots import AdapterSlots
-from runners.pytorch.backends.cuda.step import Layout
+from runners.pytorch.backends.cuda.step import StepLayout
 from runners.pytorch.backends.cuda.transfer import upload
 from runners.pytorch.backends.cuda.weights import Projection
 from runners.pytorch.backends.reference.experts import FUNCTIONS
-from runners.pytorch.backends.reference.operations import Operations, _visibility
-from runners.pytorch.backends.reference.rows import Rows
+from runners.pytorch.backends.reference.operations import ReferenceOperations, _visibility
+from runners.pytorch.backends.reference.rows import StepRows
 from runners.pytorch.lora.patch import Patch
 from runners.pytorch.model import NO_PAGE, PAGE_TOKENS, CacheSpec, Span
 
@@ -36,7 +36,7 @@ class Trial:
         return wide.to(self.device, self.dtype)[:, 3:-5]
 
     def step(self, spans, slots=None, num_slots=0, padded_rows=None):
-        layout = Layout(spans, SPEC, slots or {}, num_slots, padded_rows)
+        layout = StepLayout(spans, SPEC, slots or {}, num_slots, padded_rows)
         return layout.views(upload(layout.packed(), self.device))
 
     def assert_equal(self, actual, expected):
@@ -50,10 +50,10 @@ def plain(tensor):
 
 def reference(op, inputs, spans=None, tensors=None, state=None):
     spans = spans or [Span(0, [0] * len(inputs[0]), 0, (), 0)]
-    weights = SimpleNamespace(small=(tensors or {}).get, device=CPU, dtype=torch.float32)
-    rows, cache = Rows(spans, {None: None}, CPU), SimpleNamespace(views={op: state})
+    weights = SimpleNamespace(float32=(tensors or {}).get, device=CPU, dtype=torch.float32)
+    rows, cache = StepRows(spans, {None: None}, CPU), SimpleNamespace(views={op: state})
     rows.segments = []
-    return Operations(rows, weights, cache).run(op, [plain(x) for x in inputs])
+    return ReferenceOperations(rows, weights, cache).run(op, [plain(x) for x in inputs])
 
 
 def source(width):
@@ -106,7 +106,7 @@ def check_attention(trial, heads, kv_heads, size, window=None, softcap=None, has
         own_sinks = sinks.to(trial.device) if has_sinks else None
         actual = attention.attend(q, pages[:, 1], paging, size**-0.5, window, softcap, own_sinks)
 
-        paged, pools = Rows(spans, {None: None}, CPU).paged(False), expected_pool.unbind(1)
+        paged, pools = StepRows(spans, {None: None}, CPU).paged(False), expected_pool.unbind(1)
         q, k, v = (plain(x[:count]).unflatten(1, (-1, size)) for x in (q, k, v))
         paged.store(pools, k, v)
         options = {"scaling": size**-0.5, "softcap": softcap, "sinks": sinks}
@@ -176,7 +176,7 @@ def check_lora(trial, inputs, outputs):
         ([("late", 1), ("even", 1), (None, 1), ("narrow", 1), ("late", 1)], 8),
     ]:
         spans = [Span(0, [0] * size, 0, (), size, digest) for digest, size in mix]
-        lent = slots.lend({digest: slots.split(patches[digest], 0) for digest, _ in mix})
+        lent = slots.assign({digest: slots.split(patches[digest], 0) for digest, _ in mix})
         step = trial.step(spans, lent, slots.count, padded_rows)
         x, y = trial.rows(len(step.ids), inputs), trial.rows(len(step.ids), bounds[-1])
         expected = plain(y)

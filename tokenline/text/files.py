@@ -16,6 +16,8 @@ _PROCESSOR_TEMPLATE_FILES = ("chat_template.json", "processor_config.json")
 
 @dataclass(frozen=True)
 class ModelFacts:
+    """What the text layer takes from a model's config files, and not from its tokenizer."""
+
     end_ids: frozenset[int]
     begin_id: int | None
     is_encoder_decoder: bool
@@ -32,7 +34,7 @@ def read_facts(folder: Path) -> ModelFacts:
 
 
 def adapter_end_ids(files: Mapping[str, bytes]) -> set[int]:
-    """A fine-tune of a base model often ends its turns with a token of its own."""
+    """Return an adapter's end ids. A fine-tune often ends its turns with a token of its own."""
     return set(_ids([json.loads(files.get("generation_config.json", b"{}"))], "eos_token_id"))
 
 
@@ -79,12 +81,12 @@ def processor_template(folder: Path) -> Source | None:
 
 
 def template_text(data: bytes) -> str:
-    """Jinja itself reads CRLF as a line feed."""
+    """Decode a template's file. Line endings stay, since Jinja reads CRLF as a line feed."""
     return data.decode("utf-8-sig")
 
 
 def template_texts(source: Source | None) -> set[str]:
-    """For comparing templates, so without the line endings and blank ends that editors change."""
+    """Return templates for comparison, without the line endings and blanks that editors change."""
     texts = [source] if isinstance(source, str) else (source or {}).values()
     return {text.replace("\r\n", "\n").strip() for text in texts}
 
@@ -101,7 +103,7 @@ def adapter_template(files: Mapping[str, bytes]) -> Source | None:
 
 
 def adapter_tokenizer(files: Mapping[str, bytes], base: Any) -> Any:
-    """The adapter's tokenizer, or `base`. The base's class reads it, so no new code runs."""
+    """Load an adapter's tokenizer with the base's class, so that no new code runs; else `base`."""
     from transformers import AutoTokenizer, TokenizersBackend
 
     if _VOCABULARY_FILES.isdisjoint(files):

@@ -11,8 +11,8 @@ from tokenline.errors import AdapterError
 from .patch import Patch
 
 
-class Base(Protocol):
-    """A base model's modules and tensors, by name. Nothing here changes the model."""
+class BaseModelView(Protocol):
+    """Read-only access to a base model's modules and tensors, by name."""
 
     @property
     def embedding(self) -> str: ...
@@ -39,18 +39,18 @@ class Base(Protocol):
     def is_linear(self, module: str) -> bool: ...
 
     def is_transposed(self, module: str) -> bool:
-        """Its weight is stored as [in_features, out_features], as in GPT-2."""
+        """Return whether its weight is stored as [in_features, out_features], as in GPT-2."""
 
     def tied_to(self, parameter: str) -> list[str]:
-        """The other names of the same tensor."""
+        """Return the other names of the same tensor."""
 
     def device_of(self, module: str) -> torch.device: ...
 
     def dtype_of(self, tensor: Tensor) -> torch.dtype:
-        """The dtype in which the model computes with this tensor of its own."""
+        """Return the dtype in which the model computes with this tensor of its own."""
 
     def tensor(self, module: str, name: str) -> Tensor | None:
-        """A parameter or a buffer. It may be mapped from a file, so let go of it soon."""
+        """Return a parameter or a buffer. It may be mapped from a file, so do not keep it."""
 
     def replace_other(self, patch: Patch, module: str, tensors: dict[str, Tensor]) -> None:
         """Patch a module that takes no LoRA, such as a norm, or raise `cannot_replace`."""

@@ -22,7 +22,7 @@ _Part = tuple[int | slice, int, Lora]  # which experts, the first output in the 
 
 
 def in_graph_layout(adapter: Adapter, graph: Graph) -> Adapter:
-    """A tensor that belongs to no experts of the graph is left as it is."""
+    """Restack and reorder the adapter's tensors for experts. Its other tensors stay as they are."""
     layers = {op.name: op for op in graph.all(ops.Experts)}
     loras: dict[str, Lora] = {}
     parts: dict[str, list[_Part]] = defaultdict(list)
@@ -33,8 +33,9 @@ def in_graph_layout(adapter: Adapter, graph: Graph) -> Adapter:
             is_down = role == "down_proj"
             _check(name, lora, (op.width, op.inner) if is_down else (op.inner, op.width))
             start = op.inner if role == "up_proj" else 0
-            parts[f"{op.name}.{STACKS[is_down]}"].append((int(found[2]), start, lora))
-        elif name.endswith(STACKS[0]) and lora.is_stacked and _is_interleaved(name, layers):
+            stack = "down_proj" if is_down else "gate_up_proj"
+            parts[f"{op.name}.{stack}"].append((int(found[2]), start, lora))
+        elif name.endswith("gate_up_proj") and lora.is_stacked and _is_interleaved(name, layers):
             loras[name] = dataclasses.replace(lora, b=_gate_first(lora.b))
         else:
             loras[name] = lora
@@ -47,12 +48,12 @@ def in_graph_layout(adapter: Adapter, graph: Graph) -> Adapter:
     for name, tensor in adapter.parameters.items():
         if tensor.ndim > 1 and _is_interleaved(name, layers):
             tensor = tensor.mT if tensor.ndim == 3 else tensor  # saved as [experts, in, out]
-            parameters[name] = _gate_first(tensor) if STACKS[0] in name else tensor
+            parameters[name] = _gate_first(tensor) if "gate_up_proj" in name else tensor
     return dataclasses.replace(adapter, loras=loras, parameters=parameters)
 
 
 def _is_interleaved(parameter: str, layers: dict[str, ops.Experts]) -> bool:
-    """transformers' gpt-oss, the family with this function, alternates gate and up."""
+    """Return whether transformers alternates gate and up here, as it does only for gpt-oss."""
     op = layers.get(parameter.rpartition(".")[0])
     return op is not None and isinstance(op.function, ops.ClampedSwiglu)
 
@@ -68,7 +69,7 @@ def _check(name: str, lora: Lora, shape: tuple[int, ...]) -> None:
 
 
 def _stack(parts: list[_Part], shape: tuple[int, ...]) -> Lora:
-    """Each part takes ranks of its own. Experts that have fewer are filled with zeros."""
+    """Join LoRAs into one stack. Each takes ranks of its own, and unused ranks hold zeros."""
     count, outputs, inputs = shape
     used, firsts = torch.zeros(count, dtype=torch.int64), []
     for experts, _, lora in parts:

@@ -1,4 +1,4 @@
-"""From an `Adapter` to a patch for each module that it changes, or to the cause of its refusal.
+"""Fits an `Adapter` to a base model: it makes a patch for each module that the adapter changes.
 
 The order is peft's: saved parameters replace the base's, then token rows, then LoRA adds to that.
 """
@@ -11,16 +11,16 @@ from torch import Tensor
 from tokenline.contract import Adapter, Lora, TokenRows
 from tokenline.errors import AdapterError, shown
 
-from .base import Base
+from .base import BaseModelView
+from .chunked import is_equal, merged_norms
 from .patch import Patch
-from .pieces import is_equal, merged_norms
 
 
-def fit(adapter: Adapter, base: Base) -> tuple[dict[str, Patch], int]:
-    """The patches by module, and the size of the adapter's vocabulary."""
+def fit(adapter: Adapter, base: BaseModelView) -> tuple[dict[str, Patch], int]:
+    """Return the patches by module and the adapter's vocabulary size, or raise `AdapterError`."""
     replaced = _replaced_tensors(adapter, base)
     token_rows = _token_rows(adapter, base)
-    vocab_size = _resize(base, replaced, token_rows)
+    vocab_size = _adapter_vocab_size(base, replaced, token_rows)
     shapes = dict(base.shapes)
     for module in replaced.keys() & shapes.keys():
         if (weight := replaced[module].get("weight")) is not None:
@@ -37,14 +37,14 @@ def fit(adapter: Adapter, base: Base) -> tuple[dict[str, Patch], int]:
     return dict(patches), vocab_size
 
 
-def _out_and_in(base: Base, module: str, weight: Tensor) -> tuple[int, int]:
+def _out_and_in(base: BaseModelView, module: str, weight: Tensor) -> tuple[int, int]:
     rows, columns = weight.shape
     is_flipped = base.is_embedding(module) or base.is_transposed(module)
     return (columns, rows) if is_flipped else (rows, columns)
 
 
-def _replaced_tensors(adapter: Adapter, base: Base) -> dict[str, dict[str, Tensor]]:
-    """{module: {name: tensor}}, without what equals the base model's, as saved embeddings may."""
+def _replaced_tensors(adapter: Adapter, base: BaseModelView) -> dict[str, dict[str, Tensor]]:
+    """Return the saved parameters that differ from the base's, as {module: {name: tensor}}."""
     parameters = dict(adapter.parameters)
     for name, tensor in adapter.parameters.items():
         if name.rpartition(".")[0] not in adapter.untied:
@@ -59,7 +59,8 @@ def _replaced_tensors(adapter: Adapter, base: Base) -> dict[str, dict[str, Tenso
                 f"its tensor {shown(full_name, 160)} matches no parameter of the base model"
             )
         may_resize = tensor.ndim == own.ndim and module in base.vocabulary_modules
-        if tensor.shape[may_resize:] != own.shape[may_resize:] or not tensor.numel():
+        fixed_dims = slice(1 if may_resize else 0, None)
+        if tensor.shape[fixed_dims] != own.shape[fixed_dims] or not tensor.numel():
             raise AdapterError(
                 f"it was made for another base model: its {full_name} has the shape "
                 f"{tuple(tensor.shape)}, and this model's has {tuple(own.shape)}"
@@ -69,7 +70,8 @@ def _replaced_tensors(adapter: Adapter, base: Base) -> dict[str, dict[str, Tenso
     return replaced
 
 
-def _token_rows(adapter: Adapter, base: Base) -> dict[str, TokenRows]:
+def _token_rows(adapter: Adapter, base: BaseModelView) -> dict[str, TokenRows]:
+    """Check the adapter's trained token rows, and give them to a tied head too."""
     token_rows = dict(adapter.token_rows)
     for module, tokens in token_rows.items():
         if len(base.shapes.get(module, ())) != 2 or base.is_transposed(module):
@@ -88,8 +90,8 @@ def _token_rows(adapter: Adapter, base: Base) -> dict[str, TokenRows]:
     return token_rows
 
 
-def _resize(
-    base: Base, replaced: dict[str, dict[str, Tensor]], token_rows: dict[str, TokenRows]
+def _adapter_vocab_size(
+    base: BaseModelView, replaced: dict[str, dict[str, Tensor]], token_rows: dict[str, TokenRows]
 ) -> int:
     """Check that the embedding and the head agree on a vocabulary, and return its size."""
     sizes = {}
@@ -125,14 +127,14 @@ def _resize(
     return size
 
 
-def _replace(patch: Patch, base: Base, module: str, tensors: dict[str, Tensor]) -> None:
+def _replace(patch: Patch, base: BaseModelView, module: str, tensors: dict[str, Tensor]) -> None:
     if base.is_linear(module):
         if "weight" in tensors:
             weight = tensors["weight"]
             patch.weight = weight.T if base.is_transposed(module) else weight
-            patch.bias = _current(base, module, "bias", tensors)
+            patch.bias = _tensor_in_use(base, module, "bias", tensors)
         else:
-            own = _current(base, module, "bias", {})
+            own = _tensor_in_use(base, module, "bias", {})
             assert own is not None
             patch.shift = tensors["bias"].float() - own.float()
     elif module in base.shapes and tensors.keys() == {"weight"}:
@@ -142,18 +144,18 @@ def _replace(patch: Patch, base: Base, module: str, tensors: dict[str, Tensor]) 
 
 
 def _set_rows(
-    patch: Patch, base: Base, module: str, tokens: TokenRows, tensors: dict[str, Tensor]
+    patch: Patch, base: BaseModelView, module: str, tokens: TokenRows, tensors: dict[str, Tensor]
 ) -> None:
     device = base.device_of(module)
     token_ids, order = torch.tensor(tokens.token_ids).sort()
     patch.token_ids = token_ids.to(device)
     patch.token_rows = tokens.rows[order].to(device, base.dtype)
     if patch.weight is None:  # `shift` will make up for a replaced bias
-        patch.bias = _current(base, module, "bias", {})
+        patch.bias = _tensor_in_use(base, module, "bias", {})
 
 
 def _add_lora(
-    patch: Patch, base: Base, module: str, lora: Lora, tensors: dict[str, Tensor]
+    patch: Patch, base: BaseModelView, module: str, lora: Lora, tensors: dict[str, Tensor]
 ) -> None:
     if lora.is_embedding != base.is_embedding(module):
         raise AdapterError(f"its tensors for {module} are those of another type of layer")
@@ -171,12 +173,15 @@ def _add_lora(
         if not patch.scale.isfinite().all():
             raise AdapterError(f"its DoRA weights give {module} a row of length zero")
         # DoRA leaves the bias unscaled, and `out` holds it already.
-        held = patch.bias if patch.weight is not None else _current(base, module, "bias", {})
+        held = patch.bias if patch.weight is not None else _tensor_in_use(base, module, "bias", {})
         if held is not None:
             correction = held.float() * (1 - patch.scale)
             patch.shift = correction if patch.shift is None else patch.shift + correction
 
 
-def _current(base: Base, module: str, name: str, tensors: dict[str, Tensor]) -> Tensor | None:
+def _tensor_in_use(
+    base: BaseModelView, module: str, name: str, tensors: dict[str, Tensor]
+) -> Tensor | None:
+    """Return a module's tensor: the replaced one in `tensors`, or else the base model's."""
     tensor = tensors[name] if name in tensors else base.tensor(module, name)
     return None if tensor is None else tensor.to(base.device_of(module))

@@ -29,18 +29,21 @@ def fit_graph(
     device: torch.device = _CPU,
     dtype: torch.dtype = torch.float32,
 ) -> tuple[dict[str, Patch], int]:
-    """The patches by module, and the size of the adapter's vocabulary; or `AdapterError`."""
+    """Return the patches by module and the adapter's vocabulary size, or raise `AdapterError`."""
     adapter = in_graph_layout(with_graph_names(adapter, graph, checkpoint), graph)
-    return fit(adapter, GraphBase(graph, checkpoint, device, dtype))
+    return fit(adapter, GraphView(graph, checkpoint, device, dtype))
 
 
-class GraphBase:
-    """A graph and its checkpoint as the `Base` that an adapter is fitted to."""
+class GraphView:
+    """The `BaseModelView` of a graph and its checkpoint."""
 
     def __init__(
         self, graph: Graph, checkpoint: "Checkpoint", device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._graph, self._checkpoint, self._device, self.dtype = graph, checkpoint, device, dtype
+        self._graph = graph
+        self._checkpoint = checkpoint
+        self._device = device
+        self.dtype = dtype
         tables = {op.name: (op.size, op.vocab_size) for op in graph.all(ops.Embed)}
         self._linears = {op.name: (op.outputs, op.x.width) for op in graph.all(ops.Linear)}
         self._norms = {op.name for op in graph.all(ops.Norm)}
@@ -50,7 +53,9 @@ class GraphBase:
         self.head, self.vocab_size = graph.head.name, graph.head.outputs
         self.embedding = graph.head.tied_to or next(iter(tables))
         self.vocabulary_modules = [*tables, self.head]
-        self._tied = [f"{self.embedding}.weight", f"{self.head}.weight"] * checkpoint.is_tied
+        self._tied = (
+            [f"{self.embedding}.weight", f"{self.head}.weight"] if checkpoint.is_tied else []
+        )
 
     def is_embedding(self, module: str) -> bool:
         return module in self._tables

@@ -19,14 +19,14 @@ from tokenline.errors import AdapterError
 
 from ...naming import Naming
 from .fit import fit
-from .network import Network
+from .network import NetworkView
 from .patch import Patch, size_bytes
 
 # (digest or None, rows), in row order. A lone adapter takes all rows, whatever their number.
 Segments = Sequence[tuple[str | None, int]]
 
 
-class _Groups:
+class _RowGroups:
     """A step's rows, gathered so that each adapter does one product per module."""
 
     def __init__(self, segments: Segments) -> None:
@@ -43,7 +43,7 @@ class _Groups:
         self._inverse = None if self._order is None else self._order.argsort()
 
     def gather(self, tensor: Tensor, dim: int = 0) -> tuple[Tensor, Sequence[Tensor]]:
-        """The tensor in group order, and a view of it for each group."""
+        """Return the tensor in group order, and a view of it for each group."""
         if len(self.sizes) == 1:
             return tensor, [tensor]
         if tensor.shape[dim] != self.num_rows:
@@ -54,7 +54,7 @@ class _Groups:
         return tensor, tensor.split_with_sizes(self.sizes, dim)
 
     def scatter(self, tensor: Tensor, dim: int = 0) -> Tensor:
-        """Back from group order."""
+        """Put rows that are in group order back in the order of the step."""
         if self._inverse is None:
             return tensor
         self._inverse = self._inverse.to(tensor.device)
@@ -62,7 +62,10 @@ class _Groups:
 
 
 class LoraLayers:
-    """`load` and `unload` may be called while another thread is inside `applied`."""
+    """Holds the adapters of a transformers model, and applies them to its forward passes.
+
+    `load` and `unload` may be called while another thread is inside `applied`.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -70,26 +73,30 @@ class LoraLayers:
         self.vocab_sizes: dict[str, int] = {}  # by digest
 
     @functools.cached_property
-    def _network(self) -> Network:
-        return Network(self._model)
+    def _network(self) -> NetworkView:
+        return NetworkView(self._model)
 
     @functools.cached_property
     def _naming(self) -> Naming:
         return Naming.of(self._model)
 
-    @torch.no_grad()
     def load(self, adapter: Adapter) -> LoadedAdapter:
         if adapter.has_stacks:
             raise AdapterError(
                 "it has LoRA on experts (target_parameters), which cannot be applied to a model "
                 "that runs on transformers' own modules"
             )
-        patches, vocab_size = fit(self._naming.translate(adapter), self._network)
+        return self.load_translated(self._naming.translate(adapter))
+
+    @torch.no_grad()
+    def load_translated(self, adapter: Adapter) -> LoadedAdapter:
+        """For an adapter whose tensors have the network's own names."""
+        patches, vocab_size = fit(adapter, self._network)
         self._patches[adapter.digest], self.vocab_sizes[adapter.digest] = patches, vocab_size
         return LoadedAdapter(size_bytes=size_bytes(patches), vocab_size=vocab_size)
 
     def patches(self, digest: str) -> dict[str, Patch]:
-        """What a loaded adapter changes, by module."""
+        """Return what a loaded adapter changes, by module."""
         return self._patches[digest]
 
     def unload(self, digest: str) -> None:
@@ -98,12 +105,12 @@ class LoraLayers:
 
     @contextlib.contextmanager
     def applied(self, segments: Segments, head_segments: Segments) -> Iterator[None]:
-        """Around one forward pass. `head_segments` are for the rows that reach the head."""
+        """Apply adapters for one forward pass. `head_segments` are for the rows that get logits."""
         digests = {digest for digest, _ in segments if digest}
         if not digests:
             yield
             return
-        network, body, head = self._network, _Groups(segments), _Groups(head_segments)
+        network, body, head = self._network, _RowGroups(segments), _RowGroups(head_segments)
         width = max(network.vocab_size, *(self.vocab_sizes[digest] for digest in digests))
         originals = []
         try:
@@ -113,7 +120,7 @@ class LoraLayers:
                 if not any(patches):
                     continue
                 module = network.modules[name]
-                run: Callable[..., Tensor] = _run_twins
+                run: Callable[..., Tensor] = _run_replacements
                 if network.is_linear(name):
                     run = functools.partial(_run_linear, width if name == network.head else 0)
                 elif name in network.shapes:
@@ -134,7 +141,7 @@ _Patches = Sequence[Patch | None]  # one for each group
 
 
 def _run_linear(
-    width: int, base: _Forward, groups: _Groups, patches: _Patches, x: Tensor
+    width: int, base: _Forward, groups: _RowGroups, patches: _Patches, x: Tensor
 ) -> Tensor:
     result = base(x)
     if width > result.shape[-1]:
@@ -148,7 +155,7 @@ def _run_linear(
 
 
 def _run_embedding(
-    module: nn.Embedding, base: _Forward, groups: _Groups, patches: _Patches, ids: Tensor
+    module: nn.Embedding, base: _Forward, groups: _RowGroups, patches: _Patches, ids: Tensor
 ) -> Tensor:
     result = base(ids.clamp(max=module.num_embeddings - 1))  # an added token's row is patched
     factor = getattr(module, "embed_scale", 1.0)
@@ -162,10 +169,13 @@ def _run_embedding(
     return groups.scatter(out).view(result.shape)
 
 
-def _run_twins(
-    base: _Forward, groups: _Groups, patches: _Patches, *args: Any, **kwargs: Any
+def _run_replacements(
+    base: _Forward, groups: _RowGroups, patches: _Patches, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """These modules are cheap and their arguments vary, so each twin runs on all rows."""
+    """Run a norm or a position table, and let each adapter's replacement overwrite its own rows.
+
+    These modules are cheap and their arguments vary, so each replacement runs on all rows.
+    """
     result = base(*args, **kwargs)
 
     def moved(value: Any) -> Any:
@@ -176,7 +186,9 @@ def _run_twins(
     dim = max(dims, key=result.stride, default=0)
     out, outputs = groups.gather(result, dim)
     for index, patch in enumerate(patches):
-        if patch and patch.twin:
-            own = patch.twin.forward(*map(moved, args), **{k: moved(v) for k, v in kwargs.items()})
+        if patch and patch.replacement:
+            own = patch.replacement.forward(
+                *map(moved, args), **{k: moved(v) for k, v in kwargs.items()}
+            )
             outputs[index].copy_(groups.gather(own, dim)[1][index])
     return groups.scatter(out, dim)

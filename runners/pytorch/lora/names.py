@@ -24,12 +24,12 @@ _TOWERS = (
 
 
 def with_graph_names(adapter: Adapter, graph: Graph, checkpoint: "Checkpoint") -> Adapter:
-    """A name that fits nothing stays, to be refused."""
+    """Rename an adapter's tensors. A name that fits nothing stays, for `fit` to refuse."""
     modules = {name.rpartition(".")[0] for name in graph.tensors}
     experts = tuple(f"{op.name}." for op in graph.all(ops.Experts))
 
     def is_unread(name: str) -> bool:
-        """Such as the k_proj of a Gemma 4 layer that shares another's keys."""
+        """Find a stored tensor that nothing uses, like the k_proj of a layer that shares keys."""
         is_read = name in graph.tensors or name.startswith(experts)
         return name in checkpoint.stored_names and not is_read
 

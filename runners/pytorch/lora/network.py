@@ -15,8 +15,8 @@ from .base import cannot_replace
 from .patch import Patch
 
 
-class Network:
-    """A transformers model as the `Base` that an adapter is fitted to."""
+class NetworkView:
+    """The `BaseModelView` of a transformers model."""
 
     def __init__(self, model: Any) -> None:
         self.modules: dict[str, Any] = dict(model.named_modules())
@@ -46,7 +46,6 @@ class Network:
         return module in self.shapes and not self.is_embedding(module)
 
     def is_transposed(self, module: str) -> bool:
-        """Its weight is stored as [in_features, out_features], as in GPT-2."""
         layer = self.modules[module]
         return isinstance(layer, Conv1D) or getattr(layer, "transposed", False)
 
@@ -54,7 +53,6 @@ class Network:
         return module.partition(".")[0] == self.head.partition(".")[0]
 
     def tied_to(self, parameter: str) -> list[str]:
-        """The other names of the same tensor."""
         origin = self._tied.get(parameter, parameter)
         names = [origin, *(name for name, shared in self._tied.items() if shared == origin)]
         return [x for x in names if x != parameter and x.rpartition(".")[0] in self.modules]
@@ -67,7 +65,7 @@ class Network:
         return torch.device(device)
 
     def tensor(self, module: str, name: str) -> Tensor | None:
-        """A parameter or buffer as a checkpoint would hold it, even if packed or offloaded."""
+        """Return a tensor as a checkpoint would hold it, even if packed or offloaded."""
         layer = self.modules.get(module)
         if layer is None:
             return None
@@ -95,19 +93,21 @@ class Network:
         kind = type(self.modules[module]).__name__
         if not self.is_embedding(module) and "Norm" not in kind:
             raise cannot_replace(module, kind)
-        patch.twin = self._copy_with(module, tensors)
+        patch.replacement = self._copy_with(module, tensors)
 
     def _copy_with(self, module: str, replaced: dict[str, Tensor]) -> nn.Module:
-        """A copy of a module with no children, free of hooks, with some tensors replaced."""
-        twin: nn.Module = copy.copy(self.modules[module])
+        """Copy a module that has no children, without its hooks and with some tensors replaced."""
+        replacement: nn.Module = copy.copy(self.modules[module])
         for name in ("forward", "_old_forward", "_hf_hook"):
-            twin.__dict__.pop(name, None)
-        names = [*twin._parameters, *twin._buffers]
-        twin._parameters, twin._buffers = {}, {}
+            replacement.__dict__.pop(name, None)
+        names = [*replacement._parameters, *replacement._buffers]
+        replacement._parameters, replacement._buffers = {}, {}
         for name in names:
             tensor = replaced[name] if name in replaced else self.tensor(module, name)
-            twin._buffers[name] = None if tensor is None else tensor.to(self.device_of(module))
-        return twin
+            replacement._buffers[name] = (
+                None if tensor is None else tensor.to(self.device_of(module))
+            )
+        return replacement
 
 
 def _shape(module: Any) -> tuple[int, int] | None:

@@ -1,4 +1,4 @@
-"""What one adapter changes in one module. The base module has already run, for all rows."""
+"""The form in which back ends hold and apply an adapter: a patch for each module."""
 
 from dataclasses import dataclass, fields
 
@@ -9,9 +9,12 @@ from torch.nn import functional
 
 @dataclass(slots=True)
 class Patch:
-    """Fields apply in order. LoRA is float32, as in peft; the rest has the model's dtype."""
+    """One adapter's changes to one module, which are applied to the base module's output.
 
-    twin: nn.Module | None = None  # stands in for a norm or a position table
+    The fields apply in order. LoRA is float32, as in peft, and the rest has the model's dtype.
+    """
+
+    replacement: nn.Module | None = None  # stands in for a norm or a position table
     # [out, in] of a linear layer, [vocab, hidden] of an embedding, [size] of a graph's norm
     weight: Tensor | None = None
     bias: Tensor | None = None  # [out]: added to what `weight` or `token_rows` give
@@ -23,7 +26,10 @@ class Patch:
     shift: Tensor | None = None  # [out]
 
     def apply_to_linear(self, x: Tensor, out: Tensor) -> None:
-        """x: [rows, in]. out: [rows, out], changed in place; a head's is as wide as the widest."""
+        """Change a linear layer's output in place. x: [rows, in]. out: [rows, out].
+
+        A head's output is as wide as the largest vocabulary in the step.
+        """
         if self.weight is not None:
             out.fill_(-torch.inf)
             out = out[:, : len(self.weight)]
@@ -35,7 +41,10 @@ class Patch:
         self._finish(None if self.a is None else x.float().mm(self.a), out)
 
     def apply_to_embedding(self, ids: Tensor, out: Tensor, factor: Tensor | float) -> None:
-        """ids: [rows]. out: [rows, hidden], changed in place. `factor` is the module's own."""
+        """Change an embedding's output in place. ids: [rows]. out: [rows, hidden].
+
+        `factor` is what the module multiplies its rows by.
+        """
         if self.weight is not None:
             out.copy_(self.weight[ids.clamp(max=len(self.weight) - 1)] * factor)
         if self.token_ids is not None and self.token_rows is not None:
@@ -45,15 +54,15 @@ class Patch:
         if self.a is not None:
             self._finish(self.a[ids.clamp(max=len(self.a) - 1)] * factor, out)
 
-    def _finish(self, low: Tensor | None, out: Tensor) -> None:
-        """low: [rows, rank]."""
-        if low is not None and self.b is not None:
+    def _finish(self, low_rank: Tensor | None, out: Tensor) -> None:
+        """Add `low_rank @ b`, and then apply `scale` and `shift`. low_rank: [rows, rank]."""
+        if low_rank is not None and self.b is not None:
             if out.shape[1] != self.b.shape[1]:
                 out = out[:, : self.b.shape[1]]
-            if out.dtype == low.dtype:
-                out.addmm_(low, self.b)
+            if out.dtype == low_rank.dtype:
+                out.addmm_(low_rank, self.b)
             else:
-                out.add_(low.mm(self.b))
+                out.add_(low_rank.mm(self.b))
         if self.scale is not None:
             out.mul_(self.scale)
         if self.shift is not None:
@@ -61,8 +70,10 @@ class Patch:
 
 
 def size_bytes(patches: dict[str, Patch]) -> int:
-    """The memory that the patches hold; a shared tensor counts once."""
+    """Return the memory that the patches hold; a shared tensor counts once."""
     names = [field.name for field in fields(Patch)]
     values = [getattr(patch, name) for patch in patches.values() for name in names]
-    values += [x for patch in patches.values() if patch.twin for x in patch.twin.buffers()]
+    values += [
+        x for patch in patches.values() if patch.replacement for x in patch.replacement.buffers()
+    ]
     return sum({x.data_ptr(): x.nbytes for x in values if isinstance(x, Tensor)}.values())

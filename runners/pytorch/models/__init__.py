@@ -71,7 +71,7 @@ _KEEP_THE_HEAD = {"gemma4", "gemma4_unified", "llava_next"}
 
 
 def build_graph(architecture: PreTrainedConfig) -> Graph:
-    """The graph of a model, or of its text part. Raises `NotCoveredError` with the reason."""
+    """Return the graph of a model or of its text part, or raise `NotCoveredError`."""
     has_towers = architecture.model_type in IMAGE_AND_TEXT
     text = architecture.get_text_config(decoder=True) if has_towers else architecture
     if text.model_type not in FAMILIES:

@@ -27,8 +27,8 @@ def gemma3(config: Config) -> Head:
         q = norm(q, f"{name}.q_norm", config.head_dim)
         k = norm(k, f"{name}.k_norm", config.head_dim)
         scale = config.query_pre_attn_scalar**-0.5
-        mixed = attend(q, k, v, config, rotations[kind], read_window(config, kind), scale)
-        return Linear(mixed, f"{name}.o_proj", x.width, config.attention_bias)
+        attended = attend(q, k, v, config, rotations[kind], read_window(config, kind), scale)
+        return Linear(attended, f"{name}.o_proj", x.width, config.attention_bias)
 
     x = embed(config) * config.hidden_size**0.5
     for index, layer in layers(config):

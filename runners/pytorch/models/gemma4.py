@@ -93,7 +93,12 @@ def _layer_inputs(x: Op, config: Config) -> list[Op]:
         return []
     if config.vocab_size_per_layer_input < config.vocab_size:
         raise NotCoveredError("some of its tokens have no per-layer embedding")
-    own = Embed("model.embed_tokens_per_layer", config.vocab_size_per_layer_input, count * size)
+    own = Embed(
+        "model.embed_tokens_per_layer",
+        config.vocab_size_per_layer_input,
+        count * size,
+        image_id=config.pad_token_id or 0,
+    )
     y = Linear(x, "model.per_layer_model_projection", count * size) * x.width**-0.5
     y = Norm(y, "model.per_layer_projection_norm", config.rms_norm_eps, size)
     mixed: Op = (y + own * size**0.5) * 2**-0.5

@@ -12,8 +12,8 @@ def gpt_oss(config: Config) -> Head:
     def attention(x: Op, name: str, index: int) -> Op:
         q, k, v = project_qkv(x, name, config, config.attention_bias)
         window = read_window(config, config.layer_types[index])
-        mixed = attend(q, k, v, config, rotation, window, sinks=f"{name}.sinks")
-        return Linear(mixed, f"{name}.o_proj", x.width, config.attention_bias)
+        attended = attend(q, k, v, config, rotation, window, sinks=f"{name}.sinks")
+        return Linear(attended, f"{name}.o_proj", x.width, config.attention_bias)
 
     def mlp(x: Op, name: str) -> Op:
         scores = Linear(x, f"{name}.router", config.num_local_experts, bias=True)

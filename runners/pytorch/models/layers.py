@@ -52,7 +52,7 @@ def lm_head(x: Op, config: Config, scale: float = 1.0, softcap: float | None = N
 
 
 def layers(config: Config) -> list[tuple[int, str]]:
-    """The index and the module name of each layer."""
+    """Return the index and the module name of each layer."""
     if config.num_hidden_layers < 1:
         raise NotCoveredError("it has no layers")
     return [(index, f"model.layers.{index}") for index in range(config.num_hidden_layers)]
@@ -69,7 +69,7 @@ def read_function(name: str) -> Function:
 
 
 def read_window(config: Config, layer_type: str = "sliding_attention") -> int | None:
-    """The window of a layer of this type, or None if a token always sees all before it."""
+    """Return the sliding window of a type of layer, or None if it sees the whole context."""
     if layer_type not in ("full_attention", "sliding_attention"):
         raise NotCoveredError(f"it has a layer of the type {layer_type}")
     window: int | None = config.sliding_window if layer_type == "sliding_attention" else None
@@ -77,12 +77,15 @@ def read_window(config: Config, layer_type: str = "sliding_attention") -> int | 
 
 
 def read_rotation(config: Config, layer_type: str | None = None, partial: bool = False) -> Rotation:
-    """The rope of a model, or of one type of its layers. `partial`: it may turn part of a head."""
+    """Return the RoPE of a model, or of one type of its layers.
+
+    `partial` says that the family may rotate only a part of each head.
+    """
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind, size = rope.get("rope_type"), head_size(config)
     if kind == "default":
-        turned = int(size * rope.get("partial_rotary_factor", 1.0)) if partial else size
-        exponents = torch.arange(0, turned, 2, dtype=torch.float32) / turned
+        rotary_dim = int(size * rope.get("partial_rotary_factor", 1.0)) if partial else size
+        exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
         axes = _rope_axes(config, len(exponents))
         return Rotation(1.0 / rope["rope_theta"] ** exponents, axes=axes)
     if kind not in _SCALED_ROPES:
@@ -134,7 +137,7 @@ def attend(
     scale: float | None = None,
     sinks: str | None = None,
 ) -> Op:
-    """Turn the queries and keys, store the keys and values, and attend to them."""
+    """Apply RoPE, store the keys and values, and attend to them."""
     size = head_size(config)
     if rotation:
         q, k = Rope(q, rotation, size), Rope(k, rotation, size)

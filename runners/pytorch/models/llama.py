@@ -9,8 +9,8 @@ def llama(config: Config) -> Head:
 
     def attention(x: Op, name: str) -> Op:
         q, k, v = project_qkv(x, name, config, config.attention_bias)
-        mixed = attend(q, k, v, config, rotation)
-        return Linear(mixed, f"{name}.o_proj", x.width, config.attention_bias)
+        attended = attend(q, k, v, config, rotation)
+        return Linear(attended, f"{name}.o_proj", x.width, config.attention_bias)
 
     def mlp(x: Op, name: str) -> Op:
         return gated_mlp(x, name, config.intermediate_size, config.hidden_act, config.mlp_bias)

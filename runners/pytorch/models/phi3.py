@@ -21,8 +21,8 @@ def phi3(config: Config) -> Head:
         queries = config.num_attention_heads * head_size(config)
         keys = config.num_key_value_heads * head_size(config)
         q, k, v = Linear(x, f"{name}.qkv_proj", queries + 2 * keys).split(queries, keys, keys)
-        mixed = attend(q, k, v, config, rotation, read_window(config))
-        return Linear(mixed, f"{name}.o_proj", x.width)
+        attended = attend(q, k, v, config, rotation, read_window(config))
+        return Linear(attended, f"{name}.o_proj", x.width)
 
     def mlp(x: Op, name: str) -> Op:
         inner = config.intermediate_size

@@ -24,8 +24,8 @@ def qwen3(config: Config, deepstack_layers: int = 0) -> Head:
         q, k, v = project_qkv(x, name, config, config.attention_bias)
         q = Norm(q, f"{name}.q_norm", epsilon, head_size(config))
         k = Norm(k, f"{name}.k_norm", epsilon, head_size(config))
-        mixed = attend(q, k, v, config, rotation, _window(config, index))
-        return Linear(mixed, f"{name}.o_proj", x.width, config.attention_bias)
+        attended = attend(q, k, v, config, rotation, _window(config, index))
+        return Linear(attended, f"{name}.o_proj", x.width, config.attention_bias)
 
     def mlp(x: Op, name: str, index: int) -> Op:
         if not _has_experts(config, index):

@@ -55,8 +55,8 @@ def _gated_attention(x: Op, name: str, config: Config, rotation: Rotation) -> Op
     v = Linear(x, f"{name}.v_proj", config.num_key_value_heads * size, bias)
     q, gate = q_and_gate.split(size, size, groups=heads)
     q = _norm(q, f"{name}.q_norm", config, size)
-    mixed = attend(q, _norm(k, f"{name}.k_norm", config, size), v, config, rotation)
-    return Linear(mixed * Activation(gate, "sigmoid"), f"{name}.o_proj", x.width, bias)
+    attended = attend(q, _norm(k, f"{name}.k_norm", config, size), v, config, rotation)
+    return Linear(attended * Activation(gate, "sigmoid"), f"{name}.o_proj", x.width, bias)
 
 
 def _mlp(x: Op, name: str, config: Config) -> Op:

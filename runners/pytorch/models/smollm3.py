@@ -21,8 +21,8 @@ def smollm3(config: Config) -> Head:
         q, k, v = project_qkv(x, name, config, config.attention_bias)
         has_rope = config.no_rope_layers[index]  # whatever its name says, 1 marks a layer with one
         window = read_window(config, config.layer_types[index])
-        mixed = attend(q, k, v, config, rotation if has_rope else None, window)
-        return Linear(mixed, f"{name}.o_proj", x.width, config.attention_bias)
+        attended = attend(q, k, v, config, rotation if has_rope else None, window)
+        return Linear(attended, f"{name}.o_proj", x.width, config.attention_bias)
 
     def mlp(x: Op, name: str) -> Op:
         return gated_mlp(x, name, config.intermediate_size, config.hidden_act, config.mlp_bias)

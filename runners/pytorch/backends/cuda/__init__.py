@@ -23,7 +23,7 @@ logger = logging.getLogger("tokenline")
 def load_on_cuda(
     config: RunnerConfig, graph: Graph, checkpoint: Checkpoint, length: int, dtype: torch.dtype
 ) -> Model | None:
-    """A model that has passed its self-check; or None, after a warning, with its memory freed."""
+    """Load a model and check it. If either fails, warn, free its memory and return None."""
     try:
         return _checked_model(config, graph, checkpoint, length, dtype)
     except Exception as error:

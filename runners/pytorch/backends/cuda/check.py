@@ -13,7 +13,7 @@ from ...selfcheck import ROUNDED_TOLERANCE, attach_scratch, find_fault, probe_id
 from ..reference.model import logits_in_one_pass
 from .kernels.lora import SLOT_RANK
 from .model import CudaModel
-from .slots import Split
+from .slots import DeviceAdapter
 
 _IN_SLOTS, _AS_PATCHES = "self-check in slots", "self-check as patches"
 _STRENGTH = 0.3  # of the probe's LoRA, beside the layer that it changes
@@ -32,19 +32,19 @@ def find_cuda_fault(model: CudaModel, graph: Graph) -> str | None:
         return fault
     patches, vocab_size = _random_lora(model), model.info.vocab_size
     model.adapters[_IN_SLOTS] = model.slots.split(patches, vocab_size)
-    model.adapters[_AS_PATCHES] = Split({}, patches, 0, vocab_size)
+    model.adapters[_AS_PATCHES] = DeviceAdapter({}, patches, 0, vocab_size)
     attach_scratch(model, num_pages=3, num_states=3)
     actual, wanted = (_decode(model, probes[0], digest) for digest in (_IN_SLOTS, _AS_PATCHES))
     for digest in (_IN_SLOTS, _AS_PATCHES):
         model.unload_adapter(digest)
-    share = float((actual - wanted).norm() / wanted.norm().clamp(min=1e-12))
-    if share <= 2 * tolerance:  # slots round the LoRA too, which patches keep in float32
+    error = float((actual - wanted).norm() / wanted.norm().clamp(min=1e-12))
+    if error <= 2 * tolerance:  # slots round the LoRA too, which patches keep in float32
         return None
-    return f"its LoRA kernels are {share:.1%} off plain PyTorch"
+    return f"its LoRA kernels are {error:.1%} off plain PyTorch"
 
 
 def _random_lora(model: CudaModel) -> dict[str, Patch]:
-    """On the model's first and last layers, and of a rank that takes two slots."""
+    """Make a LoRA for the model's first and last layers, of a rank that takes two slots."""
     random, rank = torch.Generator().manual_seed(0), SLOT_RANK + 3
     projections, patches = model.weights.projections, {}
     for each in projections[:4] + projections[-4:]:
@@ -57,7 +57,7 @@ def _random_lora(model: CudaModel) -> dict[str, Patch]:
 
 
 def _decode(model: CudaModel, ids: Sequence[int], digest: str) -> Tensor:
-    """Centred logits of two rows with the adapter, around one without."""
+    """Return the centred logits of two rows with the adapter, around one without."""
     spans = [
         Span(row, [ids[row % len(ids)]], 0, [row], 1, digest, window_pages=[row], state=row)
         for row in range(3)

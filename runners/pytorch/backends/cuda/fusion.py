@@ -1,4 +1,4 @@
-"""From a graph to the calls that run it, of which some do the work of several operations."""
+"""Operator fusion: turns a graph into calls, of which some do the work of several operations."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class Gate(NamedTuple):
     function: ops.Function
 
 
-class Call(NamedTuple):
+class FusedCall(NamedTuple):
     """One piece of work, the results that it takes and gives, and those it is the last to need."""
 
     work: Op | Projection | AddAndNorm | Gate
@@ -31,16 +31,16 @@ class Call(NamedTuple):
     frees: Sequence[Op] = ()
 
 
-def plan_calls(graph: Graph, projections: Sequence[Projection]) -> list[Call]:
-    """The calls that lead to the input of the head, in order."""
+def plan_calls(graph: Graph, projections: Sequence[Projection]) -> list[FusedCall]:
+    """Return the calls that lead to the input of the head, in order."""
     readers = Counter(each for op in graph.ops for each in op.inputs)
-    fused: dict[Op, Call | None] = {graph.head: None}  # None: another call does its work
+    fused: dict[Op, FusedCall | None] = {graph.head: None}  # None: another call does its work
     for each in projections:
         first, *rest = each.layers
-        fused |= {first: Call(each, [first.x], each.layers), **dict.fromkeys(rest)}
+        fused |= {first: FusedCall(each, [first.x], each.layers), **dict.fromkeys(rest)}
     for norm in graph.all(ops.Norm):
         if isinstance(total := norm.x, ops.Add) and total not in fused:
-            fused |= {total: Call(AddAndNorm(norm), total.inputs, [total, norm]), norm: None}
+            fused |= {total: FusedCall(AddAndNorm(norm), total.inputs, [total, norm]), norm: None}
     for product in graph.all(ops.Multiply):
         for gate, other in (product.inputs, product.inputs[::-1]):
             if (
@@ -49,11 +49,11 @@ def plan_calls(graph: Graph, projections: Sequence[Projection]) -> list[Call]:
                 and gate.width == other.width
             ):
                 fused |= {
-                    product: Call(Gate(gate.function), [gate.x, other], [product]),
+                    product: FusedCall(Gate(gate.function), [gate.x, other], [product]),
                     gate: None,
                 }
                 break
-    calls = [call for op in graph.ops if (call := fused.get(op, Call(op, op.inputs, [op])))]
+    calls = [call for op in graph.ops if (call := fused.get(op, FusedCall(op, op.inputs, [op])))]
     last_use = {op: call for call in calls for op in [*call.outputs, *call.inputs]}
     del last_use[graph.head.x]
     return [

@@ -16,19 +16,20 @@ from ...checkpoints import Checkpoint
 from ...graph import Graph
 from ...lora import fit_graph, size_bytes
 from ...model import PAGE_TOKENS, CacheMemory, Draw, Picks, Span, image_features
-from ..reference.cache import Cache
+from ..reference.cache import CacheViews
 from . import SLOTS_SHARE
+from .decode_graphs import DecodeGraphs
 from .fusion import plan_calls
-from .graphs import Graphs
-from .operations import Operations, Patched, Resident
+from .operations import CudaOperations, PatchedRows, ResidentTensors
 from .sampler import DeviceSampler
-from .slots import AdapterSlots, Split, slot_bytes
-from .step import Layout, Slots, Step, rows_by_adapter
+from .slots import AdapterSlots, DeviceAdapter, slot_bytes
+from .step import Slots, StepInputs, StepLayout, rows_by_adapter
 from .transfer import upload
 from .weights import FusedWeights
 
-FEWEST_SLOTS, MOST_SLOTS_IN_ALL = 4, 64
-_LONGEST_DECODED_SPAN = 16  # a token and its drafts; as rows of their own, each reads all keys
+MIN_SLOTS, MAX_SLOTS = 4, 64
+# A token and its drafts. In a CUDA graph each is a row of its own, and reads all the keys.
+_LONGEST_DECODED_SPAN = 16
 
 logger = logging.getLogger("tokenline")
 
@@ -55,24 +56,28 @@ class CudaModel:
         self._graph, self._checkpoint, self._max_sequences = graph, checkpoint, max_sequences
         self.weights = weights = FusedWeights(graph, checkpoint, device, dtype)
         self._calls = plan_calls(graph, weights.projections)
-        self._cache = Cache(graph, dtype)
+        self._cache = CacheViews(graph, dtype)
         self.cache = self._cache.spec
         if num_slots is None:
             num_slots = _affordable_slots(device, slot_bytes(weights.projections))
         self.slots = AdapterSlots(weights.projections, num_slots)
         frequencies = {op.rotation: _frequencies(op.rotation, device) for op in graph.all(ops.Rope)}
         axes = {each: each.axes.to(device) for each in frequencies if each.axes is not None}
-        self._resident = Resident(weights, self.slots.stacks, self._cache.views, frequencies, axes)
-        self.adapters: dict[str | None, Split] = {None: Split({}, {}, 0, self.info.vocab_size)}
+        self._resident = ResidentTensors(
+            weights, self.slots.stacks, self._cache.views, frequencies, axes
+        )
+        self.adapters: dict[str | None, DeviceAdapter] = {
+            None: DeviceAdapter({}, {}, 0, self.info.vocab_size)
+        }
         self._sampler = DeviceSampler()
-        self._graphs: Graphs | None = None
+        self._graphs: DecodeGraphs | None = None
         self._has_captured = False
         self._can_capture = _experts_stay_on_device(graph, weights)
         self._loading = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.description = self._describe()
 
     def attach(self, memory: CacheMemory) -> None:
-        """Graphs hold the caches' addresses, so they are captured here."""
+        """Take the cache memory, and capture the CUDA graphs, which hold its addresses."""
         self._wait()
         self._graphs = None
         self._cache.attach(memory)
@@ -83,9 +88,9 @@ class CudaModel:
     def _capture(self) -> None:
         try:
             with self._running():
-                self._graphs = Graphs(
+                self._graphs = DecodeGraphs(
                     self._decode,
-                    lambda size: Layout([], self.cache, {}, self.slots.count, size),
+                    lambda size: StepLayout([], self.cache, {}, self.slots.count, size),
                     self._max_sequences,
                     2 * -(-self.info.context_length // PAGE_TOKENS),
                     self.info.vocab_size,
@@ -125,16 +130,17 @@ class CudaModel:
     def launch(self, spans: Sequence[Span], last_ids: Tensor | None) -> Tensor:
         adapters = {span.adapter: self.adapters[span.adapter] for span in spans}
         with self._running():
-            slots = self.slots.lend(adapters)
+            slots = self.slots.assign(adapters)
             patched = self._patched(spans, adapters, slots)
             images = [(rows, upload(x.numpy(), self.device)) for rows, x in image_features(spans)]
             size = None if patched or images else self._graph_size(spans)
-            layout = Layout(spans, self.cache, slots, self.slots.count, size)
+            layout = StepLayout(spans, self.cache, slots, self.slots.count, size)
             if size and self._graphs:
-                _fill_in(self._graphs.write(size, layout), last_ids)
+                _insert_last_ids(self._graphs.write(size, layout), last_ids)
                 return self._graphs.replay(size)[: sum(span.num_logits for span in spans)]
-            _fill_in(step := layout.views(upload(layout.packed(), self.device)), last_ids)
-            operations = Operations(self._resident, step, patched, images)
+            step = layout.views(upload(layout.packed(), self.device))
+            _insert_last_ids(step, last_ids)
+            operations = CudaOperations(self._resident, step, patched, images)
             logits = operations.logits(self._calls, self._graph.head)
             return logits[:, : max(adapter.vocab_size for adapter in adapters.values())]
 
@@ -158,11 +164,11 @@ class CudaModel:
             f"{self.slots.count} adapter slots"
         )
 
-    def _decode(self, step: Step, out: Tensor) -> None:
-        Operations(self._resident, step).logits(self._calls, self._graph.head, out)
+    def _decode(self, step: StepInputs, out: Tensor) -> None:
+        CudaOperations(self._resident, step).logits(self._calls, self._graph.head, out)
 
     def _graph_size(self, spans: Sequence[Span]) -> int | None:
-        """The size of the graph that can run these spans, if there is one."""
+        """Return the size of the CUDA graph that can run these spans, if there is one."""
         longest = 1 if self.cache.state_bytes else _LONGEST_DECODED_SPAN
         if self._graphs and all(
             span.num_logits == len(span.token_ids) <= longest for span in spans
@@ -171,9 +177,9 @@ class CudaModel:
         return None
 
     def _patched(
-        self, spans: Sequence[Span], adapters: Mapping[str | None, Split], slots: Slots
-    ) -> list[Patched]:
-        """Every adapter's rows, if any of them needs more than slots; or else nothing."""
+        self, spans: Sequence[Span], adapters: Mapping[str | None, DeviceAdapter], slots: Slots
+    ) -> list[PatchedRows]:
+        """Return every adapter's rows and patches, or nothing if slots hold all that they need."""
         left = {
             digest: each.others if digest in slots else {**each.plain, **each.others}
             for digest, each in adapters.items()
@@ -182,7 +188,7 @@ class CudaModel:
             return []
         rows, logit_rows = rows_by_adapter(spans), rows_by_adapter(spans, of_logits=True)
         return [
-            Patched(
+            PatchedRows(
                 upload(np.array(rows[digest], dtype=np.int64), self.device),
                 upload(np.array(logit_rows[digest], dtype=np.int64), self.device),
                 left[digest],
@@ -193,7 +199,7 @@ class CudaModel:
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        """Triton launches on the current device, wherever the tensors are."""
+        """Make our device the current one. Triton launches there, wherever the tensors are."""
         index = self.device if self.device.type == "cuda" else -1
         with torch.inference_mode(), torch.cuda.device(index):
             yield
@@ -203,7 +209,7 @@ class CudaModel:
             torch.cuda.current_stream(self.device).synchronize()
 
 
-def _fill_in(step: Step, last_ids: Tensor | None) -> None:
+def _insert_last_ids(step: StepInputs, last_ids: Tensor | None) -> None:
     """Put the tokens that only the device knows in place of their stand-ins."""
     if last_ids is not None and len(last_ids):
         picked = last_ids.index_select(0, (~step.ids).clamp(min=0))
@@ -217,13 +223,16 @@ def _frequencies(rotation: ops.Rotation, device: torch.device) -> Tensor:
 
 def _affordable_slots(device: torch.device, size: int) -> int:
     if device.type != "cuda":
-        return FEWEST_SLOTS
+        return MIN_SLOTS
     budget = SLOTS_SHARE * torch.cuda.get_device_properties(device).total_memory
-    return min(max(int(budget // size), FEWEST_SLOTS), MOST_SLOTS_IN_ALL)
+    return min(max(int(budget // size), MIN_SLOTS), MAX_SLOTS)
 
 
 def _experts_stay_on_device(graph: Graph, weights: FusedWeights) -> bool:
-    """Elsewhere `grouped_mm` reads each expert's count of rows back, which a graph cannot hold."""
+    """Return whether experts can run inside a CUDA graph.
+
+    On some GPUs `grouped_mm` reads each expert's count of rows back, which a capture forbids.
+    """
     device = weights.device
     is_native = device.type != "cuda" or torch.cuda.get_device_capability(device)[0] in (9, 10)
     return all(

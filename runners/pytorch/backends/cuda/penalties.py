@@ -41,7 +41,7 @@ class Penalties:
         self._histories.pop(sequence_id, None)
 
     def adjust(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        """`logits` is left as it is."""
+        """Return the scores, and leave `logits` as it is."""
         own = [(row, draw) for row, draw in enumerate(draws) if draw.given is None]
         biased = [(row, draw) for row, draw in own if draw.options.logit_bias]
         penalized = [(row, draw) for row, draw in own if _has_penalties(draw)]
@@ -97,7 +97,7 @@ def _add_bias(scores: Tensor, draws: list[tuple[int, Draw]]) -> None:
 
 
 def _mask(scores: Tensor, draws: list[tuple[int, Draw]]) -> None:
-    """The masks travel as bits."""
+    """Apply the grammars' masks, which go to the device packed as bits."""
     width, device = scores.shape[1], scores.device
     packed = np.zeros((len(draws), -(-width // 8)), dtype=np.uint8)
     for bits, (_, draw) in zip(packed, draws, strict=True):

@@ -19,7 +19,7 @@ from ...sampling import GROUP_TOKENS, LARGEST, LOWEST_LOGPROB
 from .penalties import Penalties
 from .transfer import Download, upload
 
-_PIECE_NUMBERS = 1 << 24  # logits sampled at a time, which bounds the temporary copies
+_CHUNK_LOGITS = 1 << 24  # logits sampled at a time, which bounds the temporary copies
 _GREEDY = Sampling(temperature=0)
 # SplitMix64's constants, as signed integers.
 _STEP, _FIRST_MIX, _SECOND_MIX = (
@@ -37,27 +37,27 @@ class DeviceSampler:
         self._penalties.release(sequence_id)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> "DevicePicks":
-        size = max(1, _PIECE_NUMBERS // logits.shape[1])
-        pieces = []
+        size = max(1, _CHUNK_LOGITS // logits.shape[1])
+        chunks = []
         for at in range(0, len(draws), size):
             rows, own = logits[at : at + size], draws[at : at + size]
-            pieces.append(_Piece(rows, _pick(self._penalties.adjust(rows, own), own), own))
-        return DevicePicks(pieces, logits.device)
+            chunks.append(_Chunk(rows, _pick(self._penalties.adjust(rows, own), own), own))
+        return DevicePicks(chunks, logits.device)
 
 
 class DevicePicks:
-    """A step's `Picks`."""
+    """Implements `Picks` for a step that was sampled in chunks of rows."""
 
-    def __init__(self, pieces: list["_Piece"], device: torch.device) -> None:
-        self._pieces = pieces
+    def __init__(self, chunks: list["_Chunk"], device: torch.device) -> None:
+        self._chunks = chunks
         none = torch.empty(0, dtype=torch.int64, device=device)
-        self.ids = torch.cat([none, *(piece.ids for piece in pieces)])
+        self.ids = torch.cat([none, *(chunk.ids for chunk in chunks)])
 
     def collect(self) -> list[Pick]:
-        return [pick for piece in self._pieces for pick in piece.collect()]
+        return [pick for chunk in self._chunks for pick in chunk.collect()]
 
 
-class _Piece:
+class _Chunk:
     """Some rows' picks and the logprobs that they asked for, on their way to the host."""
 
     def __init__(self, logits: Tensor, tokens: Tensor, draws: Sequence[Draw]) -> None:
@@ -72,7 +72,7 @@ class _Piece:
             return
         rows = upload(np.array(list(self._num_top)), logits.device)
         logits = logits[rows]
-        top = _top(logits, max(self._num_top.values()))
+        top = _top_ids(logits, max(self._num_top.values()))
         logprobs = logits.log_softmax(-1).gather(1, torch.cat([self.ids[rows, None], top], 1))
         self._download = Download(tokens, top, logprobs.clamp(min=LOWEST_LOGPROB))
 
@@ -89,7 +89,7 @@ class _Piece:
 
 
 def _pick(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """int64 [rows]: each row's token, or why it has none."""
+    """Return int64 [rows]: each row's token, or else `NOT_NUMBERS` or `NONE_ALLOWED`."""
     best, tokens = scores.max(-1)  # a NaN wins, and of equals the first
     options = [draw.options if draw.given is None else _GREEDY for draw in draws]
     if any(
@@ -102,7 +102,7 @@ def _pick(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
         ]
         seeds, indexes, is_drawn, given = upload(np.array(facts, dtype=np.int64), scores.device).T
         if any(each.temperature for each in options):
-            drawn = _race(weigh(scores, best, options), seeds, indexes)
+            drawn = _draw(weigh(scores, best, options), seeds, indexes)
             tokens = torch.where(is_drawn > 0, drawn, tokens)
         tokens = torch.where(given >= 0, given, tokens)
     return tokens.masked_fill(~best.isfinite(), NOT_NUMBERS).masked_fill(
@@ -111,14 +111,16 @@ def _pick(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def weigh(scores: Tensor, best: Tensor, options: Sequence[Sampling]) -> Tensor:
-    """Each token's chance, up to a factor, after temperature, `min_p`, `top_k` and `top_p`."""
+    """Return unnormalised probabilities, after temperature, `min_p`, `top_k` and `top_p`."""
     width, device = scores.shape[1], scores.device
     factors = [
         (min(max(1 / (each.temperature or 1), 1 / LARGEST), LARGEST), each.min_p, each.top_p)
         for each in options
     ]
-    coldness, min_p, top_p = upload(np.array(factors, dtype=np.float32), device).T[..., None]
-    weights = (scores - best[:, None]).mul_(coldness).exp_()  # the best token weighs 1
+    inverse_temperature, min_p, top_p = upload(np.array(factors, dtype=np.float32), device).T[
+        ..., None
+    ]
+    weights = (scores - best[:, None]).mul_(inverse_temperature).exp_()  # the best token weighs 1
     if any(each.min_p for each in options):
         weights.masked_fill_(weights < min_p, 0)
     limits = [
@@ -141,33 +143,37 @@ def weigh(scores: Tensor, best: Tensor, options: Sequence[Sampling]) -> Tensor:
     return weights.index_copy_(0, rows.contiguous(), kept)
 
 
-def _race(weights: Tensor, seeds: Tensor, indexes: Tensor) -> Tensor:
-    """The host's two races of exponentials: among groups of tokens, and inside the winner."""
+def _draw(weights: Tensor, seeds: Tensor, indexes: Tensor) -> Tensor:
+    """Draw a token for each row, as the host does: first a group of tokens, then one inside it.
+
+    Each weight is divided by an exponential random number, and the largest result is picked. This
+    is the Gumbel-max trick, without the logarithm.
+    """
     groups = functional.pad(weights, (0, -weights.shape[1] % GROUP_TOKENS))
     groups = groups.unflatten(1, (-1, GROUP_TOKENS))
     counters = torch.arange(1, GROUP_TOKENS + groups.shape[1] + 1, device=weights.device)
     keys = _mix(_mix(seeds + _STEP) + indexes * _STEP)
-    bits = _shifted(_mix(keys[:, None] + counters * _STEP), 12)
-    times = -((bits.double() + 0.5) * 2.0**-52).log()
-    group = (groups.sum(2) / times[:, GROUP_TOKENS:]).argmax(1)
+    bits = _unsigned_shift(_mix(keys[:, None] + counters * _STEP), 12)
+    noise = -((bits.double() + 0.5) * 2.0**-52).log()
+    group = (groups.sum(2) / noise[:, GROUP_TOKENS:]).argmax(1)
     members = groups[torch.arange(len(group), device=group.device), group]
-    member: Tensor = (members / times[:, :GROUP_TOKENS]).argmax(1)
+    member: Tensor = (members / noise[:, :GROUP_TOKENS]).argmax(1)
     return member.add_(group * GROUP_TOKENS)
 
 
 def _mix(x: Tensor) -> Tensor:
-    x = (x ^ _shifted(x, 30)) * _FIRST_MIX
-    x = (x ^ _shifted(x, 27)) * _SECOND_MIX
-    return x ^ _shifted(x, 31)
+    x = (x ^ _unsigned_shift(x, 30)) * _FIRST_MIX
+    x = (x ^ _unsigned_shift(x, 27)) * _SECOND_MIX
+    return x ^ _unsigned_shift(x, 31)
 
 
-def _shifted(x: Tensor, bits: int) -> Tensor:
-    """As if it were unsigned."""
+def _unsigned_shift(x: Tensor, bits: int) -> Tensor:
+    """Shift right as if `x` were unsigned."""
     return x >> bits & (1 << 64 - bits) - 1
 
 
-def _top(logits: Tensor, count: int) -> Tensor:
-    """The best ids, best first; of equals, which 16 bits make common, the lowest."""
+def _top_ids(logits: Tensor, count: int) -> Tensor:
+    """Return the best ids, best first. Ties, which are common in 16 bits, go to the lowest id."""
     if not count:
         return logits.new_empty((len(logits), 0), dtype=torch.int64)
     bits = logits.view(torch.int32)

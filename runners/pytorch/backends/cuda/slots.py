@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from ...lora.patch import Patch
-from .kernels.lora import MOST_SLOTS, SLOT_RANK, Stack
+from .kernels.lora import MAX_ADAPTER_SLOTS, SLOT_RANK, Stack
 from .transfer import upload_into
 from .weights import Projection
 
 
-class Split(NamedTuple):
+class DeviceAdapter(NamedTuple):
     """An adapter's patches by module, parted by whether slots can hold them."""
 
     plain: Mapping[str, Patch]
@@ -33,7 +33,7 @@ def slot_bytes(projections: Sequence[Projection]) -> int:
 
 
 class AdapterSlots:
-    """Lends slots to the adapters of each step, and takes them from those used longest ago.
+    """Assigns slots to the adapters of each step, and evicts the least recently used.
 
     Only `split` may be called from another thread. Slots are filled on the stream that steps run
     on, so a step that is still running keeps what it was given.
@@ -62,11 +62,11 @@ class AdapterSlots:
             for index, (start, end) in enumerate(itertools.pairwise(each.bounds)):
                 self._places[each.layers[index].name] = stack, index, slice(start, end)
 
-    def split(self, patches: Mapping[str, Patch], vocab_size: int) -> Split:
+    def split(self, patches: Mapping[str, Patch], vocab_size: int) -> DeviceAdapter:
         plain = {name: patch for name, patch in patches.items() if self._can_hold(name, patch)}
         others = {name: patch for name, patch in patches.items() if name not in plain}
         rank = max((len(patch.b) for patch in plain.values() if patch.b is not None), default=0)
-        return Split(plain, others, -(-rank // SLOT_RANK), vocab_size)
+        return DeviceAdapter(plain, others, -(-rank // SLOT_RANK), vocab_size)
 
     def _can_hold(self, module: str, patch: Patch) -> bool:
         given = {field.name for field in fields(patch) if getattr(patch, field.name) is not None}
@@ -74,11 +74,11 @@ class AdapterSlots:
             return False
         assert patch.a is not None and patch.b is not None
         largest = float(torch.maximum(patch.a.abs().max(), patch.b.abs().max()))
-        fits = len(patch.b) <= SLOT_RANK * min(self.count, MOST_SLOTS)
+        fits = len(patch.b) <= SLOT_RANK * min(self.count, MAX_ADAPTER_SLOTS)
         return fits and largest <= torch.finfo(self._dtype).max
 
-    def lend(self, adapters: Mapping[str | None, Split]) -> dict[str | None, list[int]]:
-        """The slots of as many of one step's adapters as fit. Those that have some keep them."""
+    def assign(self, adapters: Mapping[str | None, DeviceAdapter]) -> dict[str | None, list[int]]:
+        """Give slots to as many of a step's adapters as fit. Those that have some keep them."""
         for digest, adapter in adapters.items():
             if digest in self._held:
                 self._held.move_to_end(digest)

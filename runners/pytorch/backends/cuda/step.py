@@ -10,30 +10,30 @@ from torch import Tensor
 
 from ...model import PAGE_TOKENS, CacheSpec, Span, rope_positions
 from ...prompt_images import stretches
-from .kernels.attention import TILE_TOKENS, Paging
-from .kernels.lora import MOST_SLOTS, TILE_ROWS, Tiles
+from .kernels.attention import TILE_TOKENS, PageTables
+from .kernels.lora import MAX_ADAPTER_SLOTS, TILE_ROWS, Tiles
 from .kernels.recurrent import Runs
 
 Ints = NDArray[np.int32]
 Slots = Mapping[str | None, Sequence[int]]  # of the adapters that have any, by digest
 
 
-class Step(NamedTuple):
+class StepInputs(NamedTuple):
     """One step's inputs, as views of one int32 tensor on the device."""
 
     ids: Tensor  # [rows]; ~i stands for the token at `last_ids[i]`
     positions: Tensor  # [rows]
     rope_positions: Tensor  # [rows, 3], for multimodal rope
     is_long: Tensor  # [rows]
-    full: Paging
-    windowed: Paging
+    full: PageTables
+    windowed: PageTables
     runs: Runs
     tiles: Tiles
     wanted: Tensor  # the rows that want logits
 
 
-class Layout:
-    """A step on the host.
+class StepLayout:
+    """Builds a step's inputs on the host, as arrays to pack into one.
 
     With `padded_rows` it is laid out for a graph: each token is decoded as a row of its own, and
     every size but that of the page lists, which come last, follows from `padded_rows` alone.
@@ -65,11 +65,11 @@ class Layout:
         by_row = np.repeat(_ints(facts).reshape(-1, 6), sizes, 0).T
         first_rows, starts, is_long, states, tables, window_tables = by_row
         offsets = np.arange(count) - first_rows
-        positions = _filled(starts + offsets, rows, 0)
+        positions = _padded(starts + offsets, rows, 0)
         by_axis = np.repeat(positions[:, None], 3, axis=1)
         if any(span.images for span in spans):
             by_axis[:count] = rope_positions(spans)
-        horizons = np.zeros(rows, dtype=np.int32)
+        horizons = np.zeros((2, rows), dtype=np.int32)  # in full layers, and in windowed ones
 
         if padded_rows:
             decode = runs = [(row, int(row < count)) for row in range(rows)]
@@ -93,49 +93,50 @@ class Layout:
         tiles += [([], [])] * (num_tiles - len(tiles) if padded_rows else 0)
 
         self._parts = {
-            "ids": _filled(ids, rows, 0),
+            "ids": _padded(ids, rows, 0),
             "positions": positions,
             "rope_positions": by_axis,
-            "horizons": horizons,
-            "is_long": _filled(is_long, rows, 0),
-            "offsets": _filled(offsets, rows, 0),
-            "states": _filled(states, rows, 0),
-            "tables": _filled(tables, rows, -1),
-            "window_tables": _filled(window_tables, rows, -1),
+            "horizons": horizons[0],
+            "window_horizons": horizons[1],
+            "is_long": _padded(is_long, rows, 0),
+            "offsets": _padded(offsets, rows, 0),
+            "states": _padded(states, rows, 0),
+            "tables": _padded(tables, rows, -1),
+            "window_tables": _padded(window_tables, rows, -1),
             "decode": _ints(decode),
             "prefill": _ints(prefill),
             "runs": _ints(runs),
             "wanted": _ints(wanted),
-            "tile_rows": _ints([_filled(each, TILE_ROWS, -1) for each, _ in tiles]),
-            "tile_slots": _ints([_filled(each, MOST_SLOTS, -1) for _, each in tiles]),
+            "tile_rows": _ints([_padded(each, TILE_ROWS, -1) for each, _ in tiles]),
+            "tile_slots": _ints([_padded(each, MAX_ADAPTER_SLOTS, -1) for _, each in tiles]),
             "tile_counts": _ints([len(each) for _, each in tiles]),
             "pages": _ints(pages),
         }
 
     def packed(self) -> Ints:
-        """Each part starts at a multiple of 16 bytes, or Triton would compile a kernel anew."""
+        """Join the arrays. Each is aligned to 16 bytes, or Triton would compile a kernel anew."""
         parts = self._parts.values()
-        return np.concatenate([_filled(part.ravel(), _aligned(part.size), 0) for part in parts])
+        return np.concatenate([_padded(part.ravel(), _aligned(part.size), 0) for part in parts])
 
-    def views(self, packed: Tensor) -> Step:
-        """The step in a copy of `packed()`, which may have room for longer page lists."""
+    def views(self, packed: Tensor) -> StepInputs:
+        """Find the inputs in a copy of `packed()`, which may have room for longer page lists."""
         at, part = 0, {}
         for name, array in self._parts.items():
             part[name] = packed[at:] if name == "pages" else packed[at : at + array.size]
             at += _aligned(array.size)
-        positions, horizons = part["positions"], part["horizons"]
+        positions = part["positions"]
         shared = part["pages"], part["decode"].view(-1, 2), part["prefill"].view(-1, 2)
-        return Step(
+        return StepInputs(
             ids=part["ids"],
             positions=positions,
             rope_positions=part["rope_positions"].view(-1, 3),
             is_long=part["is_long"],
-            full=Paging(positions, horizons, part["tables"], *shared),
-            windowed=Paging(positions, horizons, part["window_tables"], *shared),
+            full=PageTables(positions, part["horizons"], part["tables"], *shared),
+            windowed=PageTables(positions, part["window_horizons"], part["window_tables"], *shared),
             runs=Runs(positions, part["offsets"], part["states"], part["runs"].view(-1, 2)),
             tiles=Tiles(
                 part["tile_rows"].view(-1, TILE_ROWS),
-                part["tile_slots"].view(-1, MOST_SLOTS),
+                part["tile_slots"].view(-1, MAX_ADAPTER_SLOTS),
                 part["tile_counts"],
             ),
             wanted=part["wanted"],
@@ -145,7 +146,7 @@ class Layout:
 def rows_by_adapter(
     spans: Sequence[Span], *, of_logits: bool = False
 ) -> dict[str | None, list[int]]:
-    """Each adapter's rows among a step's tokens, or among its logits."""
+    """Return each adapter's rows among a step's tokens, or among its logits."""
     rows: dict[str | None, list[int]] = {}
     first = 0
     for span in spans:
@@ -156,12 +157,17 @@ def rows_by_adapter(
 
 
 def _prefill_tiles(span: Span, first_row: int, horizons: Ints) -> list[tuple[int, int]]:
-    """A span's tiles, none of which crosses a bidirectional image's edge. Fills in `horizons`."""
-    tiles, shift = [], first_row - span.start
-    for start, end, horizon in stretches(span.images, span.start, span.end):
-        horizons[start + shift : end + shift] = horizon
-        tiles += [(at + shift, min(TILE_TOKENS, end - at)) for at in range(start, end, TILE_TOKENS)]
-    return tiles
+    """Cut a span into tiles that cross no bidirectional image's edge, and fill in `horizons`."""
+    shift = first_row - span.start
+    for has_window, of_kind in zip((False, True), horizons, strict=True):
+        parts = stretches(span.images, span.start, span.end, has_window)  # both have the same cuts
+        for start, end, horizon in parts:
+            of_kind[start + shift : end + shift] = horizon
+    return [
+        (at + shift, min(TILE_TOKENS, end - at))
+        for start, end, _ in parts
+        for at in range(start, end, TILE_TOKENS)
+    ]
 
 
 def _lora_tiles(spans: Sequence[Span], slots: Slots) -> list[tuple[Sequence[int], Sequence[int]]]:
@@ -177,7 +183,7 @@ def _ints(values: Sequence[object]) -> Ints:
     return np.array(values, dtype=np.int32)
 
 
-def _filled(values: Sequence[int] | NDArray[np.integer], size: int, filler: int) -> Ints:
+def _padded(values: Sequence[int] | NDArray[np.integer], size: int, filler: int) -> Ints:
     array = np.full(size, filler, dtype=np.int32)
     array[: len(values)] = values
     return array

@@ -34,7 +34,7 @@ class Download:
             self._done = torch.cuda.current_stream(tensors[0].device).record_event()
 
     def wait(self) -> list[list[Any]]:
-        """Their values. Work that was queued after them is not waited for."""
+        """Wait for the copies, but not for work that was queued after them."""
         if self._done:
             self._done.synchronize()
         return [copy.tolist() for copy in self._copies]

@@ -9,7 +9,7 @@ from torch import Tensor
 from ... import ops
 from ...checkpoints import Checkpoint
 from ...graph import Graph
-from ..reference.weights import HeldWeights
+from ..reference.weights import DeviceWeights
 
 _ALIGNED_OUTPUTS = 16  # cuBLAS takes slow kernels for rows that are not aligned
 
@@ -24,7 +24,7 @@ class Projection:
     bias: Tensor | None
 
 
-class FusedWeights(HeldWeights):
+class FusedWeights(DeviceWeights):
     """The reference back end's weights, of which the linear layers' are views of projections."""
 
     def __init__(

@@ -10,8 +10,11 @@ from ...graph import Graph
 from ...model import PAGE_TOKENS, CacheMemory
 
 
-class Cache:
-    """Keys and values have the model's dtype. States are float32."""
+class CacheViews:
+    """Gives each operation a typed view of its part of the pages or the states.
+
+    Keys and values have the model's dtype. States are float32.
+    """
 
     def __init__(self, graph: Graph, dtype: torch.dtype) -> None:
         self._dtype = dtype

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from ...lora.patch import Patch
 from ...ops import ClampedSwiglu, Experts, Function
-from .weights import Weights
+from .weights import WeightSource
 
 FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -20,14 +20,17 @@ FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
 
 
 def mix_experts(
-    op: Experts, x: Tensor, scores: Tensor, weights: Weights, patches: Mapping[str, Patch]
+    op: Experts, x: Tensor, scores: Tensor, weights: WeightSource, patches: Mapping[str, Patch]
 ) -> Tensor:
-    """x: [rows, width], all with the same `patches`. scores: [rows, experts]."""
+    """Run each row through its best experts, and return the weighted sum of their results.
+
+    x: [rows, width], all with the same `patches`. scores: [rows, experts].
+    """
     shares, chosen = scores.float().softmax(-1).topk(op.top_k)  # [rows, top_k]
     if op.renormalize:
         shares /= shares.sum(-1, keepdim=True)
     if op.expert_scales:
-        shares *= weights.small(op.expert_scales)[chosen]
+        shares *= weights.float32(op.expert_scales)[chosen]
     ranked, order = chosen.flatten().sort(stable=True)
     every = torch.arange(op.count, device=x.device)
     ends = torch.searchsorted(ranked, every, right=True, out_int32=True)
@@ -52,7 +55,7 @@ def mix_experts(
 
 
 def _in_use(ends: Tensor) -> list[tuple[int, slice]]:
-    """Each expert that some row chose, and where its rows are."""
+    """Return each expert that some row chose, and where its rows are."""
     bounds = enumerate(itertools.pairwise([0, *ends.tolist()]))
     return [(expert, slice(start, end)) for expert, (start, end) in bounds if start < end]
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -15,10 +16,10 @@ from ...lora import fit_graph, size_bytes
 from ...model import PAGE_TOKENS, CacheMemory, Span
 from ...ops import Op
 from .attention import to_device, without_cudnn_attention
-from .cache import Cache
-from .operations import Operations
-from .rows import Fitted, Rows
-from .weights import HeldWeights, StoredWeights, Weights
+from .cache import CacheViews
+from .operations import ReferenceOperations
+from .rows import FittedAdapter, StepRows
+from .weights import CheckpointWeights, DeviceWeights, WeightSource
 
 
 class ReferenceModel:
@@ -38,10 +39,12 @@ class ReferenceModel:
         self.description = f"reference model on {device}, {str(dtype).removeprefix('torch.')}"
         self.device = device
         self._graph, self._checkpoint, self._dtype = graph, checkpoint, dtype
-        self._weights = HeldWeights(graph, checkpoint, device, dtype)
+        self._weights = DeviceWeights(graph, checkpoint, device, dtype)
         self._interpreter = _Interpreter(graph, self._weights)
         self.cache = self._interpreter.cache.spec
-        self._adapters: dict[str | None, Fitted] = {None: Fitted({}, self.info.vocab_size)}
+        self._adapters: dict[str | None, FittedAdapter] = {
+            None: FittedAdapter({}, self.info.vocab_size)
+        }
 
     def attach(self, memory: CacheMemory) -> None:
         self._interpreter.cache.attach(memory)
@@ -50,7 +53,7 @@ class ReferenceModel:
         patches, vocab_size = fit_graph(
             adapter, self._graph, self._checkpoint, self.device, self._dtype
         )
-        self._adapters[adapter.digest] = Fitted(patches, vocab_size)
+        self._adapters[adapter.digest] = FittedAdapter(patches, vocab_size)
         return LoadedAdapter(size_bytes=size_bytes(patches), vocab_size=vocab_size)
 
     def unload_adapter(self, digest: str) -> None:
@@ -69,7 +72,7 @@ class ReferenceModel:
         return torch.cat([parts[index] for index in range(len(spans))])
 
     def plain_logits(self, sequences: Sequence[Sequence[int]]) -> list[Tensor]:
-        """For the self-check: each whole sequence in one pass, on this device and in this dtype.
+        """Run whole sequences in one pass, on this device and in this dtype, for the self-check.
 
         A float32 pass would not do. In 16 bits, rounding alone sends some tokens to other experts.
         """
@@ -85,19 +88,19 @@ class ReferenceModel:
 def plain_logits(
     graph: Graph, checkpoint: Checkpoint, sequences: Sequence[Sequence[int]]
 ) -> list[Tensor]:
-    """float32 [len(ids), vocab] for each sequence, from one pass that keeps no weight."""
-    return logits_in_one_pass(graph, StoredWeights(checkpoint), sequences)
+    """Return float32 [len(ids), vocab] for each sequence, from a pass that keeps no weight."""
+    return logits_in_one_pass(graph, CheckpointWeights(checkpoint), sequences)
 
 
 def logits_in_one_pass(
-    graph: Graph, weights: Weights, sequences: Sequence[Sequence[int]]
+    graph: Graph, weights: WeightSource, sequences: Sequence[Sequence[int]]
 ) -> list[Tensor]:
-    """[len(ids), vocab] for each sequence, with caches of their own."""
+    """Return [len(ids), vocab] for each sequence, with caches of their own."""
     interpreter = _Interpreter(graph, weights)
     spec = interpreter.cache.spec
     spans, used = [], 0
     for index, ids in enumerate(sequences):
-        pages = range(used, used + -(-len(ids) // PAGE_TOKENS))
+        pages = range(used, used + math.ceil(len(ids) / PAGE_TOKENS))
         used = pages.stop
         is_long = spec.rope_switch is not None and len(ids) > spec.rope_switch
         spans.append(
@@ -106,15 +109,15 @@ def logits_in_one_pass(
     shapes = (used, spec.page_bytes), (used, spec.window_page_bytes), (len(spans), spec.state_bytes)
     pools = (torch.empty(shape, dtype=torch.uint8, device=weights.device) for shape in shapes)
     interpreter.cache.attach(CacheMemory(*pools))
-    logits = interpreter.run(spans, {None: Fitted({}, graph.head.outputs)})
+    logits = interpreter.run(spans, {None: FittedAdapter({}, graph.head.outputs)})
     return list(logits.split([len(ids) for ids in sequences]))
 
 
 class _Interpreter:
-    """Walks a graph: first for all tokens what the caches need, then the rest for the logits."""
+    """Runs a graph: what the caches need for all tokens, the rest only where logits are wanted."""
 
-    def __init__(self, graph: Graph, weights: Weights) -> None:
-        self.cache = Cache(graph, weights.dtype)
+    def __init__(self, graph: Graph, weights: WeightSource) -> None:
+        self.cache = CacheViews(graph, weights.dtype)
         self._head, self._weights = graph.head, weights
         ordered = sorted(graph.ops, key=lambda op: op not in graph.feeds_cache)
         last_use = {each: op for op in ordered for each in op.inputs}
@@ -125,11 +128,11 @@ class _Interpreter:
 
     @torch.inference_mode()
     @without_cudnn_attention()
-    def run(self, spans: Sequence[Span], adapters: Mapping[str | None, Fitted]) -> Tensor:
+    def run(self, spans: Sequence[Span], adapters: Mapping[str | None, FittedAdapter]) -> Tensor:
         if (memory := self.cache.memory) is None:
             raise RuntimeError("the model has no cache memory")
         device = self._weights.device
-        rows = Rows(spans, adapters, device)
+        rows = StepRows(spans, adapters, device)
         for has_window, pool in ((False, memory.pages), (True, memory.window_pages)):
             if pool.numel():
                 pool.index_fill_(0, rows.paged(has_window).new_pages, 0)
@@ -147,14 +150,17 @@ class _Interpreter:
         if len(wanted) < len(rows.ids):
             index = to_device(wanted, device)
             results = {op: result[index] for op, result in results.items()}
-            rows = Rows([_tail(span) for span in spans if span.num_logits], adapters, device)
+            rows = StepRows([_tail(span) for span in spans if span.num_logits], adapters, device)
         self._walk(self._for_logits, rows, results)
         return results[self._head]
 
     def _walk(
-        self, steps: Sequence[tuple[Op, list[Op], set[Op]]], rows: Rows, results: dict[Op, Tensor]
+        self,
+        steps: Sequence[tuple[Op, list[Op], set[Op]]],
+        rows: StepRows,
+        results: dict[Op, Tensor],
     ) -> None:
-        operations = Operations(rows, self._weights, self.cache)
+        operations = ReferenceOperations(rows, self._weights, self.cache)
         for op, inputs, done_with in steps:
             results[op] = operations.run(op, [results[each] for each in inputs])
             for each in done_with:
@@ -162,6 +168,6 @@ class _Interpreter:
 
 
 def _tail(span: Span) -> Span:
-    """The tokens that want logits."""
+    """Cut a span down to the tokens that want logits."""
     skipped = len(span.token_ids) - span.num_logits
     return dataclasses.replace(span, token_ids=span.token_ids[skipped:], start=span.start + skipped)

@@ -9,17 +9,17 @@ from torch.nn import functional
 
 from ... import ops
 from .attention import Pools, Visibility
-from .cache import Cache
+from .cache import CacheViews
 from .experts import FUNCTIONS, mix_experts
 from .recurrences import Recurrences
-from .rows import Rows
-from .weights import Weights
+from .rows import StepRows
+from .weights import WeightSource
 
 
-class Operations:
+class ReferenceOperations:
     """Runs single operations on `rows`. Inputs and results are [rows, width]."""
 
-    def __init__(self, rows: Rows, weights: Weights, cache: Cache) -> None:
+    def __init__(self, rows: StepRows, weights: WeightSource, cache: CacheViews) -> None:
         self._rows, self._weights, self._views = rows, weights, cache.views
 
     def run(self, op: ops.Op, inputs: Sequence[Tensor]) -> Tensor:
@@ -54,7 +54,7 @@ class Operations:
                 parts: Tensor = x.unflatten(1, (op.groups, -1))
                 return parts[..., op.start : op.start + op.size].flatten(1)
             case ops.Scale(tensor=str(name)):
-                return (x * (self._weights.small(name) * op.factor)).to(x.dtype)
+                return (x * (self._weights.float32(name) * op.factor)).to(x.dtype)
             case ops.Scale():
                 return x * op.factor
             case ops.PositionScale():
@@ -69,14 +69,12 @@ class Operations:
         raise NotImplementedError(type(op).__name__)
 
     def _embed(self, op: ops.Embed) -> Tensor:
-        ids = self._rows.ids
+        ids = ids_to_embed(op, self._rows.ids, self._rows.image_features)
         # An id past the table is one that the row's adapter added.
         y = self._weights.look_up(f"{op.name}.weight", ids.clamp(max=op.vocab_size - 1))
         for rows, patch in self._rows.patches(op.name):
             patch.apply_to_embedding(ids[rows], y[rows], 1.0)
-        for rows, features in self._rows.image_features:
-            y[rows] = features[:, : op.size]
-        return y
+        return put_image_features(op, y, self._rows.image_features)
 
     def _linear(self, op: ops.Linear, x: Tensor, width: int) -> Tensor:
         y = self._weights.multiply(x, f"{op.name}.weight", f"{op.name}.bias" if op.bias else None)
@@ -108,14 +106,14 @@ class Operations:
                 gains = gains + op.offset
             return functional.rms_norm(parts, (size,), gains, op.epsilon)
 
-        y = normed(parts, self._weights.small(f"{op.name}.weight") if op.name else None)
+        y = normed(parts, self._weights.float32(f"{op.name}.weight") if op.name else None)
         for rows, patch in self._rows.patches(op.name):
             if patch.weight is not None:
                 y[rows] = normed(parts[rows], patch.weight.float())
         return y.flatten(1).to(x.dtype)
 
     def _rope(self, op: ops.Rope, x: Tensor) -> Tensor:
-        cos, sin = self._rows.turns(op.rotation, x.dtype)
+        cos, sin = self._rows.cos_sin(op.rotation, x.dtype)
         heads, size = x.unflatten(1, (-1, op.head_dim)), cos.shape[-1]
         part = heads[..., :size]
         y = (part * cos).addcmul_(part.roll(size // 2, -1), sin)
@@ -134,7 +132,7 @@ class Operations:
                 _visibility(op.cache.window),
                 scaling=op.scale,
                 softcap=None,
-                sinks=self._weights.small(op.sinks) if op.sinks else None,
+                sinks=self._weights.float32(op.sinks) if op.sinks else None,
             )
             .flatten(1)
         )
@@ -144,13 +142,13 @@ class Operations:
         return Recurrences(self._rows.spans, self._weights.device)
 
     def _convolution(self, op: ops.Convolution, x: Tensor) -> Tensor:
-        weight = self._weights.small(f"{op.name}.weight")[:, 0]
+        weight = self._weights.float32(f"{op.name}.weight")[:, 0]
         if op.taps == 1:  # it has no state
             y = x * weight[:, 0]
         else:
             y = self._recurrences.convolve(x.float(), weight, self._views[op])
         if op.bias:
-            y += self._weights.small(f"{op.name}.bias")
+            y += self._weights.float32(f"{op.name}.bias")
         return y.to(x.dtype)
 
     def _delta_rule(self, op: ops.DeltaRule, *inputs: Tensor) -> Tensor:
@@ -161,8 +159,8 @@ class Operations:
             x = x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
             return x.repeat_interleave(op.heads // x.shape[1], 1)
 
-        rate = self._weights.small(f"{op.name}.A_log").exp()
-        log_decay = -rate * functional.softplus(a + self._weights.small(f"{op.name}.dt_bias"))
+        rate = self._weights.float32(f"{op.name}.A_log").exp()
+        log_decay = -rate * functional.softplus(a + self._weights.float32(f"{op.name}.dt_bias"))
         y = self._recurrences.delta_rule(
             unit_heads(q) * op.key_dim**-0.5,
             unit_heads(k),
@@ -182,6 +180,24 @@ class Operations:
                 for rows, adapter in self._rows.segments
             ]
         )
+
+
+def ids_to_embed(op: ops.Embed, ids: Tensor, features: Sequence[tuple[slice, Tensor]]) -> Tensor:
+    """The step's ids, with `op.image_id` for each token of an image if the table has one."""
+    if op.image_id is not None and features:
+        ids = ids.clone()
+        for rows, _ in features:
+            ids[rows] = op.image_id
+    return ids
+
+
+def put_image_features(
+    op: ops.Embed, y: Tensor, features: Sequence[tuple[slice, Tensor]]
+) -> Tensor:
+    if op.image_id is None:
+        for rows, values in features:
+            y[rows] = values[:, : op.size]
+    return y
 
 
 def add_image_features(

@@ -13,7 +13,7 @@ _CHUNK_TOKENS = 64
 
 
 class Recurrences:
-    """One step's spans, as its recurrent layers need them. `states` has a row for each slot."""
+    """Runs the recurrent operations on one step's spans. `states` has a row for each slot."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self._spans = spans
@@ -44,7 +44,7 @@ class Recurrences:
         return y
 
     def _plan_sources(self, taps: int) -> tuple[Tensor, Tensor]:
-        """The `taps - 1` inputs before each token, and after each span.
+        """Index the `taps - 1` inputs before each token, and after each span.
 
         They are rows of a table that holds the step's inputs, each span's state, and then zeros.
         """
@@ -83,7 +83,7 @@ class Recurrences:
 
 
 def _delta_rule_in_chunks(state: Tensor, *inputs: Tensor) -> Tensor:
-    """One sequence, changing `state` in place.
+    """Run the delta rule over one sequence, and change `state` in place.
 
     What a token writes depends linearly on what earlier ones wrote, so within a chunk the writes
     solve one triangular system, and only the step from chunk to chunk is sequential.

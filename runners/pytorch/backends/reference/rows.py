@@ -11,21 +11,24 @@ from ...lora.patch import Patch
 from ...model import Span, image_features, rope_positions
 from ...ops import Rotation
 from ...prompt_images import stretches
-from .attention import PagedAttention, Run, to_device
+from .attention import PagedAttention, TokenRun, to_device
 
 
-class Fitted(NamedTuple):
+class FittedAdapter(NamedTuple):
     """An adapter as a step uses it. The base model is one with no patches."""
 
     patches: Mapping[str, Patch]
     vocab_size: int
 
 
-class Rows:
+class StepRows:
     """The tokens of some spans, one row each. Neighbours with one adapter form a segment."""
 
     def __init__(
-        self, spans: Sequence[Span], adapters: Mapping[str | None, Fitted], device: torch.device
+        self,
+        spans: Sequence[Span],
+        adapters: Mapping[str | None, FittedAdapter],
+        device: torch.device,
     ) -> None:
         self.spans = spans
         self._device = device
@@ -34,15 +37,15 @@ class Rows:
             for span in spans
             for position, token in enumerate(span.token_ids, span.start)
         ]
-        self.ids, self.positions, self._is_long = to_device(tokens, device).T.contiguous()
+        self.ids, self.positions, self._is_long = to_device(tokens, device).T.contiguous().unbind()
         self.image_features = image_features(spans)
-        self.segments: list[tuple[slice, Fitted]] = []
+        self.segments: list[tuple[slice, FittedAdapter]] = []
         row = 0
         for digest, same in itertools.groupby(spans, key=lambda span: span.adapter):
             size = sum(len(span.token_ids) for span in same)
             self.segments.append((slice(row, row + size), adapters[digest]))
             row += size
-        self._turns: dict[Rotation, tuple[Tensor, Tensor]] = {}
+        self._cos_sin: dict[Rotation, tuple[Tensor, Tensor]] = {}
         self._paged: dict[bool, PagedAttention] = {}
 
     def patches(self, module: str | None) -> Iterator[tuple[slice, Patch]]:
@@ -50,9 +53,9 @@ class Rows:
             if module and module in adapter.patches:
                 yield rows, adapter.patches[module]
 
-    def turns(self, rotation: Rotation, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """[cos, cos] and [-sin, sin] of each row's angles: [rows, 1, 2 * pairs]."""
-        if rotation not in self._turns:
+    def cos_sin(self, rotation: Rotation, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return [cos, cos] and [-sin, sin] of each row's angles: [rows, 1, 2 * pairs]."""
+        if rotation not in self._cos_sin:
             frequencies = rotation.frequencies.to(self._device, non_blocking=True)
             if rotation.long_frequencies is not None:
                 long = rotation.long_frequencies.to(self._device, non_blocking=True)
@@ -60,11 +63,11 @@ class Rows:
             angles = (self._rope_positions(rotation) * frequencies)[:, None]
             cos = (angles.cos() * rotation.scale).to(dtype)
             sin = (angles.sin() * rotation.scale).to(dtype)
-            self._turns[rotation] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-        return self._turns[rotation]
+            self._cos_sin[rotation] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        return self._cos_sin[rotation]
 
     def _rope_positions(self, rotation: Rotation) -> Tensor:
-        """[rows, pairs], or [rows, 1] if all pairs turn by the same position."""
+        """Return [rows, pairs], or [rows, 1] if all pairs rotate by the same position."""
         if rotation.axes is None or not any(span.images for span in self.spans):
             return self.positions[:, None]
         positions = torch.from_numpy(rope_positions(self.spans))
@@ -73,9 +76,11 @@ class Rows:
     def paged(self, has_window: bool) -> PagedAttention:
         if has_window not in self._paged:
             runs = [
-                Run(start, end - start, span.window_pages if has_window else span.pages, horizon)
+                TokenRun(
+                    start, end - start, span.window_pages if has_window else span.pages, horizon
+                )
                 for span in self.spans
-                for start, end, horizon in stretches(span.images, span.start, span.end)
+                for start, end, horizon in stretches(span.images, span.start, span.end, has_window)
             ]
             self._paged[has_window] = PagedAttention(runs, self._device)
         return self._paged[has_window]

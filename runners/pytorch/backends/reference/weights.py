@@ -12,26 +12,26 @@ from ...checkpoints.files import copy_rows, row_slices
 from ...graph import Graph
 
 
-class Weights(Protocol):
+class WeightSource(Protocol):
     """A graph's tensors, and the products with them. Results have the model's `dtype`."""
 
     device: torch.device
     dtype: torch.dtype
 
-    def small(self, name: str) -> Tensor:
-        """In float32: a tensor that is not of an embedding, a linear layer or an expert."""
+    def float32(self, name: str) -> Tensor:
+        """Return a small tensor in float32: any but those of embeddings, linears and experts."""
 
     def look_up(self, name: str, ids: Tensor) -> Tensor: ...
 
     def multiply(self, x: Tensor, name: str, bias: str | None, expert: int | None = None) -> Tensor:
-        """x @ weight.T + bias, or the same with one expert's part of both."""
+        """Return x @ weight.T + bias, or the same with one expert's part of both."""
 
     def stacked(self, name: str) -> Tensor | None:
-        """All experts' weights, [experts, out, in], if `grouped_mm` can take them."""
+        """Return all experts' weights, [experts, out, in], if `grouped_mm` can take them."""
 
 
-class HeldWeights:
-    """All of a model's tensors, copied to a device. Quantized ones are widened to `dtype`."""
+class DeviceWeights:
+    """All of a model's tensors, copied to a device. Quantized ones are converted to `dtype`."""
 
     def __init__(
         self, graph: Graph, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
@@ -50,14 +50,14 @@ class HeldWeights:
                 elif op is graph.head and checkpoint.is_tied and name.endswith(".weight"):
                     held = self._tensors[f"{graph.head.tied_to}.weight"]
                 else:
-                    is_small = not isinstance(op, ops.Embed | ops.Linear)
+                    is_float32 = not isinstance(op, ops.Embed | ops.Linear)
                     # A copy, as the file may change or go while the model runs.
-                    held_as = torch.float32 if is_small else dtype
+                    held_as = torch.float32 if is_float32 else dtype
                     held = torch.empty(shape, dtype=held_as, device=device)
                     copy_rows(held, checkpoint.stored(name))
                 self._tensors[name] = held
 
-    def small(self, name: str) -> Tensor:
+    def float32(self, name: str) -> Tensor:
         return self._tensors[name]
 
     def look_up(self, name: str, ids: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ class HeldWeights:
         return weights if self._can_group and is_aligned else None
 
 
-class StoredWeights:
+class CheckpointWeights:
     """Reads each tensor as it is needed, for one pass in float32 with no copy of the model."""
 
     device = torch.device("cpu")
@@ -84,7 +84,7 @@ class StoredWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
 
-    def small(self, name: str) -> Tensor:
+    def float32(self, name: str) -> Tensor:
         return self._checkpoint[name].float()
 
     def look_up(self, name: str, ids: Tensor) -> Tensor:
@@ -92,8 +92,8 @@ class StoredWeights:
 
     def multiply(self, x: Tensor, name: str, bias: str | None, expert: int | None = None) -> Tensor:
         weight = self._read(name, expert)
-        pieces = (weight[rows].float() for rows in row_slices(*weight.shape))
-        y = torch.cat([x @ piece.T for piece in pieces], -1)
+        chunks = (weight[rows].float() for rows in row_slices(*weight.shape))
+        y = torch.cat([x @ chunk.T for chunk in chunks], -1)
         return y + self._read(bias, expert).float() if bias else y
 
     def stacked(self, name: str) -> None:

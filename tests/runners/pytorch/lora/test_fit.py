@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from runners.pytorch.checkpoints import Checkpoint
-from runners.pytorch.lora import LoraLayers, fit_graph, pieces, size_bytes
+from runners.pytorch.lora import LoraLayers, chunked, fit_graph, size_bytes
 from runners.pytorch.models import build_graph
 from tests.support.adapters import read_adapter
 from tests.support.families import save_family
@@ -126,7 +126,7 @@ def test_saved_tensors_that_equal_the_base_models_take_no_room(tmp_path):
 
 @pytest.mark.parametrize("is_flipped", [False, True])
 def test_doras_norms_are_those_of_the_merged_weight(monkeypatch, is_flipped):
-    monkeypatch.setattr(pieces, "_PIECE_NUMBERS", 200)
+    monkeypatch.setattr(chunked, "_CHUNK_WEIGHTS", 200)
     weight, a, b = torch.randn(23, 37).bfloat16(), torch.randn(3, 37), torch.randn(23, 3)
-    norms = pieces.merged_norms(weight.T if is_flipped else weight, a, b, is_flipped=is_flipped)
+    norms = chunked.merged_norms(weight.T if is_flipped else weight, a, b, is_flipped=is_flipped)
     torch.testing.assert_close(norms, (weight.float() + b @ a).norm(dim=1))

@@ -15,10 +15,10 @@ from ....model import PAGE_TOKENS
 
 TILE_TOKENS = 128
 _BUSY_PROGRAMS = 512  # about what keeps a large GPU's memory busy
-_MOST_SPLITS = 32
+_MAX_SPLITS = 32
 
 
-class Paging(NamedTuple):
+class PageTables(NamedTuple):
     """Where a step's rows live in one kind of pages. All are int32."""
 
     positions: Tensor  # [rows]
@@ -46,7 +46,7 @@ def _store(
     tl.store(target + PAGE * WIDTH, tl.load(values + row * values_stride + column, inside), inside)
 
 
-def store(keys: Tensor, values: Tensor, pool: Tensor, paging: Paging) -> None:
+def store(keys: Tensor, values: Tensor, pool: Tensor, paging: PageTables) -> None:
     rows, width = keys.shape
     block = min(triton.next_power_of_2(width), 1024)
     block_rows = 1024 // block
@@ -150,13 +150,13 @@ def _merge(
 def decode_splits(programs: int, device: torch.device) -> int:
     """Few sequences cannot fill a GPU, so the keys of each are shared out among more programs."""
     busy = _BUSY_PROGRAMS if device.type == "cuda" else 1  # the interpreter runs one at a time
-    return min(max(busy // programs, 2), _MOST_SPLITS)
+    return min(max(busy // programs, 2), _MAX_SPLITS)
 
 
 def attend(
     queries: Tensor,
     pool: Tensor,
-    paging: Paging,
+    paging: PageTables,
     scale: float,
     window: int | None = None,
     softcap: float | None = None,
@@ -190,6 +190,6 @@ def attend(
         log_sums = parts.new_empty(count, heads, splits)
         launch(paging.decode_tiles, 1, 16, splits, parts, log_sums)
         _merge[count, heads](
-            parts, log_sums, paging.decode_tiles, out, splits, heads, size, _MOST_SPLITS, block_d
+            parts, log_sums, paging.decode_tiles, out, splits, heads, size, _MAX_SPLITS, block_d
         )
     return out

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 SLOT_RANK = 16  # the least side that tl.dot takes
-MOST_SLOTS = 16  # of one adapter
+MAX_ADAPTER_SLOTS = 16  # of one adapter
 TILE_ROWS = 16
 _SPLITS = 8  # of the inputs; their sums stay apart, since atomics would add in any order
 
@@ -21,7 +21,7 @@ class Tiles(NamedTuple):
     """A step's rows that have an adapter in slots, in tiles of one adapter. All are int32."""
 
     rows: Tensor  # [tiles, TILE_ROWS], filled up with -1
-    slots: Tensor  # [tiles, MOST_SLOTS]
+    slots: Tensor  # [tiles, MAX_ADAPTER_SLOTS]
     counts: Tensor  # [tiles]: of slots; 0 for a tile of padding
 
 
@@ -98,8 +98,8 @@ def add_lora(x: Tensor, y: Tensor, stack: Stack, tiles: Tiles) -> None:
     block = 256 // x.itemsize
     share = triton.cdiv(inputs, _SPLITS * block) * block
     splits = triton.cdiv(inputs, share)
-    sizes = TILE_ROWS, SLOT_RANK, MOST_SLOTS, splits
-    shape = count, layers, MOST_SLOTS, splits, TILE_ROWS, SLOT_RANK
+    sizes = TILE_ROWS, SLOT_RANK, MAX_ADAPTER_SLOTS, splits
+    shape = count, layers, MAX_ADAPTER_SLOTS, splits, TILE_ROWS, SLOT_RANK
     low = x.new_empty(shape, dtype=torch.float32)
     _shrink[count, layers, splits](
         x, x.stride(0), stack.a, stack.a.stride(0), stack.used, stack.used.stride(0), *tiles, low,

@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpretedFunction
 
-from runners.pytorch.backends.cuda.graphs import Graphs
+from runners.pytorch.backends.cuda.decode_graphs import DecodeGraphs
 from runners.pytorch.model import Span
 from tests.gpu.kernels import CPU
 from tests.gpu.models import cuda_model, random_adapter, read
@@ -87,7 +87,7 @@ def test_a_replay_does_not_change_with_its_rows_or_their_adapters(tmp_path, monk
     for adapter in adapters:
         model.load_adapter(adapter)
     a, b, c, d = (adapter.digest for adapter in adapters)
-    traces, replay = [], Graphs.replay
+    traces, replay = [], DecodeGraphs.replay
 
     def traced(self, size):
         with Trace(monkeypatch) as trace:
@@ -95,7 +95,7 @@ def test_a_replay_does_not_change_with_its_rows_or_their_adapters(tmp_path, monk
         traces.append(trace.calls)
         return logits
 
-    monkeypatch.setattr(Graphs, "replay", traced)
+    monkeypatch.setattr(DecodeGraphs, "replay", traced)
     mixes = [[None] * 8, [a] * 5, [a, b, None, c, a, b, c], [d, d, None, b, d, b]]
     for index, mix in enumerate(mixes):
         model.forward(decoding(mix, 70 * index))

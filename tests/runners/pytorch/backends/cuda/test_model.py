@@ -9,7 +9,7 @@ import torch
 from adapters.blend import blend
 from adapters.folder import read_folder
 from runners.pytorch import load
-from runners.pytorch.backends.cuda import graphs, load_on_cuda, operations
+from runners.pytorch.backends.cuda import decode_graphs, load_on_cuda, operations
 from runners.pytorch.backends.cuda.kernels import attention
 from runners.pytorch.backends.cuda.model import CudaModel
 from tests.gpu.kernels import CPU
@@ -89,7 +89,7 @@ def test_a_blend_takes_the_slots_that_its_part_gave_up(tmp_path):
     reference.set_adapter("sum")
     mixed = blend(parts, {"a": 0.7, "b": -0.4}).adapter
     assert_one_batch_equals_peft(model, [(mixed, Case.of("sum", mixed.digest, reference))], steps=2)
-    assert len(model.slots.lend({mixed.digest: model.adapters[mixed.digest]})[mixed.digest]) == 2
+    assert len(model.slots.assign({mixed.digest: model.adapters[mixed.digest]})[mixed.digest]) == 2
 
 
 def test_the_loop_gives_what_it_gives_on_the_reference():
@@ -126,8 +126,13 @@ def _no_compiler(*_):
         (attention, "attend", lambda queries, *_, **__: queries, "off the plain forward pass"),
         (attention, "store", _no_compiler, "no C compiler"),
         (operations, "add_lora", lambda *_: None, "LoRA kernels"),
-        (graphs.Graphs, "replay", lambda self, size: self._logits[:size].zero_(), "off the plain"),
-        (graphs.Graphs, "__init__", _no_compiler, "no C compiler"),
+        (
+            decode_graphs.DecodeGraphs,
+            "replay",
+            lambda self, size: self._logits[:size].zero_(),
+            "off the plain",
+        ),
+        (decode_graphs.DecodeGraphs, "__init__", _no_compiler, "no C compiler"),
     ],
 )
 def test_a_failure_at_the_start_is_a_warning(

@@ -22,7 +22,7 @@ def test_its_distribution_is_the_hosts(name):
 
 def test_a_seed_does_not_depend_on_the_batch(monkeypatch):
     sampling.check_seeds(CPU)
-    monkeypatch.setattr(sampler, "_PIECE_NUMBERS", 7 * VOCAB)
+    monkeypatch.setattr(sampler, "_CHUNK_LOGITS", 7 * VOCAB)
     sampling.check_seeds(CPU)
 
 

@@ -11,31 +11,31 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .step import Layout, Step
+from .step import StepInputs, StepLayout
 from .transfer import upload_into
 
 _SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 
-class Graphs:
-    """Replays `run` for steps of up to `most_rows` tokens, or of the largest size."""
+class DecodeGraphs:
+    """Captures `run` as CUDA graphs, and replays them for steps of up to `max_rows` tokens."""
 
     def __init__(
         self,
-        run: Callable[[Step, Tensor], object],
-        empty: Callable[[int], Layout],
-        most_rows: int,
+        run: Callable[[StepInputs, Tensor], object],
+        empty: Callable[[int], StepLayout],
+        max_rows: int,
         pages_per_row: int,
         vocab_size: int,
         device: torch.device,
     ) -> None:
         """`empty(size)` lays out a step of nothing but padding, which writes to no cache."""
-        self._sizes = _SIZES[: bisect.bisect_left(_SIZES, most_rows) + 1]
+        self._sizes = _SIZES[: bisect.bisect_left(_SIZES, max_rows) + 1]
         largest = self._sizes[-1]
         room = len(empty(largest).packed()) + largest * pages_per_row + 4  # the end is aligned too
         self._inputs = torch.zeros(room, dtype=torch.int32, device=device)
         self._logits = torch.empty(largest, vocab_size, device=device)
-        self._steps: dict[int, Step] = {}
+        self._steps: dict[int, StepInputs] = {}
         self._replays: dict[int, Callable[[], object]] = {}
         pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         for size in reversed(self._sizes):  # so that the smaller fit in the largest one's memory
@@ -58,7 +58,7 @@ class Graphs:
     def size_for(self, rows: int) -> int | None:
         return next((size for size in self._sizes if size >= rows), None)
 
-    def write(self, size: int, layout: Layout) -> Step:
+    def write(self, size: int, layout: StepLayout) -> StepInputs:
         """Queue the inputs of the next replay, behind any replay that still reads the last ones."""
         packed = layout.packed()
         upload_into(self._inputs[: len(packed)], packed)
