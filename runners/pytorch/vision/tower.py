@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from tokenline.contract import Adapter
+from tokenline.errors import AdapterError
 
 from ...naming import Naming
 from ...networks import auto_class, is_in, towers
@@ -42,7 +43,11 @@ class Tower:
     def load_adapter(self, adapter: Adapter) -> int:
         """Take an adapter's tensors for the tower, or raise `AdapterError`. Returns their bytes."""
         part = self._naming.tower_part(adapter)
-        return self._lora.load_translated(part).size_bytes if part else 0
+        if part is None:
+            return 0
+        if adapter.invocation_ids:  # the pages before its invocation are the base model's too
+            raise AdapterError("it is an activated LoRA that also changes the vision tower")
+        return self._lora.load_translated(part).size_bytes
 
     def unload_adapter(self, digest: str) -> None:
         self._lora.unload(digest)

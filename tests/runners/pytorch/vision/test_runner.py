@@ -152,8 +152,11 @@ async def test_an_adapters_tower_weights_apply_under_their_old_names_or_are_refu
     train_whole(folder, tmp_path / "conv", modules_to_save=["patch_embed"], **options)
     old, conv = read_adapter(tmp_path / "old"), read_adapter(tmp_path / "conv")
     async with serving(folder) as runner:
-        for adapter in (old, conv):
+        activated = dataclasses.replace(old, digest="activated", invocation_ids=[70])
+        for adapter in (old, conv, activated):
             await runner.load_adapter(adapter)
+        with pytest.raises(UnsupportedError, match="activated LoRA"):
+            await runner.check(await prompts.job(runner, "{}", [noise(0)], adapter="activated"))
         await checked_run(runner, prompts, trained, QUESTION, [noise(0)], adapter=old.digest)
         with pytest.raises(UnsupportedError, match=r"cannot read images.*patch_embed"):
             await runner.check(await prompts.job(runner, "{}", [noise(0)], adapter=conv.digest))
