@@ -25,7 +25,7 @@ IMPORT_FOLDER = PROJECT / "playground" if _PREFIX else PROJECT
 
 
 def choose_backend(settings: Settings, folder: Path | None = None) -> str:
-    """`folder` is the model's, once it is known."""
+    """Resolve `BACKEND` to "pytorch" or "vllm". `folder` is the model's, once it is known."""
     if folder and (folder / GGUF_INDEX).is_file():
         if settings.backend == "vllm":
             raise StartupError("TOKENLINE_BACKEND=vllm cannot serve a GGUF; the pytorch one can")

@@ -56,7 +56,7 @@ class Metrics:
         self.tokens = Counter(prompt=0, cached=0, completion=0)
         self.finish_reasons: Counter[str] = Counter(dict.fromkeys(get_args(FinishReason), 0))
         self.errors: Counter[str] = Counter()
-        self.num_stopped = 0
+        self.num_preempted = 0
         self.num_images = 0
         self.time_to_first_token = Histogram()
         self.time_between_tokens = Histogram()
@@ -104,7 +104,7 @@ class Metrics:
             ("cached_tokens", "Prompt tokens found in the prefix cache.", self.tokens["cached"]),
             ("completion_tokens", "Tokens written.", self.tokens["completion"]),
             ("prompt_images", "Images read in prompts.", self.num_images),
-            ("sequences_stopped", "Places given up to other callers.", self.num_stopped),
+            ("sequences_stopped", "Places given up to other callers.", self.num_preempted),
             ("adapter_loads", "Adapters loaded.", cache.loads),
             ("adapter_hits", "Requests whose adapter was loaded already.", cache.hits),
             ("adapter_evictions", "Adapters unloaded to make room.", cache.evictions),

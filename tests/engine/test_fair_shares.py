@@ -271,7 +271,7 @@ async def test_a_flood_gives_up_its_pages_too(start):
     await service.step()
     (light,) = await service.ask(LIGHT, max_tokens=1)
     async with asyncio.timeout(60):
-        while not service.engine.metrics.num_stopped:
+        while not service.engine.metrics.num_preempted:
             await asyncio.sleep(0.02)
     await service.step()
     assert light.done()
@@ -284,7 +284,9 @@ async def test_a_flood_gives_up_its_pages_too(start):
 async def test_any_mix_of_arrivals_and_hangups_loses_no_token_and_no_place(
     start, seed, monkeypatch
 ):
-    monkeypatch.setattr(places, "REVIEW_SECONDS", 0)  # in every turn of the loop, not by the clock
+    monkeypatch.setattr(
+        places, "REBALANCE_SECONDS", 0
+    )  # in every turn of the loop, not by the clock
     rng = random.Random(seed)
     service = await start(
         tenants=seed % 3 > 0, continues_exactly=seed % 2, max_num_seqs=4, max_queue=20
@@ -309,6 +311,6 @@ async def test_any_mix_of_arrivals_and_hangups_loses_no_token_and_no_place(
                 assert_unbroken(task)
             except TokenlineError as error:
                 assert error.code in ("queue_full", "sequence_limit", "limit_exceeded")
-    assert service.engine.metrics.num_stopped
+    assert service.engine.metrics.num_preempted
     await service.ask(FLOOD, 4)
     assert len(service.runner.open) == 4

@@ -77,13 +77,13 @@ async def test_a_newcomer_overtakes_a_flood_whose_replies_do_not_change(
                     yield part
 
     monkeypatch.setattr(runner, "generate", with_the_flood_held)
-    metrics, num_stopped = engine.metrics, engine.metrics.num_stopped
+    metrics, num_preempted = engine.metrics, engine.metrics.num_preempted
     flood = [ask(engine, FLOOD, prompt(40), **fields) for _ in range(NUM_PLACES + 1)]
     can_stop = engine.info.continues_exactly or kind == "greedy"
     await eventually(lambda: len(held) == (NUM_PLACES if can_stop else NUM_PLACES - 1))
     await ask(engine, LIGHT, prompt(9, seed=1), max_tokens=1)
     is_overtaken.set()
-    assert (metrics.num_stopped > num_stopped) == can_stop
+    assert (metrics.num_preempted > num_preempted) == can_stop
     for reply in await asyncio.gather(*flood):
         (choice,) = reply.choices
         assert (choice.token_ids, choice.text) == (alone.token_ids, alone.text)

@@ -13,8 +13,8 @@ from tokenline.api.body import Body, Validation
 from tokenline.api.ignored import listed
 from tokenline.callers import ANYONE, Caller
 from tokenline.engine import Engine
+from tokenline.engine.logprob_budget import LogprobBudget
 from tokenline.engine.offload import offload_unless_tiny
-from tokenline.engine.reply_budget import ReplyBudget
 from tokenline.events import Event, Start
 from tokenline.pooling_request import PoolingRequest, PoolingResult
 from tokenline.request import Request
@@ -40,7 +40,7 @@ class Exchange:
         self._unknown_fields: list[str] = []
         self._ignored_by_dialect: list[str] = []
         self._ignored_by_engine: list[str] = []
-        self._budget: ReplyBudget | None = None
+        self._budget: LogprobBudget | None = None
         self.adapter_digests: list[str] = []  # several, if a push came amid a list of prompts
 
     @property
@@ -86,7 +86,7 @@ class Exchange:
 
     async def events(self, request: Request, *, is_whole: bool) -> AsyncGenerator[Event, None]:
         """The engine's stream. `is_whole` says that all of it will be held, and not sent on."""
-        self._budget = self._budget or ReplyBudget(self.engine.settings, is_whole=is_whole)
+        self._budget = self._budget or LogprobBudget(self.engine.settings, is_whole=is_whole)
         request = replace(request, caller=self.caller, size_bytes=self.size_bytes)
         async with aclosing(self.engine.stream(request, self._budget)) as events:
             async for event in events:

@@ -24,15 +24,18 @@ class Totals:
 
 @dataclass
 class _Claim:
-    """The prompts of one list count as one prompt, or a long list could never be served."""
+    """The tokens that the latest request has asked for.
+
+    The prompts of one list count as one prompt, or a long list could never be served.
+    """
 
     request_id: str = ""
     spent_before: float = 0.0
     num_tokens: int = 0
 
 
-class Allowance:
-    """A token bucket that holds a minute's tokens. No reply is cut, so it can be overdrawn."""
+class TokenBucket:
+    """Enforces `tokens_per_minute`. It holds a minute's tokens, and a reply may overdraw it."""
 
     def __init__(self) -> None:
         self.tokens_per_minute: int | None = None
@@ -44,7 +47,7 @@ class Allowance:
         """Refuse unless that many are left. A prompt over the limit needs a full bucket."""
         if (limit := self.tokens_per_minute) is None:
             return
-        self.spend(0)
+        self.spend(0)  # refills the bucket
         if request_id != self._latest.request_id:
             self._latest = _Claim(request_id, spent_before=self._spent)
         claim = self._latest
@@ -69,17 +72,20 @@ class Allowance:
 
 
 class Accounts:
-    """Counts since this process started. An edit of the keys file leaves them as they are."""
+    """Each tenant's usage and token bucket, since this process started.
+
+    An edit of the keys file leaves them as they are.
+    """
 
     def __init__(self) -> None:
         self.since = int(time())
         self.totals: dict[str | None, dict[str | None, Totals]] = {}  # by tenant, then by adapter
-        self._allowances: dict[str, Allowance] = {}
+        self._buckets: dict[str, TokenBucket] = {}
 
-    def allowance(self, caller: Caller) -> Allowance:
-        allowance = self._allowances.setdefault(caller.id, Allowance())
-        allowance.tokens_per_minute = caller.tokens_per_minute
-        return allowance
+    def token_bucket(self, caller: Caller) -> TokenBucket:
+        bucket = self._buckets.setdefault(caller.id, TokenBucket())
+        bucket.tokens_per_minute = caller.tokens_per_minute
+        return bucket
 
     def totals_for(self, caller: Caller, adapter: str | Mapping[str, float] | None) -> Totals:
         name = "+".join(sorted(adapter)) if isinstance(adapter, Mapping) else adapter

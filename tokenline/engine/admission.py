@@ -28,7 +28,7 @@ class Admission:
 
     @asynccontextmanager
     async def admit(self, request: Request | PoolingRequest) -> AsyncIterator[Ticket]:
-        """Hold places for a request's choices, or refuse it at once."""
+        """Admit a request to the queue while the block runs, or refuse it at once."""
         share_id = request.caller.id if self._has_tenants else request.id
         share = self._shares.get(share_id) or Share(share_id)
         share.weight = request.caller.weight
@@ -64,19 +64,21 @@ class Admission:
         raise OverloadedError(message, code="sequence_limit")
 
     def _make_room(self, share: Share, count: int) -> None:
-        """Turn away requests of callers that hold more than this one would, or refuse this one."""
+        """Evict requests of callers that hold more than this one would, or refuse this one."""
         level = share.level(share.num_admitted + count)
+        # A flood is a caller that holds more of the queue, for its weight, than this one would.
         floods = [
             other for other in self._shares.values() if other.level(other.num_admitted) > level
         ]
         floods.sort(key=lambda other: other.level(other.num_admitted), reverse=True)
         num_lacking = self._num_admitted + count - self._capacity
         spare: list[Ticket] = []
-        for ticket in (ticket for flood in floods for ticket in _spare_tickets(flood, level)):
+        for ticket in (ticket for flood in floods for ticket in _evictable_tickets(flood, level)):
             spare.append(ticket)
-            if (num_lacking := num_lacking - ticket.count) <= 0:
+            num_lacking -= ticket.count
+            if num_lacking <= 0:
                 for each in spare:
-                    self._turn_away(each)
+                    self._evict(each)
                 return
         # A request that has begun is never thrown away. Beside such a flood, a newcomer is let in
         # over the limit, and the flood's later requests are refused until the count is back.
@@ -89,16 +91,16 @@ class Admission:
                 f"the queue is full: at most {self._capacity} sequences may run or wait"
             )
 
-    def _turn_away(self, ticket: Ticket) -> None:
-        ticket.is_turned_away = True
-        for turn in [turn for turn in ticket.share.waiting if turn.ticket is ticket]:
-            self.places.withdraw(turn)
+    def _evict(self, ticket: Ticket) -> None:
+        ticket.is_evicted = True
+        for lease in [lease for lease in ticket.share.waiting if lease.ticket is ticket]:
+            self.places.withdraw(lease)
         self._remove(ticket)
         if not ticket.deadline.expired():
             ticket.deadline.reschedule(0)
 
     def _why_it_ended(self, ticket: Ticket) -> OverloadedError:
-        if ticket.is_turned_away:
+        if ticket.is_evicted:
             return OverloadedError("the queue is full, and this key held more than its share of it")
         return OverloadedError(
             f"the request waited {self._max_seconds:g} s for its turn "
@@ -122,8 +124,8 @@ class Admission:
                 del self._shares[share.id]
 
 
-def _spare_tickets(flood: Share, level: float) -> list[Ticket]:
-    """Its newest requests that have not begun, as many as leave it at that level or above."""
+def _evictable_tickets(flood: Share, level: float) -> list[Ticket]:
+    """Return its newest requests that have not begun, as many as leave it at `level` or above."""
     begun = {ticket.request_id for ticket in flood.tickets if ticket.has_begun}
     spare, num_left = [], flood.num_admitted
     for ticket in reversed(flood.tickets):

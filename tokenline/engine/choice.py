@@ -1,4 +1,4 @@
-"""One choice of a request, which may be stopped and go on later."""
+"""One choice of a request, which may be preempted and resumed later."""
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field, replace
@@ -19,19 +19,22 @@ class Choice:
     reply: ReplyDecoder
     runner: Runner
     reasoning_limit: ReasoningLimit | None
-    can_go_on: bool
+    can_resume: bool
     output_ids: list[int] = field(default_factory=list)
     last_step_at: float | None = None
 
     @property
     def num_uncached_tokens(self) -> int:
-        """An estimate. The first choice reads the prompt for all; a stop may cost it everything."""
+        """An estimate of the tokens to prefill.
+
+        Later choices find the first one's prompt cached. A preempted choice may find nothing.
+        """
         num_tokens = len(self.job.prompt_ids) + len(self.output_ids)
-        return (
-            min(num_tokens, UNCACHED_TOKENS) if self.index and not self.output_ids else num_tokens
-        )
+        finds_prompt_cached = self.index > 0 and not self.output_ids
+        return min(num_tokens, UNCACHED_TOKENS) if finds_prompt_cached else num_tokens
 
     def steps(self) -> AsyncGenerator[Step, None]:
+        """Start the job, or resume it after what it has written."""
         job = self.job
         if self.output_ids:
             sampling = replace(job.sampling, prompt_logprobs=None)
@@ -41,8 +44,8 @@ class Choice:
         return self.runner.generate(job)
 
 
-def can_go_on(job: Job, info: ModelInfo) -> bool:
-    """Whether the job would write the same text if it were stopped midway."""
+def can_resume(job: Job, info: ModelInfo) -> bool:
+    """Return whether the job would write the same text if it were preempted midway."""
     sampling = job.sampling
     is_seeded = sampling.seed is not None and sampling.temperature > 0
     has_state = is_seeded or sampling.presence_penalty or sampling.frequency_penalty or job.grammar

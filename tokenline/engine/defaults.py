@@ -24,7 +24,7 @@ logger = logging.getLogger("tokenline")
 
 
 class GenerationDefaults(BaseModel):
-    """The keys that vLLM takes from the file. Like vLLM, this does not read `do_sample`."""
+    """A model's default sampling. It has the keys that vLLM reads, so not `do_sample`."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -39,7 +39,7 @@ class GenerationDefaults(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """A bad value is left out with a warning: the file is seldom the operator's to mend."""
+        """Read the file. A bad value only gets a warning, as the operator seldom owns the file."""
         config = _read_object(folder / _FILE)
         try:
             defaults = cls.model_validate(config)

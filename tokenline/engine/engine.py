@@ -21,17 +21,17 @@ from tokenline.contract import Job, ModelInfo, Runner, RunnerStatus
 from tokenline.engine.accounts import Accounts
 from tokenline.engine.adapter_hosts import AdapterHosts
 from tokenline.engine.admission import Admission
-from tokenline.engine.choice import Choice, can_go_on
+from tokenline.engine.choice import Choice, can_resume
 from tokenline.engine.defaults import GenerationDefaults
 from tokenline.engine.generation import Generation
 from tokenline.engine.images import ImageLoader
 from tokenline.engine.jobs import check_limits, job_of_choice, make_job
 from tokenline.engine.log import add_tenant, log_generation
+from tokenline.engine.logprob_budget import LogprobBudget
 from tokenline.engine.offload import offload, offload_unless_tiny
 from tokenline.engine.pooling import Pooling
 from tokenline.engine.pooling_model import load_pooling_models
 from tokenline.engine.reasoning_limit import ReasoningLimit
-from tokenline.engine.reply_budget import ReplyBudget
 from tokenline.errors import TokenlineError, UnavailableError, UnsupportedError
 from tokenline.events import EVENTS_PER_TURN, Done, Event, Start
 from tokenline.grammars.compiler import GrammarCompiler
@@ -142,7 +142,7 @@ class Engine:
         return self.pooling.models[task].codec.max_tokens
 
     def status(self) -> RunnerStatus:
-        """Of all the models together. An embeddings or rerank request counts as one sequence."""
+        """Combine all the models' statuses. A pooling request counts as one sequence."""
         statuses = {task: runner.status() for task, runner in self._runners.items()}
         language = statuses.get("generate", RunnerStatus(ready=True, alive=True))
         return RunnerStatus(
@@ -154,7 +154,7 @@ class Engine:
         )
 
     def render_metrics(self, caller: Caller) -> str:
-        """In Prometheus' text format. It names only the adapters that the caller may use."""
+        """Return Prometheus' text format, naming only the adapters that the caller may use."""
         running: set[str] = set()
         waiting: set[str] = set()
         for generation in self._open:
@@ -172,15 +172,18 @@ class Engine:
     async def codec_for(
         self, adapter: str | None, caller: Caller = ANYONE, user: str | None = None
     ) -> Codec:
-        async with self._using(adapter, caller, user) as (codec, _, _):
+        async with self._pin_adapter(adapter, caller, user) as (codec, _, _):
             return codec
 
     async def stream(
-        self, request: Request, budget: ReplyBudget | None = None
+        self, request: Request, budget: LogprobBudget | None = None
     ) -> AsyncGenerator[Event, None]:
-        """Whatever can be known beforehand is raised before `Start`. Closing cancels the work."""
+        """Run a request, and yield its events. Closing the stream cancels the work.
+
+        Any error that can be known beforehand is raised before `Start`.
+        """
         generation = Generation(request, self._admission.places, self.metrics, self.accounts)
-        budget = budget or ReplyBudget(self.settings, is_whole=False)
+        budget = budget or LogprobBudget(self.settings, is_whole=False)
         task = asyncio.create_task(self._serve(request, generation, budget))
         self._open[generation] = task
         task.add_done_callback(lambda _: self._close(generation))
@@ -227,7 +230,7 @@ class Engine:
         self.images = ImageLoader(self._runner, self.info, settings)
         self.reads_images = self.info.why_no_images is None
 
-    async def _serve(self, request: Request, generation: Generation, budget: ReplyBudget) -> None:
+    async def _serve(self, request: Request, generation: Generation, budget: LogprobBudget) -> None:
         CURRENT_CALLER.set(request.caller)
         outcome = "cancelled"
         try:
@@ -249,19 +252,19 @@ class Engine:
             log_generation(request, generation, outcome)
 
     async def _generate(
-        self, request: Request, generation: Generation, budget: ReplyBudget
+        self, request: Request, generation: Generation, budget: LogprobBudget
     ) -> None:
         self.catalog.model_for("generate")
         check_limits(request, self.settings)
         if not self.status().ready:
             raise UnavailableError("the model is not ready")
-        allowance = self.accounts.allowance(request.caller)
-        allowance.check(request.id, 0)
+        bucket = self.accounts.token_bucket(request.caller)
+        bucket.check(request.id, 0)
         # With no `user`, the prompts of one list still stay on one version, as they share an id.
-        using = self._using(request.adapter, request.caller, request.user or request.id)
+        pinning = self._pin_adapter(request.adapter, request.caller, request.user or request.id)
         async with (
             self._admission.admit(request) as ticket,
-            using as (codec, info, used),
+            pinning as (codec, info, used),
             self.images.load(request) as (request, left_out),
         ):
             digest = used.digest if used else None
@@ -282,10 +285,10 @@ class Engine:
                 lambda: [codec.reply(request, prompt, i, job.end_ids) for i in range(request.n)],
             )
             choices = [
-                Choice(i, job_of_choice(job, i), reply, self._runner, limit, can_go_on(job, info))
+                Choice(i, job_of_choice(job, i), reply, self._runner, limit, can_resume(job, info))
                 for i, reply in enumerate(replies)
             ]
-            allowance.check(request.id, len(prompt.ids))
+            bucket.check(request.id, len(prompt.ids))
             self.metrics.num_images += len(prompt.images)
             adapter = request.adapter
             start = Start(
@@ -305,7 +308,7 @@ class Engine:
         return replace(job, caller=caller.id, weight=caller.weight) if self.keys else job
 
     def _lacks_memory(self) -> bool:
-        """The runner never gets more jobs than it has places, so one that waits may lack pages."""
+        """Guess whether KV pages have run out. A job in the runner has no other cause to wait."""
         status = self._runner.status()
         return status.waiting > 0 and status.kv_usage > 0.5
 
@@ -314,7 +317,7 @@ class Engine:
             generation.outbox.put_nowait(UnavailableError("the service is stopping"))
 
     @asynccontextmanager
-    async def _using(
+    async def _pin_adapter(
         self, adapter: str | Mapping[str, float] | None, caller: Caller, user: str | None = None
     ) -> AsyncIterator[tuple[Codec, ModelInfo, "PinnedAdapter | None"]]:
         """Pin an adapter, and give its tokenizer and its vocabulary size with it."""

@@ -15,7 +15,7 @@ from tokenline.engine.accounts import Accounts, Totals
 from tokenline.engine.choice import Choice
 from tokenline.engine.offload import LOGPROB_BYTES, offload
 from tokenline.engine.places import Places
-from tokenline.engine.shares import Ticket, Turn
+from tokenline.engine.shares import Lease, Ticket
 from tokenline.errors import BadRequestError, TokenlineError
 from tokenline.events import Delta, Event, Start, TokenLogprob, Usage
 from tokenline.metrics import Metrics
@@ -45,9 +45,9 @@ class Generation:
         self._places = places
         self._metrics = metrics
         self._accounts = accounts
-        self._allowance = accounts.allowance(request.caller)
-        self._scores: list[TokenLogprob] | None = None
-        self._scored = asyncio.Event()
+        self._bucket = accounts.token_bucket(request.caller)
+        self._prompt_logprobs: list[TokenLogprob] | None = None
+        self._has_prompt_logprobs = asyncio.Event()
         self._choices: list[asyncio.Task[None]] = []
         self._replies: Sequence[ReplyDecoder] = ()
         self._is_prompt_counted = False
@@ -68,8 +68,8 @@ class Generation:
         self._ticket, self._replies = ticket, [choice.reply for choice in choices]
         self._prompt_tokens = len(choices[0].job.prompt_ids)
         if choices[0].job.sampling.prompt_logprobs is None:
-            self._scored.set()
-        self._allowance.spend(self._prompt_tokens)
+            self._has_prompt_logprobs.set()
+        self._bucket.spend(self._prompt_tokens)
         try:
             async with asyncio.TaskGroup() as group:
                 self._choices = [group.create_task(self._run_choice(each)) for each in choices]
@@ -78,7 +78,7 @@ class Generation:
         finally:
             self._choices = []
             if not ticket.has_begun:
-                self._allowance.spend(-self._prompt_tokens)
+                self._bucket.spend(-self._prompt_tokens)
         for choice in choices:
             if choice.index not in self.finish_reasons:
                 self._send(choice.reply.cancel())
@@ -89,31 +89,36 @@ class Generation:
             choice.cancel()
 
     async def _run_choice(self, choice: Choice) -> None:
-        """A choice that loses its place to another caller waits again, and then goes on."""
-        was_stopped = False
+        """Run a choice to its end. If it is preempted, it waits for a place again and resumes."""
+        was_preempted = False
         while choice.index not in self.finish_reasons:
-            is_awaited = choice.index == 0 and len(self._replies) > 1 and not self._scored.is_set()
-            turn = Turn(self._ticket, choice.num_uncached_tokens, choice.can_go_on, is_awaited)
-            async with self._places.hold(turn, was_stopped=was_stopped):
+            is_awaited = (
+                choice.index == 0
+                and len(self._replies) > 1
+                and not self._has_prompt_logprobs.is_set()
+            )
+            lease = Lease(self._ticket, choice.num_uncached_tokens, choice.can_resume, is_awaited)
+            async with self._places.hold(lease, was_preempted=was_preempted):
                 self.num_running += 1
                 try:
-                    await self._take_turn(choice, turn)
+                    await self._run_steps(choice, lease)
                 finally:
                     self.num_running -= 1
-            was_stopped = True
-            self._metrics.num_stopped += choice.index not in self.finish_reasons
+            was_preempted = True
+            if choice.index not in self.finish_reasons:
+                self._metrics.num_preempted += 1
 
-    async def _take_turn(self, choice: Choice, turn: Turn) -> None:
+    async def _run_steps(self, choice: Choice, lease: Lease) -> None:
         async with aclosing(choice.steps()) as steps:
             async for step in steps:
                 now = time.monotonic()
                 if choice.last_step_at is None:
-                    await self._read_prompt(choice, step)
-                    delta = replace(choice.reply.push(step), prompt_logprobs=self._scores)
+                    await self._on_first_step(choice, step)
+                    delta = replace(choice.reply.push(step), prompt_logprobs=self._prompt_logprobs)
                 else:
                     self._metrics.time_between_tokens.observe(now - choice.last_step_at)
                     delta = choice.reply.push(step)
-                self._places.end_prefill(turn)
+                self._places.end_prefill(lease)
                 choice.last_step_at = now
                 choice.output_ids += step.token_ids
                 self._send(delta)
@@ -121,8 +126,8 @@ class Generation:
                     return
         raise TokenlineError("the runner ended a reply with no finish reason")
 
-    async def _read_prompt(self, choice: Choice, step: Step) -> None:
-        """The first choice counts and scores the prompt for all. The others find it cached."""
+    async def _on_first_step(self, choice: Choice, step: Step) -> None:
+        """Handle a choice's first step. Choice 0 counts and scores the prompt for all of them."""
         if choice.index == 0 and not self._is_prompt_counted:
             self._is_prompt_counted = True
             self._metrics.time_to_first_token.observe(time.monotonic() - self.began)
@@ -134,9 +139,11 @@ class Generation:
         if step.prompt_logprobs is not None:
             scores, last = step.prompt_logprobs, step.prompt_logprobs[-1]
             size = LOGPROB_BYTES * len(scores) * (1 + (len(last.top) if last else 0))
-            self._scores = await offload(size, lambda: choice.reply.prompt_logprobs(scores))
-            self._scored.set()
-        await self._scored.wait()
+            self._prompt_logprobs = await offload(
+                size, lambda: choice.reply.prompt_logprobs(scores)
+            )
+            self._has_prompt_logprobs.set()
+        await self._has_prompt_logprobs.wait()
 
     def _send(self, delta: Delta) -> None:
         if self.outbox.qsize() >= MAX_UNREAD_EVENTS:
@@ -147,7 +154,7 @@ class Generation:
         self._completion_tokens += num_tokens
         self._metrics.tokens["completion"] += num_tokens
         self._totals.completion_tokens += num_tokens
-        self._allowance.spend(num_tokens)
+        self._bucket.spend(num_tokens)
         self._places.charge(self._ticket.share, num_tokens)
         if delta.finish_reason:
             self.finish_reasons[delta.index] = delta.finish_reason

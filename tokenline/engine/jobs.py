@@ -34,7 +34,10 @@ def make_job(
     adapter: str | None,
     defaults: GenerationDefaults,
 ) -> tuple[Prompt, Job]:
-    """Blocks while it tokenizes. `info.vocab_size` counts the tokens that the adapter adds."""
+    """Encode and check a request, and return its prompt and its first choice's job.
+
+    It blocks while it tokenizes. `info.vocab_size` counts the tokens that the adapter adds.
+    """
     prompt = codec.encode(request, info.context_length, runs_lark=info.runs_lark)
     _check_ids("prompt" if request.messages is None else "messages", prompt.ids, info.vocab_size)
     _check_ids("stop_token_ids", request.stop_token_ids, info.vocab_size)
@@ -88,6 +91,7 @@ def _max_tokens(request: Request, prompt_tokens: int, info: ModelInfo, default: 
 
 
 def job_of_choice(job: Job, index: int) -> Job:
+    """Derive a choice's job. Each has its own seed, and only the first scores the prompt."""
     if not index:
         return job
     if (seed := job.sampling.seed) is not None:

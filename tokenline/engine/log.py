@@ -31,7 +31,7 @@ def log_generation(request: Request, generation: Generation, outcome: str) -> No
 
 
 def add_tenant(record: logging.LogRecord) -> bool:
-    """A filter for the logger. A tenant's name holds no `%`, so it can join the format."""
+    """Append the tenant to a log record. Its name holds no `%`, so it is safe in the format."""
     if tenant := CURRENT_CALLER.get().tenant:
         record.msg = f"{record.msg} tenant={tenant}"
     return True

@@ -37,7 +37,7 @@ async def offload(size_bytes: int, work: Callable[[], T]) -> T:
 
 
 async def offload_unless_tiny(size_bytes: int, work: Callable[[], T]) -> T:
-    """For work whose size is known exactly, and which may be quicker than a trip to a thread."""
+    """Like `offload`, but run tiny work in place. `size_bytes` must not be an underestimate."""
     return work() if size_bytes <= TINY_BYTES else await offload(size_bytes, work)
 
 
@@ -55,7 +55,7 @@ class _GilSharing:
             return work()
 
     def share_and_rest(self, work: Callable[[], T]) -> T:
-        """One call into C keeps the GIL, so such calls must not follow each other without a gap."""
+        """Run `work` after a pause as long as the last one took, since a C call keeps the GIL."""
         time.sleep(max(0, self._rest_until - time.monotonic()))
         began = time.thread_time()
         try:
@@ -65,7 +65,10 @@ class _GilSharing:
 
     @contextmanager
     def _switching_often(self) -> Iterator[None]:
-        """A model step gives up the GIL at each tensor operation, and would wait 5 ms each time."""
+        """Shorten Python's switch interval while any long work runs.
+
+        A model step gives up the GIL at each tensor operation, and would wait 5 ms each time.
+        """
         with self._lock:
             if not self._num_running:
                 self._usual_seconds = sys.getswitchinterval()

@@ -101,7 +101,7 @@ class Pooling:
         self._settings.check("max_inputs", len(request.inputs), f"the length of {param}", param)
         if not model.runner.status().ready:
             raise UnavailableError("the model is not ready")
-        self._accounts.allowance(request.caller).check(request.id, 0)
+        self._accounts.token_bucket(request.caller).check(request.id, 0)
         async with self._admission.admit(request) as ticket, AsyncExitStack() as stack:
             if request.model and request.model not in served.names:
                 progress.adapter = await self._pin_adapter(request, request.model, stack)
@@ -138,10 +138,10 @@ class Pooling:
         self, request: PoolingRequest, jobs: list[PoolingJob], ticket: Ticket, progress: _Progress
     ) -> list[Vector]:
         runner = self.models[request.task].runner
-        allowance = self._accounts.allowance(request.caller)
+        bucket = self._accounts.token_bucket(request.caller)
         num_unsent = _count_tokens(jobs)
-        allowance.check(request.id, num_unsent)
-        allowance.spend(num_unsent)
+        bucket.check(request.id, num_unsent)
+        bucket.spend(num_unsent)
         vectors: list[Vector] = []
         try:
             for some_jobs in _slices(jobs):
@@ -150,7 +150,7 @@ class Pooling:
                 ticket.begin()
                 self._count(request, some_jobs, progress)
         finally:
-            allowance.spend(-num_unsent)
+            bucket.spend(-num_unsent)
         return vectors
 
     def _count(self, request: PoolingRequest, jobs: list[PoolingJob], progress: _Progress) -> None:

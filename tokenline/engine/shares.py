@@ -17,13 +17,13 @@ class Share:
     arrival: int = field(default_factory=lambda: next(_arrivals))
     tickets: dict["Ticket", None] = field(default_factory=dict)  # oldest first
     num_admitted: int = 0  # the sequences of those tickets
-    waiting: deque["Turn"] = field(default_factory=deque)
-    running: dict["Turn", None] = field(default_factory=dict)  # oldest first
-    prefilling_tokens: int = 0  # of the running turns that have had no step yet
+    waiting: deque["Lease"] = field(default_factory=deque)
+    running: dict["Lease", None] = field(default_factory=dict)  # oldest first
+    prefilling_tokens: int = 0  # of the running leases that have had no step yet
     has_run: bool = False  # since it last had no tickets
 
     def level(self, num_places: int) -> float:
-        """Shares are even when their levels are."""
+        """Scale a count by the weight, so that shares can be compared. Equal levels are fair."""
         return num_places / self.weight
 
 
@@ -37,11 +37,11 @@ class Ticket:
     deadline: asyncio.Timeout
     num_prefilling: int = 0
     has_begun: bool = False
-    is_turned_away: bool = False
+    is_evicted: bool = False
 
     def begin(self) -> bool:
-        """End its wait, after which it is not turned away. Returns whether it was waiting."""
-        if self.has_begun or self.is_turned_away or self.deadline.expired():
+        """End its wait, after which it is never evicted. Return whether it was waiting."""
+        if self.has_begun or self.is_evicted or self.deadline.expired():
             return False
         self.has_begun = True
         self.deadline.reschedule(None)
@@ -49,32 +49,32 @@ class Ticket:
 
 
 @dataclass(eq=False)
-class Turn:
+class Lease:
     """One choice's wait for a place in the runner, and then its stay there."""
 
     ticket: Ticket
     num_tokens: int  # that the runner has to read before its first step
-    can_go_on: bool  # if stopped after a step, it would go on with the same text
+    can_resume: bool  # if preempted after a step, it would resume with the same text
     is_awaited: bool  # other choices keep their places until it has had its first step
     granted: asyncio.Event = field(default_factory=asyncio.Event)
     granted_at: float = 0.0
     is_prefilling: bool = False
-    scope: asyncio.Timeout | None = None  # set while it is in the runner; expires to stop it
-    successor: "Turn | None" = None  # gets its place once it has left the runner
+    scope: asyncio.Timeout | None = None  # set while it is in the runner; expires to preempt it
+    successor: "Lease | None" = None  # gets its place once it has left the runner
 
     @property
     def has_place(self) -> bool:
         return self in self.ticket.share.running
 
     @property
-    def can_stop(self) -> bool:
+    def is_preemptible(self) -> bool:
         if self.scope is None:
             return False
-        return not self.is_awaited if self.is_prefilling else self.can_go_on
+        return not self.is_awaited if self.is_prefilling else self.can_resume
 
 
-def may_take_place(claimant: Share, holder: Share, *, has_used_less: bool) -> bool:
-    """Whether a sequence of `holder` is to stop for one of `claimant`, when no place is free.
+def may_preempt(claimant: Share, holder: Share, *, has_used_less: bool) -> bool:
+    """Return whether `holder` must give a place to `claimant`, when no place is free.
 
     The holder is left with no less than the claimant, so it cannot take the place back.
     """

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.api.tenants.conftest import TENANTS, keys_text
 from tests.support.fake import eventually
 from tokenline.callers import ADMIN, STRANGER
-from tokenline.engine.accounts import Allowance
+from tokenline.engine.accounts import TokenBucket
 from tokenline.errors import OverloadedError
 
 STREAM, BODY = "POST /v1/stream", {"prompt": [1, 2, 3], "max_tokens": 4, "ignore_eos": True}
@@ -60,17 +60,17 @@ def test_the_limit_on_tokens_cuts_no_reply_and_says_when_to_come_back(call):
 def test_an_allowance_is_enough_after_the_wait_that_it_named(monkeypatch):
     now = [0.0]
     monkeypatch.setattr("tokenline.engine.accounts.monotonic", lambda: now[0])
-    allowance = Allowance()
-    allowance.tokens_per_minute = 120
+    bucket = TokenBucket()
+    bucket.tokens_per_minute = 120
     now[0] += 3600  # no more than a minute's tokens are saved up
-    allowance.spend(100)
+    bucket.spend(100)
     for wanted, seconds in [(50, 15), (500, 60)]:
         with pytest.raises(OverloadedError) as refused:
-            allowance.check("early", wanted)
+            bucket.check("early", wanted)
         assert refused.value.retry_after_seconds == seconds
         now[0] += seconds
-        allowance.check("in time", wanted)
-        allowance.spend(wanted)
+        bucket.check("in time", wanted)
+        bucket.spend(wanted)
 
 
 def test_usage_adds_up_the_replies_and_a_tenant_sees_only_its_own(call):

@@ -7,7 +7,7 @@ from tokenline.request import Request
 from tokenline.settings import Settings
 
 
-class ReplyBudget:
+class LogprobBudget:
     """Counts each token's logprob and its alternatives. A list of prompts shares one budget.
 
     A stream lets go of what it has sent, so only a whole reply pays for generated tokens.
