@@ -52,6 +52,15 @@ def test_each_family_gives_transformers_logits(family, tmp_path):
     assert_same_logprobs(write_model(tmp_path / "model.gguf", model), model)
 
 
+@pytest.mark.parametrize(("period", "slides"), [(0, "yyy"), (1, "nnn"), (2, "yny")])
+def test_a_period_of_sliding_windows_means_what_it_does_to_llama_cpp(period, slides, tmp_path):
+    kinds = ["sliding_attention" if flag == "y" else "full_attention" for flag in slides]
+    sizes = AS_RELEASED["gemma3"] | {"num_hidden_layers": 3, "layer_types": kinds}
+    model = random_model("gemma3", **sizes)
+    metadata = {"gemma3.attention.sliding_window_pattern": period}
+    assert_same_logprobs(write_model(tmp_path / "a.gguf", model, metadata=metadata), model)
+
+
 def test_blocks_stay_whole_when_heads_are_put_back_in_order(tmp_path):
     sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "linear_value_head_dim": 32}
     model = round_weights(random_model("qwen3_5_moe", **sizes), "Q8_0")

@@ -43,12 +43,14 @@ def _sliding_windows(model: GgufModel, period: int) -> Config:
     """Return which layers have a sliding window, and its size.
 
     The file gives a flag for each layer, or a period, or neither. With a period, every layer has a
-    window except the last of each period.
+    window except the last of each period. As in llama.cpp, a period of 0 never ends.
     """
     key = "{}.attention.sliding_window_pattern"
-    pattern = model.by_layer(key) if key in model else [period] * model.num_layers
-    if (period := max(pattern)) > 1:
-        pattern = [(index + 1) % period for index in range(model.num_layers)]
+    if model.is_list(key):
+        pattern = [bool(flag) for flag in model.by_layer(key)]
+    else:
+        period = model.get(key, period)
+        pattern = [period == 0 or (index + 1) % period != 0 for index in range(model.num_layers)]
     window = model.get("{}.attention.sliding_window", 0)
     kinds = ["sliding_attention" if window and slides else "full_attention" for slides in pattern]
     return {"layer_types": kinds, "sliding_window": window or model.size("{}.context_length")}

@@ -49,6 +49,9 @@ class GgufModel:
     def get(self, key: str, default: T) -> T:
         return self.require(key, type(default)) if key in self else default
 
+    def is_list(self, key: str) -> bool:
+        return isinstance(self._metadata.get(key.format(self.architecture)), list)
+
     def get_list(self, key: str, kind: type[T]) -> list[T]:
         """Return a list, or an empty one if the key is missing."""
         values: list[Any] = self.get(key, [])
