@@ -1,7 +1,10 @@
 """The kernel for attention in which every token sees its whole job."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
 
 from ...pytorch.backends.cpu.matrix import Matrix, multiply
 from ...pytorch.backends.cpu.native import (
@@ -9,20 +12,20 @@ from ...pytorch.backends.cpu.native import (
     Floats,
     Product,
     cell,
-    copy,
     corner,
-    exp_negative,
     f32,
     floats,
     helper,
-    larger,
+    primitive,
     read,
     round_up,
 )
+from ...pytorch.backends.cpu.vectors import AVX2, Vectors
+from .softmax import exponentiate
 
 QUERY_ROWS = 24  # that attend at a time, so that their scores stay in the L1 cache
-RUN = 32  # loops over scores take whole runs of this many, and so have no slow tail
-MASKED = f32(-1e30)
+WIDEST_PANEL = 32  # columns
+PIECE = AVX2.lanes  # floats that move at a time; the columns of any panel are a multiple of it
 
 
 class Span(NamedTuple):
@@ -33,6 +36,8 @@ class Span(NamedTuple):
 
 
 class Attend(NamedTuple):
+    """The kernel's operands. Keys and values are read up to a panel past a job's rows and head."""
+
     spans: int  # the address of a table of `Span`s
     heads: int
     head_dim: int
@@ -50,58 +55,102 @@ class Attend(NamedTuple):
 
 
 def scratch_bytes(context_length: int, head_dim: int) -> int:
-    length, width = round_up(context_length, RUN), round_up(head_dim, RUN)
+    length, width = round_up(context_length, WIDEST_PANEL), round_up(head_dim, WIDEST_PANEL)
     return 4 * (2 * length * width + QUERY_ROWS * (length + 16 + width + 16))
 
 
+@primitive
+def _transpose_square(
+    _: Any, source: Any, source_bytes: Any, target: Any, target_bytes: Any
+) -> Any:
+    """Of `PIECE` rows, which lie the given bytes apart."""
+
+    def generate(context: Any, b: Any, _: Any, args: Any) -> Any:
+        source, source_bytes, target, target_bytes = args
+        v, half = Vectors(b, AVX2, ()), PIECE // 2
+        rows = [v.load(v.offset(source, source_bytes, row), v.floats) for row in range(PIECE)]
+        zipped = [lane + side for lane in range(PIECE) for side in (0, PIECE)]
+        # Zipping the upper rows with the lower ones, log2(PIECE) times over, is a transpose.
+        for _ in range(half.bit_length()):
+            rows = [
+                b.shuffle_vector(upper, lower, v.ints(lanes))
+                for upper, lower in zip(rows[:half], rows[half:], strict=True)
+                for lanes in (zipped[:PIECE], zipped[PIECE:])
+            ]
+        for index, row in enumerate(rows):
+            v.store(row, v.offset(target, target_bytes, index))
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 4), generate
+
+
+@primitive
+def _scale_piece(_: Any, source: Any, target: Any, factor: Any) -> Any:
+    """A plain loop would spend longer on getting ready to vectorise than on a head's few floats."""
+
+    def generate(context: Any, b: Any, _: Any, args: Any) -> Any:
+        source, target, factor = args
+        v = Vectors(b, AVX2, ())
+        v.store(b.fmul(v.load(source, v.floats), v.repeat(factor)), target)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.float32), generate
+
+
 @helper
-def _pack_keys(op: Attend, keys: Buffer, length: int, target: int) -> Matrix:
+def _copy_scaled(source: int, target: int, count: int, factor: np.float32) -> None:
+    whole = count - count % PIECE
+    for i in range(0, whole, PIECE):
+        _scale_piece(source + 4 * i, target + 4 * i, factor)
+    for i in range(whole, count):
+        floats(target)[i] = floats(source)[i] * factor
+
+
+@helper
+def _pack_keys(op: Attend, keys: Buffer, length: int, target: int, width: int) -> Matrix:
     """As weights with an output for each token."""
-    columns, dim = op.columns, op.head_dim
-    panels, scale = (length + columns - 1) // columns, f32(1 / math.sqrt(dim))
-    for token in range(panels * columns):
-        key = floats(cell(keys, min(token, length - 1), 0))
-        column = floats(target + 4 * (token // columns * dim * columns + token % columns))
-        for i in range(dim):
-            column[i * columns] = key[i] * scale
-    return Matrix(op.product, target, 4 * dim * columns, panels, dim)
+    columns, panel_bytes = op.columns, 4 * width * op.columns
+    panels = (length + columns - 1) // columns
+    for panel in range(panels):
+        steps = Buffer(target + panel * panel_bytes, 4 * columns)
+        for column in range(0, columns, PIECE):
+            for i in range(0, op.head_dim, PIECE):
+                source = cell(keys, panel * columns + column, i)
+                _transpose_square(source, keys.row_bytes, cell(steps, i, column), steps.row_bytes)
+    return Matrix(op.product, target, panel_bytes, panels, op.head_dim)
 
 
 @helper
 def _pack_values(op: Attend, values: Buffer, length: int, target: int) -> Matrix:
-    """As weights with an input for each token. The last panel may run on into the next head."""
+    """As weights with an input for each token."""
     columns = op.columns
     panels = (op.head_dim + columns - 1) // columns
     for panel in range(panels):
         for token in range(length):
             step = target + 4 * (panel * length + token) * columns
-            copy(cell(values, token, panel * columns), step, columns)
+            _copy_scaled(cell(values, token, panel * columns), step, columns, f32(1))
     return Matrix(op.product, target, 4 * length * columns, panels, length)
 
 
 @helper
-def _exponentiate(address: int, length: int, padded: int) -> float:
-    """Turn scores into the numerators of their softmax, and return its denominator."""
-    scores, top, total = floats(address), MASKED, f32(0)
-    for i in range(length, padded):
-        scores[i] = MASKED
-    for i in range(padded):
-        top = larger(top, scores[i])
-    for i in range(padded):
-        scores[i] = exp_negative(scores[i] - top)
-        total += scores[i]
-    return float(total)
+def _add_distance_bias(op: Attend, scores: int, length: int, head: int, position: int) -> None:
+    level = head * (2 * op.context_length - 1) + op.context_length - 1
+    bias = floats(op.distance_bias + 4 * (level - position))
+    unscale = f32(math.sqrt(op.head_dim))  # the softmax scales the scores, and must not the bias
+    for i in range(length):
+        floats(scores)[i] += bias[i] * unscale
 
 
 def attend(operands: int, first: int, last: int, scratch: int) -> None:
     """An item is one head of one job."""
     op = read(Attend, operands, 0)
-    dim, width = op.head_dim, (op.head_dim + RUN - 1) // RUN * RUN
+    dim, scale = op.head_dim, f32(1 / math.sqrt(op.head_dim))
+    width = (dim + WIDEST_PANEL - 1) // WIDEST_PANEL * WIDEST_PANEL
     for item in range(first, last):
         job, head = item // op.heads, item % op.heads
         row, length = read(Span, op.spans, job)
-        padded = (length + RUN - 1) // RUN * RUN
-        keys = _pack_keys(op, corner(op.keys, row, head * dim), length, scratch)
+        padded = (length + WIDEST_PANEL - 1) // WIDEST_PANEL * WIDEST_PANEL
+        keys = _pack_keys(op, corner(op.keys, row, head * dim), length, scratch, width)
         values_at = scratch + 4 * padded * width
         values = _pack_values(op, corner(op.values, row, head * dim), length, values_at)
         scores = Buffer(values_at + 4 * padded * width, 4 * (padded + 16))
@@ -114,15 +163,10 @@ def attend(operands: int, first: int, last: int, scratch: int) -> None:
             multiply(corner(op.queries, row + done, head * dim), count, keys, scores, 0, 0)
             for query in range(count):
                 if op.distance_bias:
-                    level = head * (2 * op.context_length - 1) + op.context_length - 1
-                    bias = floats(op.distance_bias + 4 * (level - done - query))
-                    for i in range(length):
-                        floats(cell(scores, query, 0))[i] += bias[i]
-                total = _exponentiate(cell(scores, query, 0), length, padded)
+                    _add_distance_bias(op, cell(scores, query, 0), length, head, done + query)
+                total = exponentiate(cell(scores, query, 0), length, scale)
                 floats(cell(sums, query, 0))[width] = total
             multiply(scores, count, values, sums, 0, 0)
             for query in range(count):
-                source, target = floats(cell(sums, query, 0)), floats(cell(y, done + query, 0))
-                inverse = f32(1) / source[width]
-                for i in range(dim):
-                    target[i] = source[i] * inverse
+                source = cell(sums, query, 0)
+                _copy_scaled(source, cell(y, done + query, 0), dim, f32(1) / floats(source)[width])

@@ -45,7 +45,7 @@ class _Workspace:
     def __init__(self, rows: int, width: int) -> None:
         self.rows, arena = rows, Arena()
         self.hidden, self.first_hidden, self.attended, self.queries, self.keys, self.values = (
-            arena.buffer(rows, width + SPARE_CELLS) for _ in range(6)
+            arena.buffer(rows + attention.WIDEST_PANEL, width + SPARE_CELLS) for _ in range(6)
         )
         self.spans = _Table(arena, rows, 2)
         self.token_blocks, self.job_blocks = _Table(arena, rows, 3), _Table(arena, rows, 3)

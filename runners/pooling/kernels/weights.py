@@ -52,8 +52,8 @@ class Weights:
         """Patches of the embeddings and of the head are not the kernels' concern."""
         arena, records = Arena(ADAPTER_SLAB_BYTES), dict(self._base)
         for name, patch in patches.items():
-            if name in records and patch.twin:
-                records[name] = _norm(patch.twin, arena)
+            if name in records and patch.replacement:
+                records[name] = _norm(patch.replacement, arena)
             elif name in records:
                 records[name] = self._adapt(name, patch, arena)
             elif name.startswith(f"{self._stack}."):
