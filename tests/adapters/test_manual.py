@@ -9,13 +9,9 @@ from typer.testing import CliRunner
 
 from tests.conftest import ADMIN_KEY
 from tests.support.adapters import read_adapter
-from tests.support.server import ROOT
+from tests.support.manual import blocks
 from tokenline import Client
 from tokenline.cli import app
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 @pytest.fixture
