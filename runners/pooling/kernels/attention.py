@@ -20,7 +20,7 @@ from ...pytorch.backends.cpu.native import (
     read,
     round_up,
 )
-from ...pytorch.backends.cpu.vectors import AVX2, Vectors
+from ...pytorch.backends.cpu.vectors import AVX2, LINE_BYTES, Vectors
 from .softmax import exponentiate
 
 QUERY_ROWS = 24  # that attend at a time, so that their scores stay in the L1 cache
@@ -39,6 +39,7 @@ class Attend(NamedTuple):
     """The kernel's operands. Keys and values are read up to a panel past a job's rows and head."""
 
     spans: int  # the address of a table of `Span`s
+    items_per_job: int
     heads: int
     head_dim: int
     product: Product  # for float32
@@ -97,6 +98,15 @@ def _scale_piece(_: Any, source: Any, target: Any, factor: Any) -> Any:
     return types.void(types.int64, types.int64, types.float32), generate
 
 
+@primitive
+def _prefetch(_: Any, address: Any) -> Any:
+    def generate(context: Any, b: Any, _: Any, args: Any) -> Any:
+        Vectors(b, AVX2, ()).prefetch(args[0])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), generate
+
+
 @helper
 def _copy_scaled(source: int, target: int, count: int, factor: np.float32) -> None:
     whole = count - count % PIECE
@@ -141,32 +151,44 @@ def _add_distance_bias(op: Attend, scores: int, length: int, head: int, position
         floats(scores)[i] += bias[i] * unscale
 
 
-def attend(operands: int, first: int, last: int, scratch: int) -> None:
-    """An item is one head of one job."""
-    op = read(Attend, operands, 0)
+@helper
+def _attend_head(op: Attend, job: int, head: int, scratch: int) -> None:
     dim, scale = op.head_dim, f32(1 / math.sqrt(op.head_dim))
+    row, length = read(Span, op.spans, job)
     width = (dim + WIDEST_PANEL - 1) // WIDEST_PANEL * WIDEST_PANEL
-    for item in range(first, last):
-        job, head = item // op.heads, item % op.heads
-        row, length = read(Span, op.spans, job)
-        padded = (length + WIDEST_PANEL - 1) // WIDEST_PANEL * WIDEST_PANEL
-        keys = _pack_keys(op, corner(op.keys, row, head * dim), length, scratch, width)
-        values_at = scratch + 4 * padded * width
-        values = _pack_values(op, corner(op.values, row, head * dim), length, values_at)
-        scores = Buffer(values_at + 4 * padded * width, 4 * (padded + 16))
-        sums = Buffer(cell(scores, QUERY_ROWS, 0), 4 * (width + 16))  # each ends with its divisor
-        y = corner(op.y, job if op.only_first else row, head * dim)
+    padded = (length + WIDEST_PANEL - 1) // WIDEST_PANEL * WIDEST_PANEL
+    keys = _pack_keys(op, corner(op.keys, row, head * dim), length, scratch, width)
+    values_at = scratch + 4 * padded * width
+    values = _pack_values(op, corner(op.values, row, head * dim), length, values_at)
+    scores = Buffer(values_at + 4 * padded * width, 4 * (padded + 16))
+    sums = Buffer(cell(scores, QUERY_ROWS, 0), 4 * (width + 16))  # each ends with its divisor
+    y = corner(op.y, job if op.only_first else row, head * dim)
 
-        num_queries = 1 if op.only_first else length
-        for done in range(0, num_queries, QUERY_ROWS):
-            count = min(QUERY_ROWS, num_queries - done)
-            multiply(corner(op.queries, row + done, head * dim), count, keys, scores, 0, 0)
-            for query in range(count):
-                if op.distance_bias:
-                    _add_distance_bias(op, cell(scores, query, 0), length, head, done + query)
-                total = exponentiate(cell(scores, query, 0), length, scale)
-                floats(cell(sums, query, 0))[width] = total
-            multiply(scores, count, values, sums, 0, 0)
-            for query in range(count):
-                source = cell(sums, query, 0)
-                _copy_scaled(source, cell(y, done + query, 0), dim, f32(1) / floats(source)[width])
+    num_queries = 1 if op.only_first else length
+    for done in range(0, num_queries, QUERY_ROWS):
+        count = min(QUERY_ROWS, num_queries - done)
+        multiply(corner(op.queries, row + done, head * dim), count, keys, scores, 0, 0)
+        for query in range(count):
+            # A head is a sliver of each row, a pattern that the CPU does not fetch ahead by itself.
+            for column in range(0, dim, LINE_BYTES // 4):
+                _prefetch(cell(y, done + query, column))
+                for states in (op.queries, op.keys, op.values):
+                    _prefetch(cell(states, row + done + query, (head + 1) * dim + column))
+            if op.distance_bias:
+                _add_distance_bias(op, cell(scores, query, 0), length, head, done + query)
+            total = exponentiate(cell(scores, query, 0), length, scale)
+            floats(cell(sums, query, 0))[width] = total
+        multiply(scores, count, values, sums, 0, 0)
+        for query in range(count):
+            source = cell(sums, query, 0)
+            _copy_scaled(source, cell(y, done + query, 0), dim, f32(1) / floats(source)[width])
+
+
+def attend(operands: int, first: int, last: int, scratch: int) -> None:
+    """An item is some neighbouring heads of one job."""
+    op = read(Attend, operands, 0)
+    parts = op.items_per_job
+    for item in range(first, last):
+        job, part = item // parts, item % parts
+        for head in range(part * op.heads // parts, (part + 1) * op.heads // parts):
+            _attend_head(op, job, head, scratch)

@@ -75,6 +75,7 @@ class CompiledLayers:
         self._tables: dict[str | None, LayerTable] = {None: self._weights.base}
         self._context_length, self._only_first_tokens = context_length, only_first_tokens
         self._heads: int = network.config.num_attention_heads
+        self._items_per_job = min(self._heads, threads)  # of attention
         self._head_dim = self._weights.width // self._heads
         self._distance_bias = _distance_bias(network, context_length)
         # An odd number of cache lines spreads the cache sets.
@@ -156,6 +157,7 @@ class CompiledLayers:
         bias = self._distance_bias
         attending = Attend(
             spans=space.spans.address,
+            items_per_job=self._items_per_job,
             heads=self._heads,
             head_dim=self._head_dim,
             product=product_address(self._tile, Layout.FLOAT32),
@@ -175,7 +177,9 @@ class CompiledLayers:
             phases.append(Phase(calls, space.token_blocks.count, is_uneven=True))
             only_first = self._only_first_tokens and layer == last_layer
             calls = [Call(attend, attending._replace(only_first=only_first))]
-            phases.append(Phase(calls, space.spans.count, times=self._heads, is_uneven=True))
+            phases.append(
+                Phase(calls, space.spans.count, times=self._items_per_job, is_uneven=True)
+            )
         blocks, hidden = space.token_blocks, space.hidden
         if self._only_first_tokens:
             blocks, hidden = space.job_blocks, space.first_hidden
