@@ -6,6 +6,7 @@ from benchmarks.assets import ALL_LINEAR, AdapterSet
 from benchmarks.batch_jobs import BATCH_JOB_CASES
 from benchmarks.chats import RepeatText
 from benchmarks.comparisons import Case, Entry, solo_case, with_baseline
+from benchmarks.embeddings import EMBEDDING_CASES
 from benchmarks.main_cases import (
     BATCH,
     EIGHT_ADAPTERS,
@@ -163,6 +164,7 @@ CASES = {
         1,
     ),
     **BATCH_JOB_CASES,
+    **EMBEDDING_CASES,
     "360m-single": against_peers(MODEL_360M, SINGLE, 1.15),
     "360m-batch": against_peers(MODEL_360M, BATCH, 1.5),
     "360m-adapters": against_peers(MODEL_360M, ADAPTERS, 3),

@@ -15,6 +15,7 @@ from benchmarks.results import LOWER_IS_BETTER, THROUGHPUT, CaseResult, Results,
 FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- /figures -->)", re.DOTALL)
 LABELS = {
     THROUGHPUT: "tokens/s",
+    "texts_per_second": "texts/s",
     "ready_seconds": "seconds to ready",
     "resident_gb": "GB resident",
     "pause_share": "longest pause / time to read the prompt",

@@ -1,4 +1,4 @@
-"""Write a SmolLM2 checkpoint, or a plain LoRA adapter for one, as 16-bit GGUF for llama.cpp."""
+"""Write SmolLM2, a plain LoRA adapter for it, or a BERT embedder as 16-bit GGUF for llama.cpp."""
 
 import json
 from collections.abc import Mapping
@@ -10,16 +10,18 @@ import torch
 from safetensors.torch import load_file
 
 HEADS_OF = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}
+# llama.cpp takes these in float32 only, as it does norms and biases.
+FLOAT32_TABLES = ("position_embd.weight", "token_types.weight")
 
 
 def write_model(model: Path, target: Path) -> None:
     config = _read(model / "config.json")
-    writer = gguf.GGUFWriter(target, "llama")
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
+    write = {"llama": _write_llama, "bert": _write_bert}[config["model_type"]]
+    write(model, config, target)
+
+
+def _write_llama(model: Path, config: Mapping[str, Any], target: Path) -> None:
+    writer = _model_writer(config, target)
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
@@ -33,6 +35,24 @@ def write_model(model: Path, target: Path) -> None:
         tensors[f"{_gguf_name(module, config)}.weight"] = _interleave_rope_rows(
             module, weight, config
         )
+    _finish(writer, tensors)
+
+
+def _write_bert(model: Path, config: Mapping[str, Any], target: Path) -> None:
+    """With mean pooling."""
+    writer = _model_writer(config, target)
+    writer.add_layer_norm_eps(config["layer_norm_eps"])
+    writer.add_causal_attention(False)
+    writer.add_pooling_type(gguf.PoolingType.MEAN)
+    writer.add_token_type_count(config["type_vocab_size"])
+    _add_word_pieces(writer, _read(model / "tokenizer.json"))
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
+    tensors = {}
+    for key, weight in load_file(model / "model.safetensors").items():
+        module, _, kind = key.rpartition(".")
+        if module != "pooler.dense" and kind != "position_ids":
+            tensors[f"{names[module]}.{kind}"] = weight
     _finish(writer, tensors)
 
 
@@ -55,6 +75,17 @@ def write_adapter(model: Path, adapter: Path, target: Path) -> None:
     _finish(writer, tensors)
 
 
+def _model_writer(config: Mapping[str, Any], target: Path) -> gguf.GGUFWriter:
+    """A writer that has the sizes which every architecture needs."""
+    writer = gguf.GGUFWriter(target, config["model_type"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    return writer
+
+
 def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Mapping[str, Any]) -> None:
     spellings = {token_id: text for text, token_id in tokenizer["model"]["vocab"].items()}
     kinds = [gguf.TokenType.NORMAL] * len(spellings)
@@ -67,6 +98,20 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Mapping[str, Any]) -> Non
     writer.add_token_list([spellings[token_id] for token_id in range(len(spellings))])
     writer.add_token_types(kinds)
     writer.add_token_merges([" ".join(pair) if isinstance(pair, list) else pair for pair in merges])
+
+
+def _add_word_pieces(writer: gguf.GGUFWriter, tokenizer: Mapping[str, Any]) -> None:
+    """BERT marks the pieces that continue a word, and llama.cpp those that begin one."""
+    ids = tokenizer["model"]["vocab"]
+    pieces = [
+        text[2:] if text.startswith("##") else f"▁{text}" for text in sorted(ids, key=ids.get)
+    ]
+    kinds = [gguf.TokenType.NORMAL] * len(pieces)
+    for added in tokenizer["added_tokens"]:
+        pieces[added["id"]], kinds[added["id"]] = added["content"], gguf.TokenType.CONTROL
+    writer.add_tokenizer_model("bert")
+    writer.add_token_list(pieces)
+    writer.add_token_types(kinds)
 
 
 def _interleave_rope_rows(
@@ -91,8 +136,8 @@ def _gguf_name(module: str, config: Mapping[str, Any]) -> str:
 
 def _finish(writer: gguf.GGUFWriter, tensors: Mapping[str, torch.Tensor]) -> None:
     for name, weight in tensors.items():
-        # llama.cpp takes norm weights in float32 only.
-        writer.add_tensor(name, (weight.half() if weight.ndim == 2 else weight.float()).numpy())
+        is_half = weight.ndim == 2 and name not in FLOAT32_TABLES
+        writer.add_tensor(name, (weight.half() if is_half else weight.float()).numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
