@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
 from benchmarks import random_models
-from tokenline import hub
+from tokenline import hub, repository
 
 ROOT = Path(__file__).parents[1]
 CACHE = ROOT / "build" / "bench"
@@ -30,7 +30,7 @@ class MissingProgramError(Exception):
 def model_folder(model: str) -> Path:
     if fields := random_models.CONFIGS.get(model):
         return cached_asset(model, "model", functools.partial(random_models.write_model, fields))
-    return hub.model_folder(model)
+    return hub.model_folder(model, hub.Role("TOKENLINE_MODEL", repository.why_not_servable))
 
 
 def adapter_name(index: int) -> str:
