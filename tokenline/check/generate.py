@@ -57,7 +57,8 @@ class RunnerOutput:
 async def run_prompts(settings: Settings, folder: Path, long_prompt_tokens: int) -> RunnerOutput:
     """Run every variant's prompts in one batch, then its longest again, from the prefix cache."""
     runner = layout.make_runner(settings, settings.runner_config(folder))
-    engine = Engine(settings.model_copy(update={"model": str(folder)}))
+    only_this_model = {"model": str(folder), "embedding_model": None, "rerank_model": None}
+    engine = Engine(settings.model_copy(update=only_this_model))
     await engine.start(runner)
     try:
         variants = [Variant(None, engine.info.vocab_size)]
