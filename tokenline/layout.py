@@ -54,9 +54,10 @@ def make_runner(settings: Settings, config: RunnerConfig) -> Runner:
     return runner
 
 
-def make_pooling_runner(config: PoolingConfig) -> PoolingRunner:
+def make_pooling_runner(config: PoolingConfig, is_generating: Callable[[], bool]) -> PoolingRunner:
     """Embedding and rerank models run on PyTorch in this process, beside either back end."""
-    runner: PoolingRunner = import_part("runners.pooling.runner").TorchPoolingRunner(config)
+    kind = import_part("runners.pooling.runner").TorchPoolingRunner
+    runner: PoolingRunner = kind(config, is_generating)
     return runner
 
 

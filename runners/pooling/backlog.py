@@ -10,7 +10,7 @@ from tokenline.pooling_contract import PoolingJob, Vector
 
 
 @dataclass(eq=False)
-class Call:
+class PoolCall:
     """The jobs of one request, which share a caller. Cancelling `result` drops those that wait."""
 
     jobs: Sequence[PoolingJob]
@@ -22,14 +22,14 @@ class Call:
 class Taken(NamedTuple):
     """A job in a batch, and the call that its vector goes to."""
 
-    call: Call
+    call: PoolCall
     job: PoolingJob
 
 
 @dataclass
 class _Caller:
     served: float  # tokens, divided by its weight
-    calls: deque[Call] = field(default_factory=deque)
+    calls: deque[PoolCall] = field(default_factory=deque)
 
 
 class Backlog:
@@ -39,11 +39,11 @@ class Backlog:
         self._callers: dict[str, _Caller] = {}
 
     @property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[PoolCall]:
         waiting = (call for caller in self._callers.values() for call in caller.calls)
         return [call for call in waiting if not call.result.done()]
 
-    def add(self, call: Call) -> None:
+    def add(self, call: PoolCall) -> None:
         # A newcomer starts level with the least served, so nobody saves up a claim by staying away.
         level = min((caller.served for caller in self._callers.values()), default=0.0)
         self._callers.setdefault(call.jobs[0].caller, _Caller(level)).calls.append(call)

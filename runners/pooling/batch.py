@@ -22,7 +22,7 @@ class Group(NamedTuple):
     num_tokens: int
 
 
-class Batch:
+class PackedBatch:
     """Each token has a row, and each job a run of rows."""
 
     def __init__(self, jobs: Sequence[PoolingJob], device: torch.device) -> None:

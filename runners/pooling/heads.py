@@ -8,21 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .batch import Batch
+from .batch import PackedBatch
 
 POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 
 
-class Head(Protocol):
+class PoolingHead(Protocol):
     """From hidden states [num_tokens, hidden] to vectors [num_jobs, dimensions]."""
 
     @property
     def reads_only_first_token(self) -> bool: ...
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor: ...
+    def __call__(self, hidden: Tensor, batch: PackedBatch) -> Tensor: ...
 
 
-class Pooling:
+class TokenPooling:
     """sentence-transformers' pooling, and then the modules that follow it."""
 
     def __init__(
@@ -31,7 +31,7 @@ class Pooling:
         self._modes, self._includes_prompt, self._after = modes, includes_prompt, after
         self.reads_only_first_token = includes_prompt and set(modes) == {"cls"}
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden: Tensor, batch: PackedBatch) -> Tensor:
         skipped = np.zeros_like(batch.lengths)
         if not self._includes_prompt:  # one token is always left to pool
             skipped = np.minimum([job.num_prompt_tokens for job in batch.jobs], batch.lengths - 1)
@@ -69,7 +69,7 @@ class FirstTokenClassifier:
     def __init__(self, score: Callable[[Tensor], Tensor]) -> None:
         self._score = score
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden: Tensor, batch: PackedBatch) -> Tensor:
         return self._score(hidden[batch.tensor(batch.starts), None])
 
 
@@ -82,14 +82,14 @@ class LastTokenClassifier:
         self._score: nn.Module = network.score
         self._padding_id = network.config.get_text_config().pad_token_id
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden: Tensor, batch: PackedBatch) -> Tensor:
         positions = batch.positions * (batch.token_ids != self._padding_id)
         rows = batch.starts + np.maximum.reduceat(positions, batch.starts)
         logits: Tensor = self._score(hidden[batch.tensor(rows)])
         return logits
 
 
-def classifier_of(network: Any) -> Head | None:
+def classifier_of(network: Any) -> PoolingHead | None:
     """The head of a sequence classifier, if it is of a kind that can run apart from the rest."""
     match network.config.model_type:
         case "bert":
@@ -101,7 +101,7 @@ def classifier_of(network: Any) -> Head | None:
                 lambda x: network.classifier(network.pre_classifier(x[:, 0]).relu())
             )
         case "modernbert":
-            return Pooling(
+            return TokenPooling(
                 [network.config.classifier_pooling],
                 includes_prompt=True,
                 after=lambda x: network.classifier(network.head(x.to(network.dtype))),

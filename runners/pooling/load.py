@@ -1,4 +1,4 @@
-"""Turns the settings into a `PoolingModel`: the fastest one that agrees with transformers."""
+"""Turns the settings into a `TorchPoolingModel`: the fastest one that agrees with transformers."""
 
 import logging
 import os
@@ -21,9 +21,9 @@ from ..pytorch.fallback.attention import IMPLEMENTATION
 from ..pytorch.fallback.packed import is_recurrent
 from ..pytorch.load import pick_device
 from ..quotas import usable_cpus
-from .heads import Head, classifier_of
+from .heads import PoolingHead, classifier_of
 from .kernels.families import family_of
-from .model import CompiledModel, PackedModel, PoolingModel, SerialModel
+from .model import CompiledPoolingModel, PackedPoolingModel, SerialPoolingModel, TorchPoolingModel
 from .modules import Modules, is_causal_lm
 from .network import load_network, longest_input
 
@@ -35,7 +35,7 @@ TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.1}
 logger = logging.getLogger("tokenline")
 
 
-def load_model(config: PoolingConfig) -> tuple[PoolingModel, PoolingInfo]:
+def load_model(config: PoolingConfig) -> tuple[TorchPoolingModel, PoolingInfo]:
     """Blocks until the model has passed its self-check, or raises `StartupError`."""
     if config.dtype not in DTYPES:
         raise StartupError(f"TOKENLINE_DTYPE={shown(config.dtype)}: it takes {', '.join(DTYPES)}")
@@ -61,7 +61,7 @@ def _cannot_serve(config: PoolingConfig, error: Exception) -> StartupError:
 
 def _load(
     config: PoolingConfig, modules: Modules, architecture: PreTrainedConfig, device: torch.device
-) -> tuple[PoolingModel, PoolingInfo]:
+) -> tuple[TorchPoolingModel, PoolingInfo]:
     is_classifier = config.task == "rerank"
     if is_classifier:
         _check_is_classifier(modules, architecture)
@@ -73,7 +73,7 @@ def _load(
         config, modules.network_folder, architecture, dtype, is_classifier=is_classifier
     ).to(device)
 
-    model: PoolingModel = SerialModel(network, pooling)
+    model: TorchPoolingModel = SerialPoolingModel(network, pooling)
     length = longest_input(network)
     probes = _probes(model.vocab_size, length)
     expected = model.forward(probes)
@@ -113,7 +113,7 @@ class _SelfCheck:
     ) -> None:
         self._probes, self._expected, self._tolerance = probes, expected, tolerance
 
-    def __call__(self, model: PoolingModel) -> PoolingModel:
+    def __call__(self, model: TorchPoolingModel) -> TorchPoolingModel:
         try:
             distances = np.linalg.norm(model.forward(self._probes) - self._expected, axis=1)
             # A logit may be near 0 by chance, so it is held to no less than the tolerance itself.
@@ -127,8 +127,8 @@ class _SelfCheck:
 
 
 def _compiled(
-    config: PoolingConfig, network: Any, head: Head, context_length: int, check: _SelfCheck
-) -> PoolingModel | None:
+    config: PoolingConfig, network: Any, head: PoolingHead, context_length: int, check: _SelfCheck
+) -> TorchPoolingModel | None:
     # A score is read by its value, so by default it is not rounded. A vector is read by its angle.
     may_round = config.task == "embed" if config.dtype == "auto" else config.dtype != "float32"
     try:
@@ -141,7 +141,7 @@ def _compiled(
             may_round=may_round,
             only_first_tokens=head.reads_only_first_token,
         )
-        return check(CompiledModel(network, head, layers))
+        return check(CompiledPoolingModel(network, head, layers))
     except Exception as error:
         logger.debug("The CPU kernels failed.", exc_info=True)
         cause = f"{type(error).__name__}: {first_line(error)}"
@@ -149,7 +149,7 @@ def _compiled(
         return None
 
 
-def _packed(network: Any, head: Head, check: _SelfCheck) -> PoolingModel | None:
+def _packed(network: Any, head: PoolingHead, check: _SelfCheck) -> TorchPoolingModel | None:
     if network.is_remote_code() or not network._can_set_attn_implementation():
         return None
     if is_recurrent(network):
@@ -157,7 +157,7 @@ def _packed(network: Any, head: Head, check: _SelfCheck) -> PoolingModel | None:
     own_attention = network.config._attn_implementation
     try:
         network.set_attn_implementation(IMPLEMENTATION)
-        return check(PackedModel(network, head))
+        return check(PackedPoolingModel(network, head))
     except Exception as error:
         logger.info("This model's inputs cannot be packed: %s.", first_line(error))
         network.set_attn_implementation(own_attention)

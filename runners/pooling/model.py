@@ -15,8 +15,8 @@ from tokenline.pooling_contract import PoolingJob
 
 from ..pytorch.lora import LoraLayers
 from ..quotas import usable_cpus
-from .batch import Batch
-from .heads import Head
+from .batch import PackedBatch
+from .heads import PoolingHead
 from .network import packed_inputs, token_inputs
 from .packed import encode_packed
 
@@ -29,7 +29,7 @@ MIN_BATCH_TOKENS = 256  # fewer would wait for the weights to come from memory
 GPU_BATCH_TOKENS = 16384
 
 
-class PoolingModel(ABC):
+class TorchPoolingModel(ABC):
     """A network, its head and its adapters. Adapters may load while another thread runs it."""
 
     description: str  # which path this is, for the log
@@ -37,11 +37,11 @@ class PoolingModel(ABC):
     def __init__(self, network: Any) -> None:
         self.network = network
         self.vocab_size: int = network.get_input_embeddings().num_embeddings
-        self._device: torch.device = network.device
+        self.device: torch.device = network.device
         self._lora = LoraLayers(network)
         self.torch_threads = usable_cpus()
         self.batch_tokens = GPU_BATCH_TOKENS
-        if self._device.type == "cpu":
+        if self.device.type == "cpu":
             weights = network.num_parameters(exclude_embeddings=True)
             self.batch_tokens = max(MIN_BATCH_TOKENS, CORE_BATCH_WORK * usable_cpus() // weights)
 
@@ -49,7 +49,7 @@ class PoolingModel(ABC):
     def forward(self, jobs: Sequence[PoolingJob]) -> NDArray[np.float32]:
         """[num_jobs, dimensions]."""
         order = sorted(range(len(jobs)), key=lambda index: jobs[index].adapter or "")
-        vectors = self._run(Batch([jobs[index] for index in order], self._device))
+        vectors = self._run(PackedBatch([jobs[index] for index in order], self.device))
         return vectors.float().cpu().numpy()[np.argsort(order)]
 
     def load_adapter(self, adapter: Adapter) -> LoadedAdapter:
@@ -66,22 +66,22 @@ class PoolingModel(ABC):
         """End its threads, if it has any."""
 
     @abstractmethod
-    def _run(self, batch: Batch) -> Tensor: ...
+    def _run(self, batch: PackedBatch) -> Tensor: ...
 
 
-class SerialModel(PoolingModel):
+class SerialPoolingModel(TorchPoolingModel):
     """Runs each job alone, which is right for any network. With no head, it gives the logits."""
 
     description = "transformers' modules, one input at a time"
 
-    def __init__(self, network: Any, head: Head | None) -> None:
+    def __init__(self, network: Any, head: PoolingHead | None) -> None:
         super().__init__(network)
         self._head = head
 
-    def _run(self, batch: Batch) -> Tensor:
-        return torch.cat([self._run_one(Batch([job], batch.device)) for job in batch.jobs])
+    def _run(self, batch: PackedBatch) -> Tensor:
+        return torch.cat([self._run_one(PackedBatch([job], batch.device)) for job in batch.jobs])
 
-    def _run_one(self, batch: Batch) -> Tensor:
+    def _run_one(self, batch: PackedBatch) -> Tensor:
         inputs = token_inputs(self.network, batch)
         with self._lora.applied(batch.token_segments, []):
             output = self.network(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]))
@@ -89,29 +89,29 @@ class SerialModel(PoolingModel):
         return vectors
 
 
-class PackedModel(PoolingModel):
+class PackedPoolingModel(TorchPoolingModel):
     """Runs a batch as one flat sequence, on a network whose attention implementation is ours."""
 
     description = "transformers' modules, packed"
 
-    def __init__(self, network: Any, head: Head) -> None:
+    def __init__(self, network: Any, head: PoolingHead) -> None:
         super().__init__(network)
         self._head = head
 
-    def _run(self, batch: Batch) -> Tensor:
+    def _run(self, batch: PackedBatch) -> Tensor:
         with self._lora.applied(batch.token_segments, []):
             hidden = self._encode(batch)
         with self._lora.applied(batch.job_segments, []):
             return self._head(hidden, batch)
 
-    def _encode(self, batch: Batch) -> Tensor:
+    def _encode(self, batch: PackedBatch) -> Tensor:
         return encode_packed(self.network, batch)
 
 
-class CompiledModel(PackedModel):
+class CompiledPoolingModel(PackedPoolingModel):
     """Runs an encoder's layers on the CPU kernels, and its embeddings and head in PyTorch."""
 
-    def __init__(self, network: Any, head: Head, layers: "CompiledLayers") -> None:
+    def __init__(self, network: Any, head: PoolingHead, layers: "CompiledLayers") -> None:
         super().__init__(network, head)
         self._layers = layers
         self.description = layers.description
@@ -133,6 +133,6 @@ class CompiledModel(PackedModel):
     def close(self) -> None:
         self._layers.close()
 
-    def _encode(self, batch: Batch) -> Tensor:
+    def _encode(self, batch: PackedBatch) -> Tensor:
         embedded = self.network.base_model.embeddings(**packed_inputs(self.network, batch))
         return torch.from_numpy(self._layers.run(embedded[0].numpy(), batch))

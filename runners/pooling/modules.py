@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 
 from tokenline.errors import StartupError, shown
 
-from .heads import POOLING_MODES, Pooling
+from .heads import POOLING_MODES, TokenPooling
 
 # Older versions save a flag for each mode. Several modes are joined in this order.
 _MODE_FLAGS = {
@@ -70,12 +70,12 @@ class Modules:
     def is_normalized(self) -> bool:
         return bool(self.after_network) and self.after_network[-1].kind == "Normalize"
 
-    def pooling(self, architecture: PreTrainedConfig, device: torch.device) -> Pooling:
+    def pooling(self, architecture: PreTrainedConfig, device: torch.device) -> TokenPooling:
         """With no modules, it is sentence-transformers' default."""
         if not self.after_network:
             is_causal = is_causal_lm(architecture) and getattr(architecture, "is_causal", True)
             mode = "lasttoken" if is_causal else "mean"
-            return Pooling([mode], includes_prompt=True, after=nn.Identity())
+            return TokenPooling([mode], includes_prompt=True, after=nn.Identity())
         first, *rest = self.after_network
         if first.kind != "Pooling":
             raise _unsupported(first)
@@ -86,7 +86,9 @@ class Modules:
         if unknown := [mode for mode in modes if mode not in POOLING_MODES]:
             raise StartupError(f"its pooling mode {shown(unknown[0])} is not supported")
         after = nn.Sequential(*map(_build, rest)).requires_grad_(False).to(device)
-        return Pooling(modes, includes_prompt=settings.get("include_prompt", True), after=after)
+        return TokenPooling(
+            modes, includes_prompt=settings.get("include_prompt", True), after=after
+        )
 
 
 def is_causal_lm(architecture: PreTrainedConfig) -> bool:

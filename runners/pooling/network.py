@@ -14,7 +14,7 @@ from tokenline.errors import StartupError
 from tokenline.pooling_contract import PoolingConfig
 
 from ..pytorch.architecture import context_length
-from .batch import Batch
+from .batch import PackedBatch
 
 
 def load_network(
@@ -46,7 +46,7 @@ def longest_input(network: Any) -> int:
     return context_length(network.config, None) - (0 if padding is None else padding + 1)
 
 
-def token_inputs(network: Any, batch: Batch) -> dict[str, Tensor]:
+def token_inputs(network: Any, batch: PackedBatch) -> dict[str, Tensor]:
     """The ids, and the token types if the network has them; each is [1, num_tokens]."""
     inputs = {"input_ids": batch.tensor(batch.token_ids[None])}
     has_types = getattr(network.config, "type_vocab_size", 0) > 1
@@ -55,7 +55,7 @@ def token_inputs(network: Any, batch: Batch) -> dict[str, Tensor]:
     return inputs
 
 
-def packed_inputs(network: Any, batch: Batch) -> dict[str, Tensor]:
+def packed_inputs(network: Any, batch: PackedBatch) -> dict[str, Tensor]:
     """`token_inputs`, and the position that each token would have if its job ran alone."""
     positions = batch.positions
     if (padding := _padding_position(network)) is not None:

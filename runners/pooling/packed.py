@@ -14,14 +14,14 @@ from torch.nn import functional
 
 from ..pytorch.backends.reference.attention import Visibility, without_cudnn_attention
 from ..pytorch.fallback.attention import attending
-from .batch import Batch
+from .batch import PackedBatch
 from .network import packed_inputs
 
 QUERY_ROWS = 256  # that attend at a time, which bounds the mask of a long input
 
 
 @without_cudnn_attention()
-def encode_packed(network: Any, batch: Batch) -> Tensor:
+def encode_packed(network: Any, batch: PackedBatch) -> Tensor:
     """[num_tokens, hidden], from a network whose attention implementation is ours."""
     inputs = packed_inputs(network, batch)
     # Without a mask, transformers would look for sequence starts in the positions.
@@ -32,7 +32,7 @@ def encode_packed(network: Any, batch: Batch) -> Tensor:
 
 
 def _attend(
-    batch: Batch,
+    batch: PackedBatch,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -57,7 +57,9 @@ def _attend(
         low, high = int(seen[0]), int(seen[-1]) + 1
         keys = slice(start + low, start + high)
         output = functional.scaled_dot_product_attention(
-            *(states.transpose(0, 1)[None] for states in (query[rows], key[keys], value[keys])),
+            query[rows].transpose(0, 1)[None],
+            key[keys].transpose(0, 1)[None],
+            value[keys].transpose(0, 1)[None],
             attn_mask=mask[:, low:high].to(query.device, non_blocking=True),
             scale=scaling,
             enable_gqa=True,

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING
@@ -14,15 +15,16 @@ from tokenline.contract import Adapter, LoadedAdapter, RunnerStatus
 from tokenline.errors import TokenlineError, UnavailableError
 from tokenline.pooling_contract import PoolingConfig, PoolingInfo, PoolingJob, Vector
 
-from .backlog import Backlog, Call, Taken
+from .backlog import Backlog, PoolCall, Taken
 from .threads import limit_torch_threads
 
 if TYPE_CHECKING:
-    from .model import PoolingModel
+    from .model import TorchPoolingModel
 
 STOP_SECONDS = 30  # how long `stop` waits for a batch to return
+MAX_REST_SECONDS = 0.5
 
-Loaded = tuple["PoolingModel", PoolingInfo]
+Loaded = tuple["TorchPoolingModel", PoolingInfo]
 logger = logging.getLogger("tokenline")
 
 
@@ -33,13 +35,19 @@ def _load_model(config: PoolingConfig) -> Loaded:
 
 
 class TorchPoolingRunner:
-    """The `PoolingRunner` for a model in this process. `stop` ends its thread."""
+    """The `PoolingRunner` for a model in this process. `stop` ends its thread.
+
+    That thread calls `is_generating` to learn whether a language model needs the cores too.
+    """
 
     def __init__(
-        self, config: PoolingConfig, load: Callable[[PoolingConfig], Loaded] = _load_model
+        self,
+        config: PoolingConfig,
+        is_generating: Callable[[], bool] = lambda: False,
+        load: Callable[[PoolingConfig], Loaded] = _load_model,
     ) -> None:
-        self._config, self._load = config, load
-        self._model: PoolingModel | None = None  # set while it takes jobs
+        self._config, self._is_generating, self._load = config, is_generating, load
+        self._model: TorchPoolingModel | None = None  # set while it takes jobs
         self._thread: threading.Thread | None = None
         self._changed = threading.Condition()  # guards the rest
         self._backlog = Backlog()
@@ -98,7 +106,7 @@ class TorchPoolingRunner:
             self._model.unload_adapter(digest)
 
     async def pool(self, jobs: Sequence[PoolingJob]) -> list[Vector]:
-        call = Call(jobs)
+        call = PoolCall(jobs)
         with self._changed:
             self._ready()
             if not jobs:
@@ -107,7 +115,7 @@ class TorchPoolingRunner:
             self._changed.notify()
         return await asyncio.wrap_future(call.result)
 
-    def _ready(self) -> "PoolingModel":
+    def _ready(self) -> "TorchPoolingModel":
         if self._model is None:
             raise UnavailableError("The model is not running.")
         return self._model
@@ -131,10 +139,23 @@ class TorchPoolingRunner:
         try:
             with limit_torch_threads(model.torch_threads):
                 while batch := self._next_batch(model.batch_tokens):
+                    began = time.monotonic()
                     _run(model, batch)
+                    if model.device.type == "cpu" and self._is_generating():
+                        self._rest(min(time.monotonic() - began, MAX_REST_SECONDS))
         finally:
             self._shut()
             model.close()
+
+    def _rest(self, seconds: float) -> None:
+        """Leave the cores to the language model.
+
+        Its threads wait for each other many times in a step, so while a batch takes a core from
+        one of them, it gets far less than its half.
+        """
+        with self._changed:
+            self._running = []
+            self._changed.wait_for(lambda: self._stopped, seconds)
 
     def _next_batch(self, max_tokens: int) -> list[Taken]:
         """Waits for one. It is empty once the runner has stopped."""
@@ -147,7 +168,7 @@ class TorchPoolingRunner:
         return []
 
 
-def _run(model: "PoolingModel", batch: Sequence[Taken]) -> None:
+def _run(model: "TorchPoolingModel", batch: Sequence[Taken]) -> None:
     """If the batch fails, each job runs again alone, so that only the one at fault fails."""
     try:
         vectors = model.forward([job for _, job in batch])
@@ -169,6 +190,6 @@ def _run(model: "PoolingModel", batch: Sequence[Taken]) -> None:
                 call.result.set_result(call.vectors)
 
 
-def _fail(call: Call, error: TokenlineError) -> None:
+def _fail(call: PoolCall, error: TokenlineError) -> None:
     with contextlib.suppress(InvalidStateError):  # it has ended already
         call.result.set_exception(error)

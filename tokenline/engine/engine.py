@@ -95,7 +95,9 @@ class Engine:
         self.folder = catalog.main.folder
         async with AsyncExitStack() as started:
             # These come first, so that the KV cache is sized by the memory that they leave.
-            pooling_models = await load_pooling_models(catalog, settings, started)
+            pooling_models = await load_pooling_models(
+                catalog, settings, started, is_generating=lambda: bool(self._open)
+            )
             if self.can_generate:
                 await self._start_language_model(runner)
                 started.push_async_callback(self._runner.stop)

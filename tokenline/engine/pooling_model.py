@@ -85,14 +85,15 @@ class PoolingModel:
 
 
 async def load_pooling_models(
-    catalog: Catalog, settings: Settings, started: AsyncExitStack
+    catalog: Catalog, settings: Settings, started: AsyncExitStack, is_generating: Callable[[], bool]
 ) -> dict[Task, PoolingModel]:
     """Start the embedding and rerank models, or raise `StartupError`. `started` will stop them."""
     models = {}
     for task, served in catalog.models.items():
         if task == "generate":
             continue
-        runner = layout.make_pooling_runner(settings.pooling_config(served.folder, task))
+        config = settings.pooling_config(served.folder, task)
+        runner = layout.make_pooling_runner(config, is_generating)
         try:
             info = await runner.start()
             started.push_async_callback(runner.stop)

@@ -28,7 +28,7 @@ WIDEST_PANEL = 32  # columns
 PIECE = AVX2.lanes  # floats that move at a time; the columns of any panel are a multiple of it
 
 
-class Span(NamedTuple):
+class JobRows(NamedTuple):
     """One job's rows."""
 
     row: int
@@ -38,7 +38,7 @@ class Span(NamedTuple):
 class Attend(NamedTuple):
     """The kernel's operands. Keys and values are read up to a panel past a job's rows and head."""
 
-    spans: int  # the address of a table of `Span`s
+    spans: int  # the address of a table of `JobRows`
     items_per_job: int
     heads: int
     head_dim: int
@@ -154,7 +154,7 @@ def _add_distance_bias(op: Attend, scores: int, length: int, head: int, position
 @helper
 def _attend_head(op: Attend, job: int, head: int, scratch: int) -> None:
     dim, scale = op.head_dim, f32(1 / math.sqrt(op.head_dim))
-    row, length = read(Span, op.spans, job)
+    row, length = read(JobRows, op.spans, job)
     width = (dim + WIDEST_PANEL - 1) // WIDEST_PANEL * WIDEST_PANEL
     padded = (length + WIDEST_PANEL - 1) // WIDEST_PANEL * WIDEST_PANEL
     keys = _pack_keys(op, corner(op.keys, row, head * dim), length, scratch, width)

@@ -15,7 +15,7 @@ from ...pytorch.backends.cpu.threads import Call, Phase, Plan, ThreadPool
 from ...pytorch.backends.cpu.tile import Layout, product_address
 from ...pytorch.backends.cpu.vectors import PORTABLE, TILE_NAMES, best_tile
 from ...pytorch.lora import Patch
-from ..batch import Batch
+from ..batch import PackedBatch
 from . import attention
 from .attention import Attend, attend
 from .families import family_of
@@ -98,7 +98,7 @@ class CompiledLayers:
     def unload_adapter(self, digest: str) -> None:
         self._tables.pop(digest, None)
 
-    def run(self, embedded: NDArray[np.float32], batch: Batch) -> NDArray[np.float32]:
+    def run(self, embedded: NDArray[np.float32], batch: PackedBatch) -> NDArray[np.float32]:
         """Both arrays are [num_tokens, hidden]. The result is good until the next call."""
         if batch.lengths.min() < 1 or batch.lengths.max() > self._context_length:
             raise ValueError("a job is empty, or longer than the context")  # kernels check nothing

@@ -37,6 +37,8 @@ class Linear(NamedTuple):
 
 
 class Norm(NamedTuple):
+    """A LayerNorm's weights."""
+
     gains: Floats
     bias: Floats
     epsilon: float

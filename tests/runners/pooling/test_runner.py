@@ -1,9 +1,11 @@
 """Batching, turns, cancellation and failures, on a real network that runs when the test says."""
 
 import asyncio
+import itertools
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,9 +24,9 @@ class Gated(TorchPoolingRunner):
     """It notes each batch, and holds it until `gate` is set."""
 
     def __init__(self, folder):
-        super().__init__(
-            PoolingConfig(model=str(folder), task="embed", dtype="float32"), self._gate
-        )
+        config = PoolingConfig(model=str(folder), task="embed", dtype="float32")
+        super().__init__(config, lambda: self.is_generating, self._gate)
+        self.is_generating = False
         self.gate, self.batches = threading.Event(), queue.Queue()
 
     def _gate(self, config):
@@ -71,6 +73,7 @@ async def runner(saved):
 
 
 async def test_calls_share_a_batch_and_each_gets_its_own_vectors(runner, saved):
+    runner.is_generating = True  # so the batches have rests between them
     first = await runner.begin(random_jobs([3]))
     calls = [
         random_jobs([5, 9], seed=1),
@@ -129,6 +132,19 @@ async def test_a_job_that_fails_takes_no_other_call_with_it(runner, saved):
     with pytest.raises(TokenlineError, match="failed on an input"):
         await failing
     assert_close(await other, each_alone(saved[1], good))
+
+
+async def test_it_rests_as_long_as_it_worked_only_beside_a_language_model(runner, monkeypatch):
+    rests = []
+    clock = SimpleNamespace(monotonic=itertools.count(step=0.25).__next__)
+    monkeypatch.setattr("runners.pooling.runner.time", clock)
+    monkeypatch.setattr(runner, "_rest", rests.append)
+    runner.gate.set()
+    await runner.pool(random_jobs([BATCH_TOKENS] * 3))
+    assert rests == []
+    runner.is_generating = True
+    await runner.pool(random_jobs([BATCH_TOKENS] * 3))
+    assert rests[:2] == [0.25, 0.25]
 
 
 async def test_stopping_ends_open_calls_and_the_threads(saved):
