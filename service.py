@@ -1,7 +1,7 @@
-"""The BentoML service: wiring only.
+"""The BentoML service, which starts the engine and mounts the API.
 
-One service and one worker hold the model. Across `bentoml.depends`, chunks of a stream get glued
-together or lost, and a disconnect is not seen.
+One service with one worker holds all the models. Across `bentoml.depends`, chunks of a stream get
+glued together or lost, and a disconnect is not seen.
 """
 
 from collections.abc import AsyncGenerator

@@ -34,7 +34,7 @@ _OTHER_TASKS = {
 
 
 def list_files(folder: Path) -> list[str]:
-    """As deep as the functions below look."""
+    """List the files of a local folder, in those subfolders that can hold a part of the model."""
     paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
     paths += [path for init in folder.glob("*/__init__.py") for path in init.parent.rglob("*.py")]
     paths += [
@@ -44,7 +44,7 @@ def list_files(folder: Path) -> list[str]:
 
 
 def small_files(names: Collection[str]) -> list[str]:
-    """Configs, the tokenizer, templates and code; none of a training checkpoint's."""
+    """The model's configs, tokenizer, templates and code, without those of its checkpoints."""
     packages = {name.removesuffix("/__init__.py") for name in names if "/__init__.py" in name}
     return [
         name
@@ -87,10 +87,8 @@ def weight_files(folder: Path, names: Collection[str]) -> list[str]:
 
 def pooling_task(folder: Path) -> Literal["embed", "rerank"] | None:
     """The task of a model whose files say that it embeds texts, or that it scores pairs."""
-    if (
-        _read_object(folder / "config_sentence_transformers.json").get("model_type")
-        == "CrossEncoder"
-    ):
+    saved_as = _read_object(folder / "config_sentence_transformers.json").get("model_type")
+    if saved_as == "CrossEncoder":
         return "rerank"
     if any(str(module.get("type")).endswith(".Pooling") for module in _modules(folder)):
         return "embed"
@@ -101,14 +99,18 @@ def pooling_task(folder: Path) -> Literal["embed", "rerank"] | None:
 
 
 def why_not_servable(folder: Path, names: Collection[str]) -> str | None:
-    """For `MODEL`, which may have any task. A runner judges whatever passes."""
+    """Why a repository cannot be `MODEL`, which may have any task; None if it may be.
+
+    This and the functions below refuse only what the small files give away. A runner may still
+    refuse the model when it loads it.
+    """
     if pooling_task(folder):
         return _why_not_a_pooling_model(folder, names)
     return why_not_a_language_model(folder, names)
 
 
 def why_not_an_embedder(folder: Path, names: Collection[str]) -> str | None:
-    """A model with no sentence-transformers files passes, and is pooled in the default way."""
+    """A model with no sentence-transformers files is accepted, and pooled in the default way."""
     if pooling_task(folder) == "rerank":
         return "it is a reranker; name it in TOKENLINE_RERANK_MODEL"
     return _why_not_a_pooling_model(folder, names)
@@ -121,7 +123,7 @@ def why_not_a_reranker(folder: Path, names: Collection[str]) -> str | None:
 
 
 def why_not_a_language_model(folder: Path, names: Collection[str]) -> str | None:
-    """Names what the repository holds instead. A runner judges whatever passes."""
+    """The reason names what the repository holds instead of a model that generates text."""
     if reason := _why_not_a_model(folder, names):
         return reason
     if pooling_task(folder) == "embed":
@@ -186,7 +188,7 @@ def _read_object(path: Path) -> dict[str, Any]:
 
 
 def _read_json(path: Path) -> Any:
-    """None if it cannot be read: the loader's own message says more."""
+    """Return None for a file that cannot be read. Loading the model gives a better error for it."""
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):

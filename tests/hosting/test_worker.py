@@ -32,7 +32,7 @@ async def test_a_worker_that_follows_a_drained_one_also_refuses_connections(monk
     with socket.create_server(address) as shared:
         shared.shutdown(socket.SHUT_RDWR)  # as the first worker left it
         monkeypatch.setattr(sys, "argv", ["worker", "--fd", str(shared.fileno())])
-        monkeypatch.setattr(worker.supervisor, "find", os.getppid)
+        monkeypatch.setattr(worker.supervisor, "supervisor_pid", os.getppid)
         monkeypatch.setattr(worker.faulthandler, "enable", lambda: None)
         try:
             worker.prepare(Settings())

@@ -14,7 +14,10 @@ from tokenline.api.guards.gate import Guards
 
 
 class GuardedService(Service[Any]):
-    """Middleware added in the usual way would stand behind BentoML's own."""
+    """A BentoML service with our guards outermost.
+
+    It is a subclass because middleware that is added in the usual way runs after BentoML's own.
+    """
 
     def to_asgi(self, is_main: bool = True) -> Any:
         app = super().to_asgi(is_main)
@@ -24,7 +27,7 @@ class GuardedService(Service[Any]):
         app.user_middleware = [m for m in app.user_middleware if m.cls is not TimeoutMiddleware]  # type: ignore[comparison-overlap]
         for middleware in app.user_middleware:
             if middleware.cls is OpenTelemetryMiddleware:  # type: ignore[comparison-overlap]
-                middleware.kwargs["exclude_spans"] = ["receive", "send"]  # else one per token
+                middleware.kwargs["exclude_spans"] = ["receive", "send"]  # or a span per token
         paths = {route.path for route in app.routes if isinstance(route, Route)}
         paths.update(api.openapi()["paths"])
         paths.discard("/")  # BentoML's own page there loads a tracker from another site
@@ -35,7 +38,10 @@ class GuardedService(Service[Any]):
 
 
 class _BoundedLabels:
-    """BentoML labels its metrics by URL, so only URLs from a fixed set go through it."""
+    """Sends a fixed set of paths through BentoML, and all others straight to our API.
+
+    BentoML labels its metrics by URL, so ids and names in paths would make endless labels.
+    """
 
     def __init__(self, app: ASGIApp, api: ASGIApp, paths: set[str]) -> None:
         self._app = app
@@ -49,7 +55,7 @@ class _BoundedLabels:
 
 
 def _document_bento_methods(api: FastAPI, service: Service[Any]) -> None:
-    """FastAPI keeps its document, so routes that it does not serve can be added to it."""
+    """Add the routes that BentoML serves to FastAPI's cached OpenAPI document, for `/docs`."""
     paths = api.openapi()["paths"]
     native = paths["/v1/stream"]["post"]
     for name, method in service.apis.items():

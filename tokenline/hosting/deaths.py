@@ -17,6 +17,7 @@ logger = logging.getLogger("tokenline")
 
 
 def watch_workers() -> None:
+    """Start a thread that logs how each worker ends, for as long as this process lives."""
     logger.setLevel(logging.INFO)
     threading.Thread(target=_watch, name="watch-workers", daemon=True).start()
 
@@ -31,7 +32,10 @@ def _watch() -> None:
 
 
 def _wait(worker: psutil.Process) -> int | None:
-    """Its exit status, or minus the signal that ended it. BentoML is left to reap it."""
+    """Wait for a worker to end, and leave it for BentoML to reap.
+
+    Returns its exit status, or the negated number of the signal that ended it, or None if unknown.
+    """
     with contextlib.suppress(ChildProcessError, AttributeError):  # reaped; or no `waitid` here
         if end := os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT):
             return end.si_status if end.si_code == os.CLD_EXITED else -end.si_status

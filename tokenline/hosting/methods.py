@@ -22,12 +22,14 @@ from tokenline.events import Event, collect
 
 logger = logging.getLogger("tokenline")
 
-# BentoML's clients learn the names from this. We check the values, so errors have our shape.
+# BentoML's clients learn the field names from this model. It takes any value, because our own
+# validation gives errors in the same shape as on the other routes.
 _UNCHECKED: dict[str, Any] = dict.fromkeys(["prompt", *StreamBody.model_fields], (Any, None))
 NativeFields = create_model("NativeFields", __base__=bentoml.IODescriptor, **_UNCHECKED)
 
 
 async def whole_reply(ctx: bentoml.Context) -> Any:
+    """The response of `/bento/generate`: a whole reply, or an error with its own status."""
     try:
         body, events = await _start(ctx, is_whole=True)
         whole = await collect(events)
@@ -63,7 +65,7 @@ async def reply_lines(ctx: bentoml.Context) -> Chunks:
     try:
         while (line := await lines.get()) is not None:
             if line:
-                yield _in_ascii(line)
+                yield _escape_to_ascii(line)
     finally:
         producing.cancel()
 
@@ -78,6 +80,9 @@ async def _start(
     return body, exchange.events(await exchange.run(body.to_request), is_whole=is_whole)
 
 
-def _in_ascii(line: str) -> str:
-    """BentoML's clients decode each network read by itself, which would break a character."""
+def _escape_to_ascii(line: str) -> str:
+    """Escape a JSON line to ASCII.
+
+    BentoML's clients decode each network read by itself, and would fail on a split character.
+    """
     return re.sub(r"[^\x00-\x7f]+", lambda match: json.dumps(match[0])[1:-1], line)

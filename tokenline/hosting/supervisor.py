@@ -1,7 +1,7 @@
 """The first process of `bentoml serve`, which starts the worker and outlives it.
 
-BentoML restarts a worker that fails to start for ever. Here that ends the service, with one line
-and a non-zero exit.
+When a worker fails to start, BentoML would restart it for ever. Here that failure ends the service
+instead, with one line that says why and a non-zero exit status.
 """
 
 import atexit
@@ -37,10 +37,10 @@ def prepare() -> None:
         catalog = Catalog(settings)
         follow_if_not_head(settings, catalog.main.folder)
     except StartupError as error:
-        raise SystemExit(_line(error)) from None
+        raise SystemExit(_failure_line(error)) from None
     deaths.watch_workers()
     if threading.current_thread() is not threading.main_thread():
-        return
+        return  # only the main thread can handle signals
     for model in catalog.models.values():  # this spares the worker a second visit to the hub
         os.environ[model.settings.variable] = str(model.folder)
         os.environ[PREFIX + model.settings.name.upper()] = model.name
@@ -48,24 +48,24 @@ def prepare() -> None:
     signal.signal(signal.SIGUSR2, _stop_with_failure)
 
 
-def find() -> int | None:
+def supervisor_pid() -> int | None:
     """In a worker, its supervisor's process id. None if the service is hosted in some other way."""
     return os.getppid() if os.environ.get(_PID) == str(os.getppid()) else None
 
 
 def fail_start(error: Exception) -> NoReturn:
-    """In a worker: end it and its supervisor."""
-    if (supervisor := find()) is None:
+    """In a worker: report why it cannot start, and end both it and its supervisor."""
+    if (supervisor := supervisor_pid()) is None:
         raise error
     if isinstance(error, StartupError):
-        print(_line(error), file=sys.stderr, flush=True)
+        print(_failure_line(error), file=sys.stderr, flush=True)
     else:
         logger.error("tokenline failed to start", exc_info=error)
     os.kill(supervisor, signal.SIGUSR2)
     os._exit(deaths.FAILED_START)
 
 
-def _line(error: StartupError) -> str:
+def _failure_line(error: StartupError) -> str:
     return f"tokenline cannot start: {error}"
 
 

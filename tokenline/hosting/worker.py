@@ -1,7 +1,7 @@
 """The process of `bentoml serve` that holds the model.
 
 BentoML leaves it running when the supervisor is killed, lets new connections wait while it drains,
-and waits for ever on a client that has stopped reading. This module mends all three.
+and waits for ever on a client that has stopped reading. This module works around all three.
 """
 
 import asyncio
@@ -26,11 +26,12 @@ logger = logging.getLogger("tokenline")
 
 
 def prepare(settings: Settings) -> None:
+    """Set up logging and, under a supervisor, the workarounds. Call it before the models load."""
     for name in ("tokenline", "runners", "adapters"):
         logging.getLogger(name).setLevel(logging.INFO)
-    if (parent := supervisor.find()) is None:
+    if (parent := supervisor.supervisor_pid()) is None:
         return
-    threading.Thread(target=_follow, args=[parent], name="follow", daemon=True).start()
+    threading.Thread(target=_stop_with, args=[parent], name="watch-parent", daemon=True).start()
     faulthandler.enable()  # a crash in native code leaves each thread's stack in the log
     listener = _listener()
     _drop_stalled_readers(listener)
@@ -43,13 +44,17 @@ def prepare(settings: Settings) -> None:
 
 
 def freeze_garbage_collection() -> None:
-    """Or each full collection would stop all threads to walk torch, transformers and the model."""
+    """Exempt what is loaded by now from garbage collection.
+
+    Each full collection would otherwise stop all threads to walk torch, transformers and the model.
+    """
     gc.collect()
     gc.freeze()
 
 
 def announce_playground() -> None:
-    if supervisor.find() is None:
+    """Log the playground's address, which BentoML does not know of."""
+    if supervisor.supervisor_pid() is None:
         return
     with _listener() as listener:
         name, port = listener.getsockname()[:2]
@@ -65,20 +70,27 @@ def _listener() -> socket.socket:
     return socket.socket(fileno=os.dup(descriptor))
 
 
-def _follow(parent: int) -> None:
+def _stop_with(parent: int) -> None:
+    """Wait until the supervisor is gone, and then shut this worker down in the usual way."""
     while os.getppid() == parent:
         time.sleep(1)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _drop_stalled_readers(listener: socket.socket) -> None:
-    """uvicorn would wait for one for ever, even to exit. Connections inherit Linux's option."""
+    """Have Linux close a connection whose client stops reading.
+
+    uvicorn would wait for such a client for ever, even to exit. Connections inherit this option.
+    """
     if option := getattr(socket, "TCP_USER_TIMEOUT", None):
         listener.setsockopt(socket.IPPROTO_TCP, option, STALLED_SECONDS * 1000)
 
 
 def _refuse_connections_while_draining(listener: socket.socket) -> None:
-    """The supervisor holds the same socket open, so closing ours would not refuse anyone."""
+    """After SIGTERM, shut the listening socket down, so that new clients fail at once.
+
+    The supervisor holds the same socket open, so only closing our copy would leave them waiting.
+    """
     loop = asyncio.get_running_loop()
     drain = signal.getsignal(signal.SIGTERM)
 
