@@ -113,7 +113,18 @@ def _main_model(settings: Settings) -> ServedModel:
     given_by = MODEL_SETTINGS["generate"]
     folder = model_folder(settings.model, Role(given_by.variable, repository.why_not_servable))
     task: ModelTask = repository.pooling_task(folder) or "generate"
-    if task != "generate" and settings.draft_model:
-        message = f"TOKENLINE_DRAFT_MODEL is set, but TOKENLINE_MODEL is the {KINDS[task]}"
-        raise StartupError(message)
+    if task != "generate":
+        _refuse_language_settings(settings, task)
     return ServedModel(task, folder, settings.model_names, given_by)
+
+
+def _refuse_language_settings(settings: Settings, task: ModelTask) -> None:
+    """These would seem to change `MODEL`, but only a language model can honour them."""
+    is_set = {
+        "DRAFT_MODEL": settings.draft_model,
+        "CHAT_TEMPLATE": settings.chat_template,
+        "QUANTIZATION": settings.quantization not in ("auto", "none"),
+    }
+    for name, given in is_set.items():
+        if given:
+            raise StartupError(f"{PREFIX}{name} is set, but TOKENLINE_MODEL is the {KINDS[task]}")

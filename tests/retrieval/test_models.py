@@ -7,6 +7,7 @@ from tests.retrieval.kit import MARCO, MINILM, hub_model, started_engine
 from tests.support.fake import serve_fake
 from tests.support.hub import serve_hub
 from tests.support.models import hub_folder
+from tokenline.callers import ANYONE
 from tokenline.catalog import Catalog
 from tokenline.errors import StartupError
 from tokenline.hub import model_files
@@ -23,6 +24,7 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
         ({"rerank_model": "./nowhere"}, "RERANK_MODEL='./nowhere' is not a folder"),
         ({"model": MINILM, "embedding_model": MINILM}, "TOKENLINE_MODEL is the embedding model"),
         ({"model": MARCO, "draft_model": "a"}, "TOKENLINE_MODEL is the rerank model"),
+        ({"model": MINILM, "quantization": "int8"}, "TOKENLINE_QUANTIZATION is set"),
         ({"rerank_model": MARCO, "rerank_model_name": "a", "served_model_name": "a"}, "both named"),
         ({"rerank_model": MARCO, "rerank_model_name": "a", "adapters": "a=b"}, "ADAPTERS: 'a'"),
     ],
@@ -79,6 +81,7 @@ def test_an_embedding_model_may_be_the_only_one():
             ("small", "embed", 16),
         ]
         assert httpx.get(f"{server.url}/health").status_code == 200
+        assert 'inputs_total{task="embed"} 1.0' in server.engine.render_metrics(ANYONE)
         for route, body in {
             "/v1/stream": CHAT,
             "/v1/chat/completions": CHAT | {"stream": True},

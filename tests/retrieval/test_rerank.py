@@ -1,5 +1,6 @@
 """The rerank routes on ms-marco-MiniLM-L6-v2, against sentence-transformers' CrossEncoder."""
 
+import httpx
 import numpy as np
 import pytest
 
@@ -45,6 +46,12 @@ def test_a_document_may_be_an_object(service, reranker):
     assert_same_scores(joined, reranker, QUERY, [f"title: Tides\ntext: {TEXTS[1]}"])
     [result] = service.post(ROUTE, BODY | {"documents": documents}).json()["results"]
     assert result["document"] == documents[0]
+
+
+def test_a_document_that_could_not_be_repeated_is_refused(service):
+    content = b'{"query": "a", "documents": [{"text": "a", "sizes": [1e999]}]}'
+    error = httpx.post(service.url + ROUTE, content=content).json()["error"]
+    assert error["param"] == "documents[0]"
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import secrets
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, JsonValue
 
 from tokenline.api.body import expecting
 from tokenline.api.exchange import CurrentExchange, Exchange, ParsedRoute
@@ -16,7 +16,10 @@ from tokenline.pooling_request import PoolingRequest, PoolingResult
 MAX_RANK_FIELDS = 64
 _JSON_BYTES_PER_RESULT = 64
 
-Document = Annotated[str | dict[str, Any], expecting("a string or an object")]
+# The reply may repeat an object, so it must be one that can be written as JSON. 1e999 cannot.
+Document = Annotated[
+    str | dict[str, JsonValue], expecting("a string or an object with no infinite number")
+]
 
 router = APIRouter(route_class=ParsedRoute)
 
