@@ -38,6 +38,8 @@ QWEN_PIXELS = {
     "image_processor_type": "Qwen2VLImageProcessor",
     "patch_size": 4,
     "size": {"shortest_edge": 64, "longest_edge": 8192},
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
 }
 QWEN_TOWER = QWEN_VIT | {"patch_size": 4, "out_hidden_size": 128}
 CLIP = VIT | {"model_type": "clip_vision_model", "num_hidden_layers": 2}
@@ -68,11 +70,12 @@ def qwen(text, vision):
     return Family(QWEN_TOKENS, {"rope_parameters": MROPE} | text, vision, QWEN_PIXELS)
 
 
+INTERLEAVED = MROPE | {"mrope_interleaved": True}
 DEEPSTACK = QWEN_TOWER | {"depth": 2, "deepstack_visual_indexes": [0, 1]}
 FAMILIES = {
     "qwen2_vl": qwen({}, QWEN_VIT | {"patch_size": 4, "embed_dim": 32, "hidden_size": 128}),
     "qwen2_5_vl": qwen({}, QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": []}),
-    "qwen3_vl": qwen({"num_hidden_layers": 3}, DEEPSTACK),
+    "qwen3_vl": qwen({"num_hidden_layers": 3, "rope_parameters": INTERLEAVED}, DEEPSTACK),
     "qwen3_vl_moe": qwen(QWEN_EXPERTS, DEEPSTACK),
     "qwen3_5": qwen(DELTA_NET, QWEN_TOWER),
     "qwen3_5_moe": qwen(
@@ -148,7 +151,8 @@ def save_vision_model(folder, name, **text):
     for role, token in family.tokens.items():
         setattr(config, f"{role}_id", tokenizer.convert_tokens_to_ids(token))
     torch.manual_seed(0)
-    unsettle(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    model = unsettle(transformers.AutoModelForImageTextToText.from_config(config))
+    model.to(torch.bfloat16).save_pretrained(folder)
     return folder
 
 

@@ -46,10 +46,9 @@ def load_encoder(config: RunnerConfig, model: Model) -> ImageEncoder | str:
     else:  # a graph reads its own quantized weights, and transformers may lack the means
         for each in (architecture, architecture.get_text_config(decoder=True)):
             vars(each).pop("quantization_config", None)
-    dtype = "float32" if (config.dtype, model.device.type) == ("auto", "cpu") else config.dtype
     try:
         processor = Processor(config.model, architecture)
-        tower = load_tower(config.model, architecture, model.device, dtype)
+        tower = load_tower(config.model, architecture, model.device, config.dtype)
     except Exception as error:
         logger.warning(
             "Only text is served, as the vision part did not load: %s", first_line(error)

@@ -14,6 +14,7 @@ from tokenline.errors import AdapterError
 
 from ...naming import Naming
 from ...networks import auto_class, is_in, towers
+from ..fallback.linear import has_float16_kernels, narrow_linears
 from ..fallback.network import quiet_loading
 from ..lora import LoraLayers
 
@@ -81,14 +82,15 @@ def _rows(tiles: Any) -> Tensor:
 
 
 def load_tower(
-    folder: str, architecture: PreTrainedConfig, device: torch.device, dtype: torch.dtype | str
+    folder: str, architecture: PreTrainedConfig, device: torch.device, dtype: str
 ) -> Tower:
-    """Raises `ValueError` if the folder lacks any of the tower's weights."""
+    """`dtype` is TOKENLINE_DTYPE. Raises `ValueError` if any of the tower's weights is missing."""
+    is_default_cpu = (dtype, device.type) == ("auto", "cpu")
     with quiet_loading():
         network, report = auto_class(architecture, whole=True).from_pretrained(
             folder,
             config=_without_decoder(architecture),
-            dtype=dtype,
+            dtype="float32" if is_default_cpu else dtype,
             device_map={"": device},
             weights_only=True,
             key_mapping={r"\b(embed_tokens\w*|lm_head)\.": "unread."},
@@ -101,7 +103,10 @@ def load_tower(
     for name in sorted(faults):
         if any(is_in(name, part) for part in parts):
             raise ValueError(f"the weights do not fit config.json at {name}")
-    return Tower(network.eval().requires_grad_(False))
+    network.eval().requires_grad_(False)
+    if is_default_cpu and has_float16_kernels():  # half the memory, and faster than MKL on AMD
+        narrow_linears(network.base_model)
+    return Tower(network)
 
 
 def _without_decoder(architecture: PreTrainedConfig) -> PreTrainedConfig:
