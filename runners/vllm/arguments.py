@@ -22,52 +22,59 @@ from vllm.usage.usage_lib import UsageContext
 from tokenline.contract import RunnerConfig
 from tokenline.errors import StartupError, first_line, shown
 
+from ..images import why_no_images
 from ..naming import Naming
 from ..networks import auto_class, why_no_text
 from ..quotas import spare_ram
+from .images import why_vllm_reads_no_images
 from .worker import WorkerExtension
 
 ADAPTERS_PER_BATCH = 8
 MAX_CPU_KV_BYTES = 4 << 30
 
-# Engine arguments that the runner's promises rest on.
+# VllmEngine arguments that the runner's promises rest on.
 RESERVED = ("model", "logprobs_mode", "enable_lora", "max_lora_rank", "worker_extension_cls")
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     """What every engine of one runner is started with."""
 
     arguments: Mapping[str, Any]
     max_lora_rank: int
     linear_shapes: Mapping[str, tuple[int, int]]  # by transformers' name: (out, in)
     why_no_lora: str | None
+    why_no_images: str | None
     naming: Naming | None = None  # there whenever LoRA is on
 
 
-def make_plan(config: RunnerConfig) -> Plan:
+def make_plan(config: RunnerConfig) -> LaunchPlan:
+    """Read the model's config, and settle the engine's arguments and its environment."""
     _refuse_what_vllm_lacks(config)
-    arguments = _arguments(config)
+    no_images = why_no_images(config)
+    arguments = _arguments(config, reads_images=not no_images)
     _set_environment(arguments)
     model = AsyncEngineArgs(**copy.deepcopy(arguments)).create_model_config()
+    if not no_images and (no_images := why_vllm_reads_no_images(model)):
+        arguments = _arguments(config, reads_images=False)
     if model.runner_type != "generate":
         raise StartupError(f"TOKENLINE_MODEL cannot be served: {why_no_text(model.hf_config)}")
     arguments["kv_cache_dtype"] = _kv_cache_dtype(arguments["kv_cache_dtype"], model.dtype)
     if why_no_lora := _why_no_lora(config, model):
-        return Plan(arguments, config.max_lora_rank, {}, why_no_lora)
+        return LaunchPlan(arguments, config.max_lora_rank, {}, why_no_lora, no_images)
     try:
         network = _empty_network(config)
         naming = Naming.of(network)
     except Exception as error:  # vLLM runs some models that transformers cannot build
         why_no_lora = f"transformers cannot name this model's layers: {first_line(error)}"
-        return Plan(arguments, config.max_lora_rank, {}, why_no_lora)
+        return LaunchPlan(arguments, config.max_lora_rank, {}, why_no_lora, no_images)
     shapes, head = _linear_shapes(network, naming)
     arguments = _lora_arguments(config, [name for name in shapes if name != head]) | arguments
-    return Plan(arguments, config.max_lora_rank, shapes, None, naming)
+    return LaunchPlan(arguments, config.max_lora_rank, shapes, None, no_images, naming)
 
 
-def engine_config(plan: Plan, context_length: int | None = None) -> Any:
-    """`context_length` is the first engine's, which a later one must keep."""
+def engine_config(plan: LaunchPlan, context_length: int | None = None) -> Any:
+    """vLLM's config for one engine. A restarted one must keep the first's `context_length`."""
     # With vLLM's fixed default, every replica and every restart would draw the same samples.
     arguments = {"seed": secrets.randbits(31), **copy.deepcopy(plan.arguments)}
     if context_length:
@@ -77,6 +84,7 @@ def engine_config(plan: Plan, context_length: int | None = None) -> Any:
 
 
 def startup_error(error: Exception) -> StartupError:
+    """One line on why vLLM refused its arguments or the model."""
     reason = first_line(error)
     if isinstance(error, pydantic.ValidationError):
         problem = error.errors()[0]
@@ -117,7 +125,7 @@ def _refuse_what_vllm_lacks(config: RunnerConfig) -> None:
         raise StartupError("TOKENLINE_MODEL is an encoder-decoder, which needs the pytorch backend")
 
 
-def _arguments(config: RunnerConfig) -> dict[str, Any]:
+def _arguments(config: RunnerConfig, *, reads_images: bool) -> dict[str, Any]:
     index = config.device.partition(":")[2]
     arguments: dict[str, Any] = {
         "model": config.model,
@@ -132,11 +140,14 @@ def _arguments(config: RunnerConfig) -> dict[str, Any]:
         "kv_cache_memory_bytes": config.kv_cache_bytes and int(config.kv_cache_bytes),
         "kv_cache_dtype": config.kv_cache_dtype,
         "trust_remote_code": config.trust_remote_code,
-        "language_model_only": True,  # no memory goes to towers for images or sound
+        "language_model_only": not reads_images,  # then no memory goes to towers
         # The default, xgrammar, passes over some keywords that it cannot enforce.
         "structured_outputs_config": {"backend": "guidance"},
         "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
     }
+    if reads_images:
+        arguments["limit_mm_per_prompt"] = {"image": config.max_images, "video": 0, "audio": 0}
+        arguments["mm_processor_cache_gb"] = 0  # `ImageInputs` has a cache in its place
     if current_platform.is_cpu():
         arguments["enforce_eager"] = True  # compiling takes minutes and a C++ compiler
         arguments["dtype"] = _cpu_dtype(config)

@@ -35,7 +35,9 @@ ENDED = "The model's engine has stopped."
 _launching = asyncio.Lock()  # one at a time, so that a new child process is known to be ours
 
 
-class Engine:
+class VllmEngine:
+    """vLLM's `AsyncLLM` and its processes. `launch` starts them, and `close` ends them."""
+
     llm: Any
 
     def __init__(self) -> None:

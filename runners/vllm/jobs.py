@@ -102,6 +102,7 @@ class Submission:
         return {"type": "token", "prompt_token_ids": self.prompt_ids, **salt}
 
     async def step(self, output: Any) -> Step:
+        """The `Step` for one of vLLM's outputs."""
         sampling, choice = self.job.sampling, output.outputs[0]
         if self.job.grammar and choice.finish_reason == "error":  # it could not take a token
             raise failed_midway(self.job.grammar)
@@ -189,7 +190,7 @@ def _seed(job: Job) -> int | None:
 
 
 def runs_lark(llm: Any) -> bool:
-    """Only the guidance backend does, and it needs a fast tokenizer."""
+    """Whether it runs a Lark grammar, which takes the guidance backend and a fast tokenizer."""
     return _uses_guidance(llm) and bool(getattr(llm.renderer.tokenizer, "is_fast", False))
 
 
@@ -216,7 +217,7 @@ def _structured_outputs(grammar: Grammar, llm: Any) -> Any:
 
 
 def _temperature(sampling: Sampling) -> float:
-    """The nearest that vLLM has."""
+    """The nearest temperature that vLLM has."""
     if sampling.temperature < LOWEST_TEMPERATURE / 2:
         return 0.0
     return max(sampling.temperature, LOWEST_TEMPERATURE)

@@ -19,11 +19,11 @@ import vllm
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
-from tokenline.contract import Adapter, Lora
-from tokenline.errors import AdapterError, TokenlineError, first_line
+from tokenline.contract import Adapter, Job, Lora
+from tokenline.errors import AdapterError, TokenlineError, UnsupportedError, first_line
 
-from .arguments import Plan
-from .engine import Engine
+from .arguments import LaunchPlan
+from .engine import VllmEngine
 from .worker import tensor_name
 
 _SWITCH = "(TOKENLINE_BACKEND=pytorch)"
@@ -32,15 +32,16 @@ _SWITCH = "(TOKENLINE_BACKEND=pytorch)"
 class LoraStore:
     """The adapters that vLLM has taken, by digest."""
 
-    def __init__(self, folder: Path, plan: Plan) -> None:
+    def __init__(self, folder: Path, plan: LaunchPlan) -> None:
         self._folder = folder
         self._plan = plan
         self._ids = itertools.count(1)
         self._requests: dict[str | None, Any] = {None: None}  # by digest; None is the base model
         self._usable_layers: set[str] = set()
+        self._changing_towers: set[str | None] = set()  # digests
 
-    async def survey(self, engine: Engine) -> None:
-        """Learn where the engine applies LoRA, and shield the base model if it needs that."""
+    async def probe_engine(self, engine: VllmEngine) -> None:
+        """Learn where the engine applies LoRA, and give the base model a blank one if needed."""
         if self._plan.why_no_lora:
             return
         shapes = self._plan.linear_shapes
@@ -56,21 +57,36 @@ class LoraStore:
             self._requests[None] = await self._load(blank, engine)
 
     def request(self, digest: str | None) -> Any:
+        """vLLM's `LoRARequest` for an adapter, or for the base model."""
         if digest not in self._requests:
             raise TokenlineError("The request's adapter is not loaded.")
         return self._requests[digest]
 
-    async def add(self, adapter: Adapter, engine: Engine) -> int:
-        """Returns the bytes that vLLM holds for it."""
-        if self._plan.naming:
-            adapter = await asyncio.to_thread(self._plan.naming.translate, adapter)
+    def check_for_images(self, job: Job) -> None:
+        """vLLM is given an adapter without its tensors for the tower, which text does not need."""
+        if job.adapter in self._changing_towers:
+            raise UnsupportedError(
+                "This adapter changes the vision tower, which only the pytorch backend applies "
+                f"{_SWITCH}, so here it cannot read images.",
+                param="model",
+            )
+
+    async def add(self, adapter: Adapter, engine: VllmEngine) -> int:
+        """Check an adapter and load it. Returns the bytes that vLLM holds for it."""
+        tower_part = None
+        if naming := self._plan.naming:
+            tower_part = await asyncio.to_thread(naming.tower_part, adapter)
+            adapter = await asyncio.to_thread(naming.translate, adapter)
         if adapter.digest not in self._requests:
             self._check(adapter)
             self._requests[adapter.digest] = await self._load(adapter, engine)
+        if tower_part:
+            self._changing_towers.add(adapter.digest)
         count = sum(lora.a.numel() + lora.b.numel() for lora in adapter.loras.values())
         return count * _dtype(engine).itemsize
 
-    async def remove(self, digest: str, engine: Engine | None) -> None:
+    async def remove(self, digest: str, engine: VllmEngine | None) -> None:
+        self._changing_towers.discard(digest)
         if (request := self._requests.pop(digest, None)) is None:
             return
         if engine:
@@ -89,7 +105,7 @@ class LoraStore:
         if adapter.extras:
             raise _only_on_pytorch(adapter.extras)
         if not adapter.loras:
-            raise AdapterError("it changes only layers for images or sound, which are not served")
+            raise _only_on_pytorch("LoRA only on layers for images or sound")
         adapter.check_fit(plan.linear_shapes)
         if skipped := sorted(adapter.loras.keys() - self._usable_layers):
             raise AdapterError(
@@ -102,7 +118,7 @@ class LoraStore:
                 f"the pytorch backend takes any rank {_SWITCH}"
             )
 
-    async def _load(self, adapter: Adapter, engine: Engine) -> Any:
+    async def _load(self, adapter: Adapter, engine: VllmEngine) -> Any:
         # vLLM's prefix cache keys on the name, and its weights on the number.
         number = next(self._ids)
         folder = self._folder / f"{adapter.digest}-{number}"
@@ -129,7 +145,7 @@ def _only_on_pytorch(feature: str) -> AdapterError:
     return AdapterError(f"it has {feature}, which only the pytorch backend applies {_SWITCH}")
 
 
-def _dtype(engine: Engine) -> torch.dtype:
+def _dtype(engine: VllmEngine) -> torch.dtype:
     dtype: torch.dtype = engine.llm.vllm_config.lora_config.lora_dtype
     return dtype
 

@@ -16,6 +16,8 @@ import psutil
 
 
 class Reaper:
+    """Starts the reaper's process, and tells it which processes to kill when ours ends."""
+
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
         self._watched: set[psutil.Process] = set()

@@ -19,7 +19,7 @@ logger = logging.getLogger("tokenline")
 
 
 def warn_of_shortfall(config: RunnerConfig, engine: Any, shapes: Iterable[tuple[int, int]]) -> None:
-    """`engine` is vLLM's config, and `shapes` are those of the layers that may have LoRA."""
+    """Log what will not fit. `engine` is vLLM's config; `shapes` are of the layers with LoRA."""
     parallel, cache = engine.parallel_config, engine.cache_config
     if current_platform.is_cpu():
         room, place = spare_ram() // parallel.local_world_size, "of free RAM for each worker"
@@ -34,7 +34,7 @@ def warn_of_shortfall(config: RunnerConfig, engine: Any, shapes: Iterable[tuple[
 
 
 def estimate(config: RunnerConfig, engine: Any, shapes: Iterable[tuple[int, int]]) -> list[Need]:
-    """For one worker."""
+    """What one worker will take."""
     model, parallel, cache = engine.model_config, engine.parallel_config, engine.cache_config
     itemsize = model.dtype.itemsize
     # A checkpoint that is quantized as it loads has 8 bits a weight, or fewer.

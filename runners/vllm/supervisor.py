@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from tokenline.contract import RunnerStatus
 from tokenline.errors import UnavailableError, first_line
 
-from .engine import Engine
+from .engine import VllmEngine
 
 logger = logging.getLogger("tokenline")
 
@@ -17,13 +17,15 @@ STEADY_SECONDS = 600.0  # an engine that lasted this long earns them all back
 
 
 class Supervisor:
-    def __init__(self, launch: Callable[[], Awaitable[Engine]]) -> None:
+    """Holds the current engine, and launches another when that one dies or hangs."""
+
+    def __init__(self, launch: Callable[[], Awaitable[VllmEngine]]) -> None:
         self._launch = launch
-        self._engine: Engine | None = None
+        self._engine: VllmEngine | None = None
         self._task: asyncio.Task[None] | None = None
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> VllmEngine:
         if self._engine and self._engine.is_up:
             return self._engine
         raise UnavailableError("The model's engine is not running.")
@@ -56,7 +58,7 @@ class Supervisor:
             self._engine = await self._restart(delays)
         logger.error("vLLM's engine keeps failing, and will not be started again.")
 
-    async def _restart(self, delays: Iterator[float]) -> Engine | None:
+    async def _restart(self, delays: Iterator[float]) -> VllmEngine | None:
         for delay in delays:
             await asyncio.sleep(delay)
             logger.warning("Starting vLLM's engine again.")
