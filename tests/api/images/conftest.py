@@ -69,7 +69,7 @@ class _Site(http.server.BaseHTTPRequestHandler):
             if path == "/stalled":
                 self.rfile.read(1)  # returns when the other side hangs up
                 self.server.hung_up.set()
-            self.wfile.write(plain("red"))
+            self.wfile.write(plain("red") + bytes(200_000 if path == "/large" else 0))
 
     def log_message(self, *_):
         pass

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -17,7 +18,7 @@ from tests.support.pictures import (
     responses_part,
     text_part,
 )
-from tokenline.images import urls
+from tokenline.images import files, urls
 from tokenline.settings import Settings
 
 RED = plain("red")
@@ -45,7 +46,7 @@ def open_request(server, source):
 
 
 @pytest.mark.parametrize(
-    ("files", "setting"),
+    ("sources", "setting"),
     [
         ([RED] * 5, "TOKENLINE_MAX_IMAGES"),
         ([LARGE, RED + bytes(100_000)], "TOKENLINE_MAX_IMAGE_BYTES"),
@@ -53,10 +54,10 @@ def open_request(server, source):
     ],
     ids=["count", "bytes", "pixels"],
 )
-def test_a_limit_is_checked_before_any_image_is_decoded(seer, files, setting):
-    assert setting in refusal(send(seer, *files))
+def test_a_limit_is_checked_before_any_image_is_decoded(seer, sources, setting):
+    assert setting in refusal(send(seer, *sources))
     assert not seer.runner.salts
-    assert send(seer, *files[:-1]).status_code == 200
+    assert send(seer, *sources[:-1]).status_code == 200
 
 
 def test_images_that_overflow_the_context_are_not_all_prepared(seer):
@@ -82,6 +83,19 @@ def test_a_body_may_pass_its_limit_by_images_and_by_nothing_else(seer, fake):
         assert reply.status_code == 413
     assert send(seer, LARGE, LARGE).status_code == 413
     assert send(fake, bytes(4 << 20)).status_code == 413
+
+
+@pytest.mark.parametrize(("module", "name"), [(urls, "read_data_url"), (files, "checked_image")])
+def test_a_file_is_read_off_the_event_loop(seer, monkeypatch, module, name):
+    original, threads = getattr(module, name), []
+
+    def watched(*arguments):
+        threads.append(threading.current_thread().name)
+        return original(*arguments)
+
+    monkeypatch.setattr(module, name, watched)
+    assert send(seer, LARGE).status_code == 200
+    assert ["-work" in thread for thread in threads] == [True]
 
 
 def test_the_stored_images_of_a_chat_count_for_its_limit(seer):
@@ -140,6 +154,16 @@ def test_how_a_host_is_matched(url, is_listed):
 def test_a_fetch_that_fails_says_why(seer, site, path, cause):
     assert cause in refusal(send(seer, site.url + path))
     eventually(lambda: seer.engine.images._fetched_bytes == 0, timeout=30)
+
+
+def test_the_files_fetched_for_open_requests_share_one_budget(seer, site, monkeypatch):
+    monkeypatch.setitem(vars(seer.engine.settings), "max_total_body_bytes", 300_000)
+    seer.runner.paused = True
+    with open_request(seer, f"{site.url}/large"):
+        eventually(lambda: seer.runner.running, timeout=30)
+        assert send(seer, f"{site.url}/large").status_code == 429
+    seer.runner.paused = False
+    eventually(lambda: send(seer, f"{site.url}/large").status_code == 200, timeout=30)
 
 
 def test_a_fetch_that_stalls_is_given_up(seer, site, monkeypatch):
