@@ -210,7 +210,7 @@ async def test_a_click_holds_a_token_until_it_is_clicked_again(chat, fake):
 
 
 async def test_parts_of_a_character_show_their_bytes(chat, fake):
-    fake.says("鑫")
+    fake.says(" 鑫")
     await chat.button("Tokens").click()
     await chat.say()
     assert len(fake.runner.script) > 1
@@ -218,7 +218,7 @@ async def test_parts_of_a_character_show_their_bytes(chat, fake):
     for chip in (await chat.page.locator(".chips span").all())[: len(fake.runner.script)]:
         await chip.click()
         spelled.append(await chat.page.locator(".details tr[aria-current] th").inner_text())
-    assert bytes.fromhex("".join(part.strip("<>") for part in spelled)) == "鑫".encode()
+    assert bytes.fromhex("".join(part.strip("<>") for part in spelled)) == " 鑫".encode()
     assert await chat.page.locator(".chips").text_content() == "".join(spelled[:-1]) + "鑫"
     assert "\ufffd" not in await chat.replies.inner_text()
 

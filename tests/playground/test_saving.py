@@ -118,7 +118,7 @@ async def test_a_reload_in_mid_stream_keeps_what_had_come(chat, fake):
     fake.says("word " * 500)
     fake.runner.delay = 0.2
     await chat.start()
-    while not await chat.page.evaluate(stored_deltas):  # noqa: ASYNC110
+    while not await chat.page.evaluate(stored_deltas):
         await asyncio.sleep(0.1)
     await chat.reload()
     await expect(chat.texts).to_contain_text("word")

@@ -32,6 +32,8 @@ async def test_calls_are_shown_and_their_results_go_back_to_the_model(called, tu
     await expect(calls.locator("strong")).to_have_text(["get_weather"] * 2)
     arguments = [json.loads(text) for text in await calls.locator("code").all_inner_texts()]
     assert arguments == [{"city": "Oslo"}, {"city": "<b>Rome</b>"}]
+    await called.button("Send results").click()
+    await expect(called.field("Result of get_weather").first).to_be_focused()
     for index, result in enumerate(["snow", "sun"]):
         await called.field("Result of get_weather").nth(index).fill(result)
     await called.reload()

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import httpx
 import pytest
 
 from tests.shipping.support import (
@@ -44,6 +45,7 @@ def test_it_serves_by_tag_and_as_in_a_container_ends_with_its_worker(built, voic
     with serving(*BENTOML, "serve", "tokenline:latest", env=env, cwd=tmp_path) as server:
         voiced.assert_served_by(server)
         assert "The bento's playground" in server.log
+        assert httpx.get(f"{server.url}/chat/vendor/markdown-it.esm.min.mjs").status_code == 200
         worker_of(server).kill()
         assert server.process.wait(120) != 0
         assert "No active process found for watcher" in server.log

@@ -138,7 +138,8 @@ function clear() {
   const before = { mode: conversation.mode, turns: conversation.turns.splice(0) };
   changed(conversation, 0);
   composer.focus();
-  offerUndo("The conversation was cleared.", conversation, () => Object.assign(conversation, before));
+  const restore = () => Object.assign(conversation, before);
+  offerUndo("The conversation was cleared.", conversation, restore);
 }
 
 /** Takes the last message back into the composer, in front of any draft. */

@@ -95,7 +95,7 @@ class Picker {
     this.#showWeights();
 
     this.#adapterSelect.oninput = () => this.#readAdapter();
-    this.#versionSelect.oninput = () => (column.version = Number(this.#versionSelect.value) || null);
+    this.#versionSelect.oninput = ({ target }) => (column.version = Number(target.value) || null);
     this.#blend.oninput = (event) => this.#readParts(event.target);
     this.node.oninput = () => {
       this.#draw();
@@ -128,8 +128,9 @@ class Picker {
   #readAdapter() {
     const { value } = this.#adapterSelect;
     const halves = () => this.#adapters.slice(0, 2).map((name) => ({ name, weight: 0.5 }));
-    const choice = value === BLEND ? { adapter: "", blend: halves() } : { adapter: value, blend: null };
-    Object.assign(this.#column, choice, { version: null });
+    this.#column.adapter = value === BLEND ? "" : value;
+    this.#column.blend = value === BLEND ? halves() : null;
+    this.#column.version = null;
     this.#blend.open = true;
     this.#versions = [];
     this.#showWeights();

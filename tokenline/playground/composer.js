@@ -28,7 +28,7 @@ export class Composer {
       onChange();
     };
     this.#message.onkeydown = (event) => {
-      // Safari ends a composition before the Enter that confirms it, and marks that key only by 229.
+      // Safari ends a composition before the Enter that confirms it, and marks it only by 229.
       if (event.isComposing || event.keyCode === 229) return;
       if (event.key === "Escape") onStop();
       if (event.key !== "Enter" || event.shiftKey) return;
@@ -84,8 +84,8 @@ export class Composer {
   #attach(files) {
     if (!files.length) return;
     if (!this.#takesImages) {
-      const reason = this.#imageLimits ? "Only a chat takes images." : "This model reads only text.";
-      return notify(reason);
+      notify(this.#imageLimits ? "Only a chat takes images." : "This model reads only text.");
+      return;
     }
     const conversation = this.#conversation;
     this.#attaching = this.#attaching.then(async () => {

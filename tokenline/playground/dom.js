@@ -25,13 +25,13 @@ export function setChildren(parent, nodes) {
 
 const shownOptions = new WeakMap();
 
-/** `options` are [value, label] pairs. One whose value is null is a remark, and cannot be chosen. */
+/** `options` are [value, label] pairs. One whose value is null cannot be chosen. */
 export function setOptions(select, options, chosen) {
   const json = JSON.stringify(options);
   if (shownOptions.get(select) !== json) {
     // Only on a change, as this closes a list that the user has open.
     shownOptions.set(select, json);
-    const option = ([value, label]) => element("option", { value, disabled: value === null }, label);
+    const option = ([value, text]) => element("option", { value, disabled: value === null }, text);
     select.replaceChildren(...options.map(option));
   }
   if (select.value !== chosen) select.value = chosen;

@@ -15,7 +15,8 @@ export function setUpKeyDialog({ check, onAccepted }) {
     $("key-problem").hidden = !error;
     if (error) {
       const isWrong = error.code === "invalid_api_key";
-      $("key-problem").replaceChildren(...(isWrong ? ["That key was not accepted."] : explain(error)));
+      const words = isWrong ? ["That key was not accepted."] : explain(error);
+      $("key-problem").replaceChildren(...words);
       $("key").select();
       return;
     }

@@ -4,7 +4,7 @@ import { $, button, element } from "./dom.js";
 
 let outlastsSending = false;
 
-/** The notice stays until it is dismissed or replaced, or, unless `isLasting`, a message is sent. */
+/** Sending a message dismisses the notice, unless it `isLasting`. */
 export function notify(text, { undo = null, isLasting = false } = {}) {
   outlastsSending = isLasting;
   const undoOnce = () => {

@@ -33,8 +33,8 @@ const WHY_UNSAVED = {
     "The browser’s storage is full, so your latest changes are not saved. " +
     "Delete a conversation to make room, or export this one.",
   VersionError:
-    "A newer playground has saved conversations in this browser, and this page leaves them alone. " +
-    "It saves nothing, so reload it, or export what you want to keep.",
+    "A newer playground has saved conversations in this browser, so this page saves nothing. " +
+    "Reload it, or export what you want to keep.",
 };
 
 /** `error` is what IndexedDB threw. */

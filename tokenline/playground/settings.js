@@ -35,7 +35,8 @@ export class Settings {
     this.#conversation = conversation;
     this.#form.reset();
     for (const control of this.#controls) {
-      if (control.name in conversation.settings) control.value = conversation.settings[control.name];
+      const typed = conversation.settings[control.name];
+      if (typed !== undefined) control.value = typed;
       control.disabled = conversation.mode !== "chat" && CHAT_ONLY.includes(control.name);
     }
     this.#checkTools();

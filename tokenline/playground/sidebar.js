@@ -45,7 +45,8 @@ export class Sidebar {
       more.ariaExpanded = String(isOpen);
     }
     showMenu(false);
-    return { link, node: element("li", {}, element("div", { className: "row" }, link, more), menu) };
+    const heading = element("div", { className: "row" }, link, more);
+    return { link, node: element("li", {}, heading, menu) };
   }
 }
 

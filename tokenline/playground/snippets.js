@@ -37,7 +37,7 @@ with Client(${literal(ROOT.href.slice(0, -1))}${key}) as client:
 `;
 }
 
-/** JSON's strings and numbers are valid Python. Only an outermost list gets a line for each item. */
+/** JSON's strings and numbers are valid Python. Only an outermost list takes several lines. */
 function literal(value, isOutermost = false) {
   if (PYTHON_CONSTANTS.has(value)) return PYTHON_CONSTANTS.get(value);
   if (Array.isArray(value)) {

@@ -85,7 +85,8 @@ function writtenBy(delta) {
 
 function chip(delta, index) {
   const parts = (delta.logprobs ?? []).filter((token) => token.bytes);
-  const text = writtenBy(delta) || parts.map(spelling).join("");
+  const written = writtenBy(delta); // only a space, if that shares a token with a first byte
+  const text = parts.length && !written.trim() ? parts.map(spelling).join("") : written;
   const node = element("span", {}, text.replaceAll("\n", "↵\n"));
   node.dataset.index = index;
   node.classList.toggle("thought", Boolean(delta.reasoning));

@@ -12,7 +12,12 @@ export class ToolCallsView {
   constructor(reply, { onResultChange, onSendResults }) {
     this.#reply = reply;
     this.#onResultChange = onResultChange;
-    this.#sendButton = button("Send results", onSendResults);
+    this.#sendButton = button("Send results", () => {
+      // The results of all columns go together.
+      const missing = this.node.closest(".columns").querySelector("textarea:invalid");
+      if (missing) missing.reportValidity();
+      else onSendResults();
+    });
     this.node.append(this.#sendButton);
   }
 
@@ -38,6 +43,7 @@ export class ToolCallsView {
     const result = element("textarea", {
       value: this.#reply.toolResults[index] ?? "",
       rows: 1,
+      required: true,
       placeholder: "Type the tool’s result",
       ariaLabel: `Result of ${name}`,
       oninput: () => {

@@ -64,7 +64,8 @@ export class Transcript {
       this.#replyViews.set(reply, view);
     }
     const view = this.#replyViews.get(reply);
-    view.show({ showsTokens: conversation.showsTokens, isLast: turn === conversation.turns.at(-1) });
+    const { showsTokens, turns } = conversation;
+    view.show({ showsTokens, isLast: turn === turns.at(-1) });
     return view.node;
   }
 
