@@ -100,6 +100,15 @@ def test_a_whole_reply_has_each_choice_with_its_logprobs(fake, connect):
     assert (reply.text, reply.usage.completion_tokens) == ("Hello there", 4)
 
 
+def test_logprobs_keep_the_bytes_of_tokens_that_are_parts_of_a_character(fake, connect):
+    fake.says("鑫")
+    reply = connect(fake.url).generate("Hi", max_tokens=len(fake.runner.script), logprobs=1)
+    entries = reply.choices[0].logprobs
+    assert len(entries) > 1
+    assert b"".join(entry.piece for entry in entries) == "鑫".encode()
+    assert b"".join(entry.top[0].piece for entry in entries) == "鑫".encode()
+
+
 def test_a_whole_reply_has_whole_tool_calls(fake, connect):
     fake.says('<tool_call>{"name": "weather", "arguments": {"city": "台北"}}</tool_call>')
     reply = connect(fake.url).generate(

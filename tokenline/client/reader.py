@@ -140,5 +140,9 @@ def _rebuild_error(detail: Any, status: int | None = None) -> TokenlineError:
 
 def _with_pieces(entry: Any) -> dict[str, Any]:
     """The wire has each token's text, where `TokenLogprob` keeps bytes."""
-    fields = {**entry, "piece": entry["text"]}
-    return fields | {"top": [{**other, "piece": other["text"]} for other in fields.get("top", ())]}
+    fields = {**entry, "piece": _piece(entry)}
+    return fields | {"top": [{**other, "piece": _piece(other)} for other in fields.get("top", ())]}
+
+
+def _piece(entry: Any) -> Any:
+    return bytes(list(entry["bytes"])) if "bytes" in entry else entry["text"]
