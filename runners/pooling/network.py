@@ -31,6 +31,7 @@ def load_network(
         auto = transformers.AutoModelForSequenceClassification
     elif architecture.is_encoder_decoder:
         auto = transformers.AutoModelForTextEncoding
+    transformers.logging.disable_progress_bar()
     network, report = auto.from_pretrained(
         folder, dtype=dtype, trust_remote_code=config.trust_remote_code, output_loading_info=True
     )

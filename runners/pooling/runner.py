@@ -150,8 +150,8 @@ class TorchPoolingRunner:
     def _rest(self, seconds: float) -> None:
         """Leave the cores to the language model.
 
-        Its threads wait for each other many times in a step, so while a batch takes a core from
-        one of them, it gets far less than its half.
+        Its threads wait for each other many times in a step, so while a batch takes cores from
+        them, it gets less than its half. Streams come first, because people are reading them.
         """
         with self._changed:
             self._running = []
