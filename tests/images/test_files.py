@@ -106,6 +106,13 @@ def test_too_many_pixels_are_refused_from_the_header_alone(side):
         checked_image(png(side, side, 8, 2), SETTINGS)
 
 
+@pytest.mark.parametrize("size", [(201, 1), (1, 30_000)])
+def test_a_thin_strip_is_refused_from_the_header_alone(size):
+    checked_image(png(200, 1, 8, 2), SETTINGS)
+    with pytest.raises(BadRequestError, match="aspect ratio over 200"):
+        checked_image(png(*size, 8, 2), SETTINGS)
+
+
 def test_a_jpeg_that_repeats_its_scans_is_refused_before_it_is_decoded():
     file = SAME_LOOK["progressive"]
     last_scan = file[file.rindex(b"\xff\xda") : -2]

@@ -18,6 +18,8 @@ MEDIA_TYPES = {"JPEG": "image/jpeg", "PNG": "image/png", "WEBP": "image/webp", "
 # A progressive JPEG has about ten scans. Each is a pass over all pixels, and may take few bytes.
 MAX_JPEG_SCANS = 1000
 _START_OF_SCAN = b"\xff\xda"
+# Some processors scale the short side up before they crop, so a thin strip would take gigabytes.
+MAX_ASPECT_RATIO = 200
 
 
 def checked_image(file: bytes, settings: Settings) -> Image:
@@ -26,6 +28,9 @@ def checked_image(file: bytes, settings: Settings) -> Image:
         width, height = image.size
     what = f"the number of pixels in this {width}x{height} image"
     settings.check("max_image_pixels", width * height, what)
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        message = f"this {width}x{height} image has an aspect ratio over {MAX_ASPECT_RATIO}"
+        raise BadRequestError(message, code="limit_exceeded")
     if isinstance(image, JpegImageFile) and file.count(_START_OF_SCAN) > MAX_JPEG_SCANS:
         message = f"the JPEG file has over {MAX_JPEG_SCANS} scans"
         raise BadRequestError(message, code="limit_exceeded")

@@ -61,7 +61,7 @@ def test_a_limit_is_checked_before_any_image_is_decoded(seer, sources, setting):
 
 
 def test_images_that_overflow_the_context_are_not_all_prepared(seer):
-    wide = plain("red", (1100, 1))
+    wide = plain("red", (1100, 6))
     assert "context_length_exceeded" in refusal(send(seer, wide, wide, wide, wide))
     assert len(seer.runner.salts) == 2
     assert "of which its images take 2200" in refusal(send(seer, wide, wide))
