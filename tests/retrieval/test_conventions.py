@@ -17,6 +17,7 @@ from tests.retrieval.kit import (
     started_engine,
 )
 from tests.support.models import hub_folder
+from tokenline.errors import BadRequestError
 from tokenline.pooling_request import PoolingRequest
 
 PROMPTS = {"query": "Find what answers: ", "document": "passage: ", "topic": "Topic of "}
@@ -108,6 +109,8 @@ async def test_an_embedder_that_reads_through_its_chat_template(tmp_path):
         assert_same_vectors(await embed(engine, TEXTS[:2]), reference.encode(TEXTS[:2]))
         vectors = await embed(engine, TEXTS[:2], input_type="query")
         assert_same_vectors(vectors, reference.encode_query(TEXTS[:2]))
+        with pytest.raises(BadRequestError, match="mostly filler"):
+            await embed(engine, TEXTS[:2], instruction=" " * 5000)
 
 
 @pytest.mark.parametrize("family", ["bert", "qwen3"])

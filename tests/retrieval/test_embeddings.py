@@ -110,6 +110,7 @@ def test_truncation_keeps_what_the_tokenizer_would(
         ({"prompt_name": "poem"}, "prompt_name", "query, document"),
         ({"prompt_name": "query", "input_type": "query"}, None, "only one"),
         ({"instruction": LONG_TEXT}, "instruction", "leaves none"),
+        ({"instruction": "query:" + " " * 5000}, None, "mostly filler"),
         ({"truncate_prompt_tokens": 2}, "truncate_prompt_tokens", "adds 2"),
         ({"model": SMOL}, "model", "is the language model"),
         ({"model": MARCO}, "model", "POST /v1/rerank"),

@@ -21,6 +21,7 @@ from tokenline.text.vocabulary import TokenizerVocabulary
 
 _TEXTS_PER_CALL = 64  # each call of the tokenizer gives up the GIL, and then waits for it
 _SHORT_CHARS = 4096
+_MAX_CHARS_PER_TOKEN = 16  # of a longer text that goes with every input
 
 
 class PoolingCodec:
@@ -80,6 +81,7 @@ class PoolingCodec:
         if len(prompt_ids) >= room:
             message = f"the prompt leaves none of {room} tokens for the input"
             raise BadRequestError(message, param="instruction" if request.instruction else None)
+        _check_repeated(prompt, len(prompt_ids), "the prompt")
         # A text that keeps its end still begins with the prompt.
         joined_prompt, kept_ids = ("", prompt_ids) if request.keeps_end else (prompt, [])
         for index, ids in enumerate(self._each_ids(prompt, texts, room + 1)):
@@ -118,8 +120,10 @@ class PoolingCodec:
         if request.query is not None:
             query = [self._some_text(request.query, request.max_query_tokens, keeps_end=False)]
         prompt = self._some_text(prompt, None, keeps_end=False)
+        num_repeated = len(template.encode(prompt, *query, ""))
+        _check_repeated("".join([prompt, *query]), num_repeated, "the prompt or the query")
         # A text that keeps its end is cut before it is rendered, to what the rest leaves it.
-        num_free = max(room + closing - len(template.encode(prompt, *query, "")), 1)
+        num_free = max(room + closing - num_repeated, 1)
         for index, whole in enumerate(texts):
             text = self._some_text(whole, request.max_document_tokens, request.keeps_end)
             ids = template.encode(prompt, *query, text)
@@ -188,6 +192,15 @@ class PoolingCodec:
         if len(ids) <= limit:
             return text
         return self.decode(Truncation(limit, keeps_end).cut(ids), keep_special=True)
+
+
+def _check_repeated(text: str, num_tokens: int, what: str) -> None:
+    """It is tokenized again with each input, and only the limit on tokens bounds that work."""
+    if len(text) > max(_SHORT_CHARS, _MAX_CHARS_PER_TOKEN * num_tokens):
+        raise BadRequestError(
+            f"{what} is mostly filler, such as spaces: {len(text)} characters make only "
+            f"{num_tokens} tokens"
+        )
 
 
 def _make_lower_case(tokenizer: Any) -> None:
