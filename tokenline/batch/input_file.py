@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from tokenline.api.guards.parsing import why_not_json
 from tokenline.batch import BatchError
 from tokenline.batch.disk_map import DiskMap
 from tokenline.errors import BadRequestError, TokenlineError, TooLargeError, shown
@@ -130,7 +131,7 @@ def _json_object(content: bytes) -> dict[str, Any]:
     except ValueError as error:
         if "recursion limit" in str(error):
             raise _line_error("limit_exceeded", "the line is nested too deep") from None
-        reason = str(error).replace("at line 1 column", "at column")
+        reason = why_not_json(error, content).replace("at line 1 column", "at column")
         raise _line_error("invalid_json", f"the line is not valid JSON: {reason}") from None
     if not isinstance(fields, dict):
         raise _line_error("invalid_json", "the line must be a JSON object")

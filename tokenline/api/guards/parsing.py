@@ -27,7 +27,7 @@ def parse_json(content: bytes | bytearray, settings: Settings) -> dict[str, Any]
         # Unlike `json.loads`, this refuses NaN and lone surrogates, and cannot overflow the stack.
         value = from_json(body, allow_inf_nan=False)
     except ValueError as error:
-        raise _invalid(f"the body is not valid JSON: {_explain(str(error), body)}") from None
+        raise _invalid(f"the body is not valid JSON: {why_not_json(error, body)}") from None
     if not isinstance(value, dict):
         raise _invalid("the body must be a JSON object")
     if isinstance(messages := value.get("messages"), list):
@@ -67,7 +67,9 @@ def _num_opened(text: bytes) -> int:
     return text.count(b"[") + text.count(b"{")
 
 
-def _explain(reason: str, body: bytes) -> str:
+def why_not_json(error: ValueError, body: bytes) -> str:
+    """The parser's reason, with the cause in plain words where the parser does not name it."""
+    reason = str(error)
     if "hex escape" in reason:
         return f"a string holds a lone surrogate, which is half a character ({reason})"
     if found := re.search(rb'"(\w{1,40})"\s*:\s*(NaN|-?Infinity)', body):
