@@ -1,6 +1,6 @@
 """Counts how often a real model calls a tool when it should, and answers once it has the result.
 
-`python -m benchmarks.tool_use [MODEL]` prints the table in docs/tools.md.
+`python -m benchmarks.tool_use [MODEL]` prints the counts that docs/tested.md gives.
 """
 
 import json
