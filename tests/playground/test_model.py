@@ -19,7 +19,8 @@ async def real(ui, server):
 
 
 async def test_the_log_gives_the_address_of_a_page_that_chats(real, server):
-    assert f"The playground is at {real.page.url}\n" in server.log
+    address, _, _conversation_id = real.page.url.partition("#")
+    assert f"The playground is at {address}\n" in server.log
     await real.say("What is the capital of France?")
     await expect(real.texts).to_contain_text("Paris")
     await expect(real.replies).to_contain_text("ms to first token")
