@@ -2,13 +2,15 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ....quotas import usable_cpus
 from ...checkpoints import Weight
 from ...checkpoints.blocks import BlockType, Quantized
 from .activations import BFLOAT16_ROWS, INT8_ROWS, ActivationFormat
@@ -21,6 +23,7 @@ from .tile import Layout, product_address
 from .vectors import Tile
 
 PACK_ROWS = 1024  # packed at a time, which bounds the temporary copies; whole panels
+Piece = tuple[Tensor, Tensor]  # some panels, and the rows that go into them
 
 
 class WeightFormat(ABC):
@@ -33,16 +36,24 @@ class WeightFormat(ABC):
         """Stack weights, each from the start of a panel."""
         depth, panel_bytes = self.panel_size(parts[0].shape[1], tile)
         count = sum(-(-len(part) // tile.columns) for part in parts)
-        memory, filled = arena.take(count * panel_bytes, np.uint8), 0
+        memory = arena.take(count * panel_bytes, np.uint8)
         panels = torch.from_numpy(memory).view(count, panel_bytes)
-        for part in parts:
-            for piece in map(self._rows, part.split(PACK_ROWS)):
-                if missing := -len(piece) % tile.columns:
-                    piece = torch.nn.functional.pad(piece, (0, 0, 0, missing))
-                piece = piece.reshape(-1, tile.columns, piece.shape[1])
-                self.fill(panels[filled : filled + len(piece)], piece)
-                filled += len(piece)
+        self._fill_all(self._pieces(parts, panels, tile))
         return Matrix(self._product(tile), address_of(memory), panel_bytes, count, depth)
+
+    def _pieces(self, parts: Sequence[Weight], panels: Tensor, tile: Tile) -> Iterator[Piece]:
+        filled = 0
+        for part in parts:
+            for rows in map(self._rows, part.split(PACK_ROWS)):
+                if missing := -len(rows) % tile.columns:
+                    rows = torch.nn.functional.pad(rows, (0, 0, 0, missing))
+                rows = rows.reshape(-1, tile.columns, rows.shape[1])
+                yield panels[filled : filled + len(rows)], rows
+                filled += len(rows)
+
+    def _fill_all(self, pieces: Iterator[Piece]) -> None:
+        for piece in pieces:
+            self.fill(*piece)
 
     def widen(self, tile: Tile) -> Widen:
         """What an embedding needs to read a panel. Floats need nothing."""
@@ -125,6 +136,12 @@ class _BlockFormat(WeightFormat):
     def _rows(self, piece: Weight) -> Tensor:
         assert isinstance(piece, Quantized)
         return piece.blocks
+
+    def _fill_all(self, pieces: Iterator[Piece]) -> None:
+        # Unlike torch, numpy copies on one core.
+        with ThreadPoolExecutor(usable_cpus()) as pool:
+            for future in [pool.submit(self.fill, *piece) for piece in pieces]:
+                future.result()
 
     def fill(self, panels: Tensor, rows: Tensor) -> None:
         # In numpy, as torch cannot view words that are not aligned.
