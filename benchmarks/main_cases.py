@@ -41,7 +41,7 @@ LLAMA_FLAGS = {
     SINGLE: "-np 1 -c 512 -fa off --cache-ram 0",
     BATCH: "-np 16 -c 8192 -fa off --cache-ram 0",
     ADAPTERS: "-np 16 -c 4096 -fa off --cache-ram 0",
-    LONG: "-np 1 -c 4352 -fa off --cache-ram 0",
+    LONG: "-np 1 -c 4352 -fa on --cache-ram 0",
 }
 VLLM_SIZES = "--max-model-len 4096 --max-num-seqs 16"
 VLLM_FLAGS = f"--dtype float32 {VLLM_SIZES} --kv-cache-memory-bytes {1 << 30}"
