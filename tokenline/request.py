@@ -37,7 +37,8 @@ def joined_content(parts: Iterable[Part]) -> str | list[Part]:
     """Make a message's `content`. Texts that follow each other are joined by a line break."""
     joined: list[Part] = []
     for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
-        joined += ["\n".join(map(str, run))] if is_text else run
+        neighbours = list(run)
+        joined += ["\n".join(map(str, neighbours))] if is_text else neighbours
     texts = [part for part in joined if isinstance(part, str)]
     return "".join(texts) if len(texts) == len(joined) else joined
 
