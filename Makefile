@@ -37,7 +37,7 @@ demo: install
 	TOKENLINE_ADAPTER_DIR=examples/adapters $(MAKE) serve
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-quick: install
 	$(BIN)/pytest -m quick

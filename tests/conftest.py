@@ -50,6 +50,9 @@ SLOW = (
     "tests/service/test_startup",
     "tests/text/test_served",
 )
+# `make test` runs these in one process, and all others in a second, which has the shared server.
+# The two halves take about the same time.
+LIBRARY = ("tests/gguf/", "tests/grammars/", "tests/runners/", "tests/text/")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -67,6 +70,8 @@ def pytest_collection_finish():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        half = "library" if item.nodeid.startswith(LIBRARY) else "service"
+        item.add_marker(pytest.mark.xdist_group(half))
         if item.get_closest_marker("slow"):
             continue
         if item.nodeid.startswith(QUICK) and "backend" not in item.fixturenames:
