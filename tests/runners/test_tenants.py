@@ -35,10 +35,12 @@ async def engine(runner, tiny_kit, tmp_path_factory):
         generation_config="off",
     )
     engine = Engine(settings)
-    with mock.patch.object(runner, "start", return_value=runner.info):  # other tests share it
+    with (  # other tests share the runner
+        mock.patch.object(runner, "start", return_value=runner.info),
+        mock.patch.object(runner, "stop"),
+    ):
         await engine.start(runner)
-    yield engine
-    with mock.patch.object(runner, "stop"):
+        yield engine
         await engine.stop()
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +19,14 @@ pytestmark = pytest.mark.vllm
 
 SETTINGS = {"backend": "vllm", "kv_cache_bytes": "16MiB", "max_num_seqs": 1}
 STREAM = {"prompt": "a", "max_tokens": 40, "ignore_eos": True}
+# We report these ourselves. None of vLLM's own metrics may join them.
+GAUGES_FOR_ROUTERS = {
+    "num_requests_running",
+    "num_requests_waiting",
+    "kv_cache_usage_perc",
+    "gpu_cache_usage_perc",
+    "lora_requests_info",
+}
 
 
 def probe(server, path):
@@ -85,7 +94,8 @@ def test_a_killed_engine_comes_back_and_sigterm_lets_streams_finish(tiny_kit):
 
         server.wait_until_ready()
         assert joined(server.stream(**ask), "token_ids") == before
-        assert "vllm:" not in httpx.get(f"{server.url}/metrics", timeout=60).text
+        metrics = httpx.get(f"{server.url}/metrics", timeout=60).text
+        assert set(re.findall(r"^vllm:(\w+)", metrics, re.MULTILINE)) == GAUGES_FOR_ROUTERS
 
         started, core = descendants(server.process.pid), engine_core(server)
         core.suspend()
