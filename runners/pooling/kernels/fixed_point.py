@@ -8,7 +8,7 @@ on the way. The error is about that of float16.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,10 @@ from numba.core import cgutils
 from torch import Tensor
 from torch.nn import functional
 
-from ...pytorch.backends.cpu.cache import compiled, cpu_features
+from ...pytorch.backends.cpu.cache import compiled
 from ...pytorch.backends.cpu.formats import WeightFormat
 from ...pytorch.backends.cpu.native import Product, f32, floats, helper, primitive, shorts
+from ...pytorch.backends.cpu.tile import inlined
 from ...pytorch.backends.cpu.vectors import LINE_BYTES, Tile, Value, Vectors
 from ...pytorch.checkpoints import Weight
 
@@ -105,25 +106,11 @@ def _emit_tile(v: Vectors, rows: int, args: Sequence[Value]) -> None:
         v.store(result, v.offset(v.offset(y, y_bytes, row), half, 4 * v.lanes))
 
 
-def _tile_of(tile: Tile, rows: int) -> Callable[..., None]:
-    """A primitive that takes a tuple of ints."""
-
-    def run_tile(_: Any, arguments: Any) -> Any:
-        def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            vectors = Vectors(builder, tile, cpu_features())
-            _emit_tile(vectors, rows, cgutils.unpack_tuple(builder, args[0]))
-            return context.get_dummy_value()
-
-        return types.void(types.UniTuple(types.int64, len(arguments))), generate
-
-    return primitive(run_tile)
-
-
 @functools.cache
 def _product_address(tile: Tile) -> Product:
     """The function behind `matrix.multiply`. It cannot add to `y`."""
     height, step_bytes = tile.rows, 4 * tile.columns
-    whole_tile, one_row = _tile_of(tile, height), _tile_of(tile, 1)
+    whole_tile, one_row = inlined(_emit_tile, tile, height), inlined(_emit_tile, tile, 1)
 
     def product(
         x: int, x_bytes: int, rows: int,

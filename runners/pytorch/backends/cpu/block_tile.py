@@ -8,15 +8,14 @@ groups in order, so its result does not depend on its neighbours, to the last bi
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-from numba import types
 from numba.core import cgutils
 
 from ...checkpoints.blocks import GROUP, BlockType
 from .block_types import EACH_BYTE, BlockReader, ScaledCodes
-from .cache import compiled, cpu_features
-from .native import WORD, Product, Widen, primitive
+from .cache import compiled
+from .native import WORD, Product, Widen
+from .tile import inlined
 from .vectors import LINE_BYTES, ByteDot, Tile, Value, Vectors
 
 # A row's group is its codes, then these float32s: its scale, and sums of the values it stands for.
@@ -175,26 +174,10 @@ def emit_widen(v: Vectors, kind: BlockType, args: Sequence[Value]) -> None:
                             out = v.offset(out, 4 * columns)
 
 
-def _inlined(
-    emit: Callable[[Vectors, BlockType, Sequence[Value]], None], tile: Tile, kind: BlockType
-) -> Callable[..., None]:
-    """A primitive that takes a tuple of ints."""
-
-    def inlined(_: Any, arguments: Any) -> Any:
-        def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            vectors = Vectors(builder, tile, cpu_features())
-            emit(vectors, kind, cgutils.unpack_tuple(builder, args[0]))
-            return context.get_dummy_value()
-
-        return types.void(types.UniTuple(types.int64, len(arguments))), generate
-
-    return primitive(inlined)
-
-
 @functools.cache
 def block_product_address(tile: Tile, kind: BlockType) -> Product:
     """The function behind `matrix.multiply`, for weights of this type. It cannot add to `y`."""
-    run_panel, output_bytes = _inlined(emit_product, tile, kind), 4 * tile.columns
+    run_panel, output_bytes = inlined(emit_product, tile, kind), 4 * tile.columns
 
     def product(
         x: int, x_bytes: int, rows: int,
@@ -216,7 +199,7 @@ def block_product_address(tile: Tile, kind: BlockType) -> Product:
 
 @functools.cache
 def block_widen_address(tile: Tile, kind: BlockType) -> Widen:
-    run_panel = _inlined(emit_widen, tile, kind)
+    run_panel = inlined(emit_widen, tile, kind)
 
     def widen(w: int, depth: int, y: int) -> None:
         run_panel((w, depth, y))

@@ -9,7 +9,7 @@ import enum
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from numba import types
 from numba.core import cgutils
@@ -17,6 +17,8 @@ from numba.core import cgutils
 from .cache import compiled, cpu_features
 from .native import WORD, Product, primitive
 from .vectors import LINE_BYTES, Tile, Value, Vectors
+
+T = TypeVar("T")
 
 
 class Layout(enum.Enum):
@@ -82,6 +84,22 @@ def _rows_for_two_panels(tile: Tile, layout: Layout) -> int:
     """Up to this many rows take two panels at once, as fewer sums would wait on each other."""
     spare = layout is Layout.BFLOAT16  # it needs a register to work in
     return (tile.rows - spare) // 2
+
+
+def inlined(
+    emit: Callable[[Vectors, T, Sequence[Value]], None], tile: Tile, variant: T
+) -> Callable[..., None]:
+    """A primitive that takes a tuple of ints, and is the IR that `emit` writes for `variant`."""
+
+    def run(_: Any, arguments: Any) -> Any:
+        def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            vectors = Vectors(builder, tile, cpu_features())
+            emit(vectors, variant, cgutils.unpack_tuple(builder, args[0]))
+            return context.get_dummy_value()
+
+        return types.void(types.UniTuple(types.int64, len(arguments))), generate
+
+    return primitive(run)
 
 
 def _any_tile(tile: Tile, layout: Layout) -> Callable[..., None]:
